@@ -1,0 +1,1 @@
+"""Pretrain masked language models on data that arrives while they train."""

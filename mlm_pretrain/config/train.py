@@ -1,0 +1,71 @@
+"""The trainer's settings."""
+
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mlm_pretrain.config.parsing import setting, validate
+
+
+def _seconds(default: float | None, help: str) -> Any:
+    return setting(default, help, metavar="SECONDS", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Train on the shards that arrive in a spool. The same command, run again, resumes."""
+
+    spool: Path = setting(MISSING, "the folder that shards arrive in", metavar="DIR")
+    out: Path = setting(MISSING, "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
+
+    model: str = setting(
+        MISSING, "a hub name, a model or run folder, a config file, or tiny, mini, base or large", maybe_path=True
+    )
+    tokenizer: str | None = setting(
+        None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
+    )
+    lowercase: bool | None = setting(None, "lowercase text, as the producer does (default: as the tokenizer says)")
+    from_scratch: bool = setting(False, "take the model's shape and tokenizer, but not its weights")
+    max_length: int = setting(512, "the positions of a new model; no record is ever cut", least=3)
+
+    recipe: Literal["default", "stock", "fast"] = setting("default", "the optimizer, and the defaults that suit it")
+    max_steps: int = setting(125_000, "optimizer steps in the whole run", least=1)
+    batch_size: int = setting(7, "records in a micro-batch", least=1)
+    grad_accum: int = setting(16, "micro-batches in a step", least=1)
+    lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
+    schedule: Literal["linear", "cosine", "constant", "wsd"] | None = setting(
+        None, "the rate after warm-up; wsd is constant, then a linear decay (default: the recipe's)"
+    )
+    warmup_steps: int | None = setting(None, "steps of linear warm-up (default: the recipe's)", least=0)
+    decay_steps: int | None = setting(None, "steps of wsd's final decay (default: the recipe's)", least=0)
+    weight_decay: float = setting(0.01, "weight decay, for all but biases and norms", least=0)
+    dropout: float | None = setting(None, "all dropout rates (default: the recipe's or the model's)", least=0, below=1)
+    mask_rate: float | None = setting(
+        None, "the share of tokens to mask in records without labels (default: the recipe's)", above=0, below=1
+    )
+    seed: int = setting(0, "decides new weights, the order of data, masks and dropout", least=0, below=2**63)
+
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where the device has it")
+    compile: bool = setting(False, "compile the model with torch.compile")
+    activation_checkpointing: bool = setting(False, "recompute each layer in the backward pass, to save memory")
+
+    checkpoint_every_steps: int = setting(625, "take a checkpoint at least this often", least=1)
+    checkpoint_min_seconds: float = _seconds(300.0, "shards that retire within this time share a checkpoint")
+    keep_checkpoints: int = setting(3, "how many of the newest checkpoints to keep", least=1)
+    milestone_steps: int = setting(10_000, "keep the weights of every Nth step for good", least=1)
+    steps_per_epoch: int = setting(625, "what callbacks see as an epoch", least=1)
+
+    keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
+    settle_seconds: float = _seconds(60.0, "quarantine an incomplete shard that stays unchanged this long")
+    flush_seconds: float = _seconds(60.0, "after waiting this long, train the leftover records as a short step")
+    poll_seconds: float = setting(5.0, "how often to look at a spool that sends no events", metavar="SECONDS", above=0)
+    exit_when_idle: float | None = _seconds(None, "stop after waiting this long for data (default: wait for ever)")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+    @property
+    def step_size(self) -> int:
+        """The records in one optimizer step."""
+        return self.batch_size * self.grad_accum

@@ -1,0 +1,17 @@
+"""The errors that are meant for people. Any other exception is a crash."""
+
+
+class UserError(Exception):
+    """The user must change something. The message names the object, the mismatch and the remedy."""
+
+
+class BadShard(Exception):
+    """A shard cannot be trained. The message is the reason that goes into quarantine with it."""
+
+
+def require_format(found: object, supported: int, what: object) -> None:
+    """Refuse stored data that a later release wrote."""
+    if not isinstance(found, int) or found > supported:
+        raise UserError(
+            f"{what} has format version {found!r}, but this release reads up to {supported}. Upgrade mlm-pretrain."
+        )

@@ -1,0 +1,58 @@
+"""What both programs print, and the status that they exit with."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from tqdm import tqdm
+
+from mlm_pretrain.errors import UserError
+
+CRASHED, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+class _Handler(logging.Handler):
+    """Dated lines on standard error, printed above the progress bar if there is one."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        date = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
+        with suppress(OSError):  # A full disk or a closed terminal must not end the run.
+            tqdm.write(f"{date} {level}{self.format(record)}", file=sys.stderr, nolock=not sys.stderr.isatty())
+
+
+def setup() -> None:
+    for name in ("mlm_pretrain", "producer"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Handler()], False
+        logger.setLevel(logging.INFO)
+
+
+def run_program(command: Callable[[], int | None]) -> int:
+    """Run `command` with logging set up, and turn its outcome into an exit status."""
+    setup()
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+    except UserError as error:
+        return _refuse(str(error))
+    except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CRASHED
+    except PermissionError as error:
+        return _refuse(f"{error.filename}: permission denied. Change its permissions, or choose another path.")
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return status
+
+
+def _refuse(message: str) -> int:
+    with suppress(OSError):
+        print(f"error: {message}", file=sys.stderr)
+    return REFUSED
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

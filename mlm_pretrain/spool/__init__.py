@@ -1,0 +1,1 @@
+"""Shards and their life in the spool. Nothing here imports torch, or knows of models."""

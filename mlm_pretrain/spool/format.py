@@ -1,0 +1,97 @@
+"""The files of a shard, and its manifest. docs/shard-format.md is the specification."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.errors import BadShard
+
+FORMAT_VERSION = 1
+
+MANIFEST, DATA, INDEX, BACKUP = ".json", ".dat", ".dir", ".bak"
+ONE_FILE = ("", ".db")  # SQLite and gdbm shelves have no suffix, and ndbm's is `.db`.
+PARTS = (BACKUP, INDEX, DATA, *ONE_FILE)  # All but the manifest, in the order in which they move.
+
+CLAIMED, QUARANTINE, ARCHIVE = ".claimed", "quarantine", ".archive"
+REASON = ".reason.txt"
+
+MAX_MANIFEST_BYTES = 1 << 20
+MAX_INDEX_BYTES = 256 << 20
+MAX_RECORDS = 5_000_000
+MAX_RECORD_BYTES = 4 << 20
+
+
+def part(stem: Path, suffix: str) -> Path:
+    """One file of the shard at `stem`. `Path.with_suffix` would cut a stem that has a dot in it."""
+    return stem.with_name(stem.name + suffix)
+
+
+def data_suffixes(names: set[str], stem: str) -> tuple[str, ...]:
+    """Which of the files `names` hold the records of `stem`: none, unless all that are needed are there."""
+    if stem + DATA in names and stem + INDEX in names:
+        return DATA, INDEX
+    return next(((suffix,) for suffix in ONE_FILE if stem + suffix in names), ())
+
+
+def candidates(names: set[str]) -> list[str]:
+    """The stems that have a manifest beside their data, sorted. Hidden files are somebody's work in progress."""
+    stems = (name.removesuffix(MANIFEST) for name in names if name.endswith(MANIFEST) and not name.startswith("."))
+    return sorted(stem for stem in stems if data_suffixes(names, stem))
+
+
+def file_names(folder: Path) -> set[str]:
+    """The names of the files in a folder, without its subfolders."""
+    with os.scandir(folder) as entries:
+        return {entry.name for entry in entries if entry.is_file()}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What `STEM.json` says. The stock producer gives `samples_num` alone."""
+
+    samples_num: int
+    objective: str | None = None
+    tokenizer_fingerprint: str | None = None
+    source: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)  # by suffix
+    sha256: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, stem: Path) -> "Manifest":
+        values = _read_object(part(stem, MANIFEST))
+        version = values.get("format_version", FORMAT_VERSION)
+        if type(version) is not int or version > FORMAT_VERSION:
+            raise BadShard(
+                f"its format version is {version!r:.40}, but this release reads up to {FORMAT_VERSION}. "
+                "Upgrade mlm-pretrain."
+            )
+        count = values.get("samples_num")
+        if type(count) is not int or not 0 < count <= MAX_RECORDS:
+            found = f"has samples_num {count!r:.40}" if "samples_num" in values else "has no samples_num"
+            raise BadShard(f"the manifest {found}, but it must give the number of records, from 1 to {MAX_RECORDS:,}.")
+        kinds = {"objective": str, "tokenizer_fingerprint": str, "source": str, "sizes": dict, "sha256": dict}
+        given = {key: values[key] for key in kinds if values.get(key) is not None}
+        for key, value in given.items():
+            if not isinstance(value, kinds[key]):
+                raise BadShard(f"the manifest's {key} is {value!r:.40}, not a {kinds[key].__name__}. Correct it.")
+        return cls(count, **given)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        text = file.read(MAX_MANIFEST_BYTES + 1)
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise BadShard(f"the manifest is over the limit of {MAX_MANIFEST_BYTES:,} bytes. Is it really a manifest?")
+    remedy = 'Copy it again, or write {"samples_num": N} into it.'
+    if not text.strip():
+        raise BadShard(f"the manifest is empty. {remedy}")
+    try:
+        # `filename` may be in the code page of the producer's machine, and is never used.
+        values = json.loads(text.decode(json.detect_encoding(text), errors="replace"))
+    except (ValueError, RecursionError) as error:
+        raise BadShard(f"the manifest is not valid JSON ({error}). {remedy}") from None
+    if not isinstance(values, dict):
+        raise BadShard(f"the manifest is not a JSON object. {remedy}")
+    return values

@@ -1,0 +1,45 @@
+"""Notice when files come into a folder or leave it."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+
+log = logging.getLogger(__name__)
+
+# Not reads, or looking at the folder would wake the looker; and not each write of a copy, only its end.
+_CHANGES: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileClosedEvent,
+    events.FileMovedEvent,
+    events.FileDeletedEvent,
+]
+
+
+class _Bell(events.FileSystemEventHandler):
+    def __init__(self, changed: threading.Event) -> None:
+        self._changed = changed
+
+    def on_any_event(self, event: events.FileSystemEvent) -> None:
+        self._changed.set()
+
+
+@contextmanager
+def watching(folder: Path, changed: threading.Event) -> Iterator[None]:
+    """Set `changed` at each change. Wait on it with a timeout: network file systems send no events."""
+    observer = Observer()
+    observer.schedule(_Bell(changed), str(folder), event_filter=_CHANGES)
+    try:
+        observer.start()
+    except OSError as error:
+        log.warning("cannot watch %s (%s), so changes are found by polling alone", folder, error)
+    try:
+        yield
+    finally:
+        if observer.is_alive():
+            observer.stop()
+            observer.join()

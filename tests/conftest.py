@@ -1,0 +1,36 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Processes
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def hub_answers():
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url("google-bert/bert-base-chinese", "config.json"), timeout=20)
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("network") and not hub_answers():
+        pytest.skip("the model hub cannot be reached")
+
+
+@pytest.fixture
+def processes(tmp_path_factory):
+    """Starts real programs, and ends those that are left when the test does."""
+    started = Processes(tmp_path_factory.mktemp("logs"))
+    yield started
+    started.end_all()
