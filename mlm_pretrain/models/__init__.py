@@ -1,0 +1,1 @@
+"""The model families: building, loading and saving them, and their forward passes."""

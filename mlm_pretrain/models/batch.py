@@ -1,0 +1,81 @@
+"""Records laid end to end, with every index that a forward pass needs worked out on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlm_pretrain.models.architecture import Architecture
+from mlm_pretrain.records import Record
+
+
+class Layout(NamedTuple):
+    """How the rows of a packed tensor divide among records, and where they stand in a padded one."""
+
+    lengths: list[int]  # rows per record
+    bounds: Tensor  # [records + 1], int32: where each record starts, and the end
+    grid: Tensor  # [records, longest]: the row at each padded place; padding repeats row 0
+    real: Tensor  # [records, longest]: False at padding
+    places: Tensor  # [rows]: each row's place in the flattened grid
+
+    @classmethod
+    def of(cls, lengths: list[int]) -> Self:
+        bounds = np.cumsum([0, *lengths])
+        columns = np.arange(max(lengths))
+        real = columns < np.array(lengths)[:, None]
+        grid = (bounds[:-1, None] + columns) * real
+        return cls(lengths, *map(torch.from_numpy, (bounds.astype(np.int32), grid, real, np.flatnonzero(real))))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Layout":
+        return Layout(self.lengths, *map(change, self[1:]))
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """[rows, ...] to [records, longest, ...]. What stands at padding is arbitrary."""
+        if min(self.lengths) < max(self.lengths):
+            rows = rows.index_select(0, self.grid.flatten())
+        return rows.unflatten(0, self.grid.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        rows = padded.flatten(0, 1)
+        return rows.index_select(0, self.places) if min(self.lengths) < max(self.lengths) else rows
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    labelled: Tensor  # [labels]: the tokens that have a label
+    labels: Tensor  # [labels]
+    token_layout: Layout
+    label_layout: Layout
+
+    @classmethod
+    def of(cls, records: Sequence[Record], architecture: Architecture) -> Self:
+        """Pack records, each of which has at least one label."""
+        labels = np.concatenate([record.labels for record in records])
+        labelled = np.flatnonzero(labels)
+        arrays = (
+            np.concatenate([record.ids for record in records]),
+            np.concatenate([_positions(record, architecture) for record in records]),
+            labelled,
+            labels[labelled],
+        )
+        ids, positions, where, targets = map(torch.from_numpy, arrays)
+        token_layout = Layout.of([len(record.ids) for record in records])
+        label_layout = Layout.of([int(np.count_nonzero(record.labels)) for record in records])
+        return cls(ids, positions, where, targets, token_layout, label_layout)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        ids, positions, labelled, labels = map(change, self[:4])
+        return Batch(ids, positions, labelled, labels, self.token_layout.map(change), self.label_layout.map(change))
+
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def _positions(record: Record, architecture: Architecture) -> np.ndarray:
+    if not architecture.family.positions_follow_pad:
+        return np.arange(len(record.ids))
+    counted = record.ids != architecture.pad_token_id  # RoBERTa skips a pad id wherever it stands.
+    return np.cumsum(counted) * counted + architecture.pad_token_id

@@ -1,0 +1,49 @@
+"""A model: the bert4torch network, with its architecture and tokenizer."""
+
+from dataclasses import dataclass
+
+import torch
+from bert4torch.models import build_transformer_model
+
+from mlm_pretrain.models.architecture import Architecture
+from mlm_pretrain.models.families import Network
+from mlm_pretrain.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Network
+    architecture: Architecture  # with the model's own dropout rates, whatever this run trains with
+    tokenizer: Tokenizer
+    pretrained: bool
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    @property
+    def max_length(self) -> int:
+        """The longest record that the model has positions for."""
+        return self.architecture.max_position_embeddings - self.architecture.first_position
+
+
+def build_network(architecture: Architecture, dropout: float | None = None, seed: int = 0) -> Network:
+    """A network with new weights, set up to compute what transformers computes."""
+    settings = architecture.for_bert4torch()
+    if dropout is not None:
+        settings |= {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        # The pooler is never trained here, but fine-tuning expects to find one in the checkpoint.
+        network = build_transformer_model(
+            **settings, with_mlm=True, with_pool=True, layer_norm_mode="torch_buildin", verbose=0
+        )
+    network.pooler.requires_grad_(False)
+
+    # bert4torch ignores the settings in these places.
+    network.mlmLayerNorm.eps = architecture.layer_norm_eps
+    network.mlmLayerNorm.norm_mode = "torch_buildin"
+    network.embeddings.word_embeddings.padding_idx = architecture.pad_token_id
+    if architecture.family.positions_follow_pad:
+        network.embeddings.position_embeddings.padding_idx = architecture.pad_token_id
+    return network

@@ -1,0 +1,118 @@
+"""Read a folder's weights, and put them into a network strictly."""
+
+import json
+import logging
+import pickle
+import re
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.models.families import Family, Network
+
+log = logging.getLogger(__name__)
+
+SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files with the folder's weights: safetensors before .bin, and usual names before a lone other one."""
+    for whole, index, _ in (SAFETENSORS, PICKLES):
+        if (folder / whole).is_file():
+            return [folder / whole]
+        if (folder / index).is_file():
+            return _indexed_files(folder / index)
+    for pattern in ("*.safetensors", "*.bin"):
+        if len(found := list(folder.glob(pattern))) == 1:
+            return found
+    return []
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        return [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} is not an index of weights ({error}). Copy or download the model again.") from None
+
+
+def read_weights(folder: Path, family: Family) -> dict[str, Tensor]:
+    """The folder's tensors, under the names that transformers uses today."""
+    files = weight_files(folder)
+    if not files:
+        remedy = "Add one, or pass --from-scratch to start from new weights."
+        if any(folder.glob("*.ckpt.index")):
+            remedy = "Its TensorFlow checkpoint cannot be read here: convert that to pytorch_model.bin first."
+        raise UserError(f"{folder} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
+    return {_modern(name, family): tensor for path in files for name, tensor in _read(path).items()}
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors and could run code. Use the model's safetensors file."
+        ) from None
+    except (SafetensorError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Copy or download it again.") from None
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise UserError(f"{path} is not a table of named tensors. Save the model's state_dict() alone.")
+    return tensors
+
+
+def _modern(name: str, family: Family) -> str:
+    """Old files say gamma and beta, and a bare encoder's have no prefix."""
+    name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
+    return f"{family.prefix}.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+
+
+def has_own_decoder(tensors: dict[str, Tensor], family: Family) -> bool:
+    decoder = tensors.get(f"{family.head['mlmDecoder']}.weight")
+    embeddings = tensors.get(f"{family.prefix}.embeddings.word_embeddings.weight")
+    return decoder is not None and embeddings is not None and not torch.equal(decoder, embeddings)
+
+
+def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: str) -> None:
+    """Load every parameter. Only a whole MLM head or pooler may be missing, and keeps its new weights."""
+    names = family.weight_names(network)
+    # One bias has two names. Where they differ, which an untied model allows, transformers computes with the decoder's.
+    if names["mlmDecoder.bias"] in tensors:
+        tensors = tensors | {names["mlmBias"]: tensors[names["mlmDecoder.bias"]]}
+
+    parameters = dict(network.named_parameters())
+    missing = {name for name in parameters if names[name] not in tensors}
+    head = {name for name in parameters if name.startswith("mlm")}
+    pooler = {name for name in parameters if name.startswith("pooler.")}
+    new = {name for part in (head, pooler) if part <= missing for name in part}
+    if lacking := [names[name] for name in parameters if name in missing - new]:
+        raise UserError(
+            f"{source} has no weights for {_some(lacking)}, which would stay random. "
+            "Check that the weights and the config belong to one model."
+        )
+
+    for name, parameter in parameters.items():
+        if name in new:
+            continue
+        tensor = tensors[names[name]]
+        if tensor.shape != parameter.shape:
+            raise UserError(
+                f"{source}: {names[name]} has shape {tuple(tensor.shape)}, but the config asks for "
+                f"{tuple(parameter.shape)}. Check that the weights and the config belong to one model."
+            )
+        parameter.detach().copy_(tensor)
+
+    if head <= new:
+        log.warning("%s has no MLM head, so it gets a new one. Expect a high loss at first.", source)
+    if unused := sorted(name for name in tensors.keys() - names.values() if ".encoder." in name):
+        log.warning("%s: the config has no place for %s, which training leaves out.", source, _some(unused))
+
+
+def _some(names: list[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -1,0 +1,82 @@
+"""Which device to train on, and in which precision."""
+
+import os
+import re
+import subprocess
+
+import torch
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.models import cpu
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    if not re.fullmatch(r"auto|cuda(:\d+)?", name):
+        raise UserError(f"--device {name} is not known. Use auto, cpu, cuda or cuda:N.")
+    if torch.cuda.is_available():
+        return _usable_gpu(int(name.partition(":")[2] or 0))
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # The usual way to ask for the CPU.
+    if not hidden and (gpu := _gpu_that_the_driver_sees()):
+        raise UserError(f"nvidia-smi shows a GPU ({gpu}), but torch cannot use it. {_remedy()}")
+    if name != "auto":
+        raise UserError(f"--device {name}: this process sees no GPU. Check nvidia-smi, or pass --device cpu.")
+    return torch.device("cpu")
+
+
+def _usable_gpu(index: int) -> torch.device:
+    if index >= (count := torch.cuda.device_count()):
+        raise UserError(f"--device cuda:{index} does not exist. The GPUs here are numbered 0 to {count - 1}.")
+    device = torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()  # A build without kernels for this card gets as far as here.
+    except RuntimeError as error:
+        raise UserError(f"torch cannot compute on {device} ({str(error).splitlines()[0]}). {_remedy()}") from None
+    return device
+
+
+def _gpu_that_the_driver_sees() -> str | None:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return listing.stdout.strip().partition("\n")[0].partition(" (UUID")[0] or None
+
+
+def _remedy() -> str:
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"This torch ({torch.__version__}) {build}. Install a build that suits the card and its driver "
+        "(https://pytorch.org/get-started/locally/) and check CUDA_VISIBLE_DEVICES, or pass --device cpu to train "
+        "on the CPU."
+    )
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """`auto` is bf16 where the device has it natively; otherwise fp16 on a GPU with tensor cores, and else fp32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    return "bf16" if cpu.has_bf16() else "fp32"
+
+
+def tune(device: torch.device) -> None:
+    """Settings of the whole process that make training on `device` faster."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+    elif device.type == "cpu":
+        cpu.keep_freed_memory()
+        cpu.multiply_with_onednn()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = torch.get_num_threads()
+    return f"{device} ({threads} thread{'s' * (threads > 1)})"

@@ -1,0 +1,56 @@
+"""Advice on cutting a step into micro-batches. The cut changes memory and speed, but never the gradient."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+
+_USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fragmentation
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator and the CUDA libraries raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+@contextmanager
+def explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        remedies = []
+        if config.batch_size > 1:
+            remedies.append(f"cut the same step finer with {_cut(config, config.batch_size // 2)}")
+        if not config.activation_checkpointing:
+            remedies.append("add --activation-checkpointing")
+        remedy = ", or ".join(remedies) or "use a smaller model, shorter records or a device with more memory"
+        raise UserError(
+            f"{device} ran out of memory at --batch-size {config.batch_size}. To go on, {remedy}."
+        ) from None
+
+
+def gpu_advice(config: TrainConfig, peak: int, resting: int, capacity: int) -> str:
+    """Report the peak, and a larger batch if one fits. `resting` is what weights and optimizer hold between steps."""
+    report = f"Peak GPU memory is {peak / 2**30:.1f} of {capacity / 2**30:.1f} GiB."
+    per_record = max(peak - resting, 1) / config.batch_size
+    fitting = int((_USABLE_SHARE * capacity - resting) / per_record)
+    if _largest_batch(config, fitting) <= config.batch_size:
+        return report
+    return f"{report} {_cut(config, fitting)} is the same step, should fit, and is usually faster."
+
+
+def _largest_batch(config: TrainConfig, limit: int) -> int:
+    return max((size for size in range(1, min(limit, config.step_size) + 1) if config.step_size % size == 0), default=1)
+
+
+def _cut(config: TrainConfig, limit: int) -> str:
+    size = _largest_batch(config, limit)
+    return f"--batch-size {size} --grad-accum {config.step_size // size}"

@@ -1,0 +1,100 @@
+"""Choose the fastest forward pass that computes, on this very device, what bert4torch computes."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlm_pretrain.models import cpu
+from mlm_pretrain.models.attention import padded_attention, varlen_attention, varlen_fits
+from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.families import Network
+from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.records import Record
+from mlm_pretrain.training.memory import is_out_of_memory
+
+log = logging.getLogger(__name__)
+
+REFERENCE = "bert4torch's forward pass"
+
+
+def tuned_paths(
+    network: Network, device: torch.device, dtype: torch.dtype, compile: bool
+) -> Iterator[tuple[str, TunedForward]]:
+    """The tuned paths that may work here, with their names, fastest first."""
+    rate = network.attention_probs_dropout_prob
+    attentions = {"padded": padded_attention}
+    if device.type == "cpu":
+        attentions = {"per-record": cpu.record_attention}
+    elif varlen_fits(device, dtype, network.attention_head_size, rate):
+        attentions = {"variable-length": varlen_attention, **attentions}
+    for kind, attention in attentions.items():
+        name = f"tuned path with {kind} attention"
+        if compile:
+            compiler = partial(torch.compile, dynamic=True)
+            yield f"compiled {name}", TunedForward(network, dtype, attention, compiler=compiler)
+        yield name, TunedForward(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
+
+
+def choose_path(model: Model, device: torch.device, dtype: torch.dtype, compile: bool) -> tuple[str, Forward]:
+    """The first tuned path whose logits and gradient agree with bert4torch's, or else bert4torch's own."""
+    network = model.network
+    paths = tuned_paths(network, device, dtype, compile)
+    if device.type == "meta":  # It has no values to compare.
+        return next(paths)
+
+    batch = _probe(model).to(device)
+    reference = ReferenceForward(network, dtype)
+    exact = _measure(ReferenceForward(network), network, batch)
+    # Allow a few times the error that this precision causes in bert4torch itself. A GPU's fp32 products are TF32.
+    rounding = 0.0 if dtype == torch.float32 else _distance(_measure(reference, network, batch), exact)
+    tolerance = 4 * rounding + (1e-2 if device.type == "cuda" else 1e-3)
+
+    for name, forward in paths:
+        try:
+            distance = _distance(_measure(forward, network, batch), exact)
+        except Exception as error:  # A kernel or compiler that this machine lacks can raise anything.
+            if is_out_of_memory(error):
+                raise
+            log.warning("The %s fails on %s and is not used: %s", name, device, str(error).strip().partition("\n")[0])
+            continue
+        if distance <= tolerance:
+            return name, forward
+        log.warning("The %s differs from bert4torch by %.2g on %s and is not used.", name, distance, device)
+    log.warning("Training uses the reference, %s, which is slower.", REFERENCE)
+    return REFERENCE, reference
+
+
+def _probe(model: Model) -> Batch:
+    """A few short records of unequal length, with a label at every third position."""
+    rng = np.random.default_rng(0)
+    records = []
+    for length in (24, 7, 13):
+        ids, labels = rng.integers(1, model.vocab_size, (2, min(length, model.max_length)))
+        records.append(Record(ids, labels * (np.arange(len(ids)) % 3 == 0)))
+    return Batch.of(records, model.architecture)
+
+
+def _measure(forward: Forward, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Without dropout: the logits, and a gradient that has come back through every layer."""
+    training = network.training
+    network.eval()
+    try:
+        logits = forward(batch).float()
+        loss = F.cross_entropy(logits, batch.labels)
+        return logits.detach(), torch.autograd.grad(loss, network.embeddings.position_embeddings.weight)[0]
+    finally:
+        network.train(training)
+
+
+def _distance(found: tuple[Tensor, ...], exact: tuple[Tensor, ...]) -> float:
+    return (
+        torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(found, exact, strict=True)])
+        .max()
+        .item()
+    )
