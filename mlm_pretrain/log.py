@@ -1,5 +1,6 @@
 """What both programs print, and the status that they exit with."""
 
+import errno
 import logging
 import os
 import sys
@@ -8,9 +9,12 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
+from mlm_pretrain import files
 from mlm_pretrain.errors import UserError
 
 CRASHED, REFUSED, INTERRUPTED = 1, 2, 130
+
+_WRONG_PATH = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG}
 
 
 class _Handler(logging.Handler):
@@ -41,8 +45,12 @@ def run_program(command: Callable[[], int | None]) -> int:
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CRASHED
-    except PermissionError as error:
-        return _refuse(f"{error.filename}: permission denied. Change its permissions, or choose another path.")
+    except OSError as error:
+        if files.is_disk_full(error):
+            return _refuse(f"{error.filename or 'cannot write'}: {error.strerror}. Free some space, and run it again.")
+        if error.errno in _WRONG_PATH and error.filename:
+            return _refuse(f"{error.filename}: {error.strerror}. Correct that, or choose another path.")
+        raise
     except KeyboardInterrupt:
         return INTERRUPTED
     return status

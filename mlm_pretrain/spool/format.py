@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,21 @@ def data_suffixes(names: set[str], stem: str) -> tuple[str, ...]:
     if stem + DATA in names and stem + INDEX in names:
         return DATA, INDEX
     return next(((suffix,) for suffix in ONE_FILE if stem + suffix in names), ())
+
+
+def shelve_kind(path: Path) -> str | None:
+    """Which one-file shelve this is, from its first bytes. None for any other file."""
+    with path.open("rb") as file:
+        head = file.read(16)
+    if head == b"SQLite format 3\0":
+        return "SQLite"
+    for order in ("<", ">"):
+        first, *_, fourth = struct.unpack(f"{order}4I", head.ljust(16))
+        if first >> 8 == 0x13579A:
+            return "gdbm"
+        if 0x061561 in (first, fourth):  # Berkeley DB, old and new
+            return "ndbm"
+    return None
 
 
 def candidates(names: set[str]) -> list[str]:

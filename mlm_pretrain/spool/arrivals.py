@@ -1,0 +1,95 @@
+"""Sort the files in the spool's root into whole shards, shards that are still arriving, and strangers."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlm_pretrain.errors import BadShard
+from mlm_pretrain.log import counted
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.reader import Shard
+
+_TEXT = (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz", ".zst")
+_NAMED = 5
+
+
+@dataclass
+class _Candidate:
+    signature: tuple[tuple[int, int, int], ...]
+    unchanged_since: float
+    problem: str | None
+
+
+class Arrivals:
+    """What the latest `scan` saw. It moves nothing."""
+
+    def __init__(self, spool: Path) -> None:
+        self._spool = spool
+        self._candidates: dict[str, _Candidate] = {}
+        self.names: set[str] = set()
+
+    def scan(self) -> None:
+        self.names = format.file_names(self._spool)
+        # A shard that was whole is not looked at again until it is chosen, so a long queue costs next to nothing.
+        known = self._candidates
+        looked = {
+            stem: known[stem] if stem in known and not known[stem].problem else self._look(stem)
+            for stem in format.candidates(self.names)
+        }
+        self._candidates = {stem: candidate for stem, candidate in looked.items() if candidate}
+
+    def ready(self) -> list[str]:
+        """The stems of whole shards, sorted."""
+        return [stem for stem, candidate in self._candidates.items() if not candidate.problem]
+
+    def incomplete(self) -> dict[str, float]:
+        """For how many seconds each shard that is not whole has stayed unchanged."""
+        now = time.monotonic()  # Our own clock, since copies keep old times.
+        return {stem: now - found.unchanged_since for stem, found in self._candidates.items() if found.problem}
+
+    def is_still_whole(self, stem: str) -> bool:
+        """Look again at a ready shard, which someone may be copying over by now."""
+        if candidate := self._look(stem):
+            self._candidates[stem] = candidate
+            return not candidate.problem
+        del self._candidates[stem]
+        return False
+
+    def remarks(self) -> list[str]:
+        """Why the files that are here are not being trained."""
+        problems = [(stem, found.problem) for stem, found in self._candidates.items() if found.problem]
+        return [f"{stem} is not whole yet: {why}" for stem, why in problems[:_NAMED]] + self.remarks_on_strangers()
+
+    def remarks_on_strangers(self) -> list[str]:
+        """On the files that belong to no candidate."""
+        own = {stem + suffix for stem in self._candidates for suffix in (format.MANIFEST, *format.PARTS)}
+        strangers = sorted(name for name in self.names - own if not name.startswith("."))
+        remarks = []
+        text = [name for name in strangers if name.lower().endswith(_TEXT) and not name.endswith(format.REASON)]
+        if text:
+            remarks.append(f"{_listed(text)}: raw text is not a shard. Turn it into shards with mlm-produce.")
+        if others := sorted(set(strangers) - set(text)):
+            remarks.append(f"{_listed(others)}: not part of a shard, which needs STEM.json, STEM.dat and STEM.dir.")
+        return remarks
+
+    def _look(self, name: str) -> _Candidate | None:
+        stem, suffixes = self._spool / name, format.data_suffixes(self.names, name)
+        try:
+            if format.DATA not in suffixes and not format.shelve_kind(format.part(stem, suffixes[0])):
+                return None
+            stats = [format.part(stem, suffix).stat() for suffix in (format.MANIFEST, *suffixes)]
+        except OSError:  # Another trainer has claimed it.
+            return None
+        signature = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
+        if (known := self._candidates.get(name)) and known.signature == signature:
+            return known
+        try:
+            Shard(stem)
+        except BadShard as error:
+            return _Candidate(signature, time.monotonic(), str(error))
+        return _Candidate(signature, time.monotonic(), None)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {counted(len(names) - _NAMED, 'more file')}" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

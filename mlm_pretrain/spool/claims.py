@@ -1,0 +1,175 @@
+"""One run's claims: every move of a shard out of the spool's root, and out of the run's hands again.
+
+A claim is a numbered folder. Each move starts with one atomic operation that says what is meant, so that `repair`
+can finish it after a crash.
+"""
+
+import json
+import secrets
+import shlex
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain import files, locks
+from mlm_pretrain.errors import require_format
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.format import part
+from mlm_pretrain.spool.writer import publish
+
+_OWNER, _LOCK, _LEAVING, _TRASH = ".owner", ".lock", ".leaving", ".trash-"
+_MANIFESTS = f"[!.]*{format.MANIFEST}"
+_LONGEST_STEM = 255 - len(format.REASON)
+
+QuarantineNote = dict[str, Any]  # id, name, claim, samples, reason, and `stem`: its name in quarantine
+
+
+class Claims:
+    """`on_quarantine` hears of each shard that is set aside, and may hear of it twice if there is a crash."""
+
+    def __init__(
+        self, spool: Path, run_id: str, on_quarantine: Callable[[QuarantineNote], None] = lambda note: None
+    ) -> None:
+        self.spool = spool
+        self.folder = spool / format.CLAIMED / run_id
+        self._archive = spool / format.ARCHIVE / run_id
+        self._on_quarantine = on_quarantine
+        self._sweeping = threading.Lock()  # One thread claims, and another discards.
+
+    @classmethod
+    def of_all_runs(cls, spool: Path) -> list["Claims"]:
+        return [cls(spool, folder.name) for folder in sorted((spool / format.CLAIMED).glob("*/"))]
+
+    @contextmanager
+    def owned(self, run_folder: Path | None = None) -> Iterator[None]:
+        """Be the one process that moves these claims, starting with whatever a crash interrupted."""
+        files.make_folder(self.folder)
+        refusal = f"{self.folder} is in use by the trainer of {self.owner() or 'another run'}. Stop that one first."
+        with locks.hold(self.folder / _LOCK, refusal):
+            if run_folder and self.owner() != str(run_folder):
+                owner = {"format_version": format.FORMAT_VERSION, "run": str(run_folder)}
+                files.replace(self.folder / _OWNER, files.to_json(owner))
+            self.repair()
+            yield
+            if not self.numbers():
+                with suppress(OSError):  # NFS keeps the folder while the lock is open.
+                    files.remove(self.folder)
+
+    def owner(self) -> str | None:
+        """The run folder that these claims belong to, as its trainer saw it."""
+        try:
+            return str(json.loads((self.folder / _OWNER).read_bytes())["run"])
+        except (OSError, ValueError, KeyError):
+            return None
+
+    def how_to_release(self) -> str:
+        run = self.owner()
+        path = run if run and Path(run).is_dir() else str(self.folder)
+        return f"If it is abandoned, `mlm-pretrain release {shlex.quote(path)}` gives them back."
+
+    def is_live(self) -> bool:
+        return locks.is_held(self.folder / _LOCK)
+
+    def numbers(self) -> list[int]:
+        return _numbers(self.folder)
+
+    def stem(self, number: int) -> Path:
+        (manifest,) = self._claim(number).glob(_MANIFESTS)
+        return manifest.with_name(manifest.name.removesuffix(format.MANIFEST))
+
+    def take(self, name: str, number: int) -> bool:
+        """Claim a shard. False if another trainer was first."""
+        manifest = self._claim(number) / (name + format.MANIFEST)
+        files.make_folder(manifest.parent)
+        with suppress(FileNotFoundError):  # The outcome is read from the disk: NFS may deny a rename that it made.
+            files.rename(self.spool / manifest.name, manifest)
+        if not manifest.is_symlink() and not manifest.exists():
+            manifest.parent.rmdir()
+            return False
+        self._fetch_data(number)
+        return True
+
+    def quarantine(self, number: int, reason: str, samples: int) -> None:
+        note = {"id": secrets.token_hex(8), "name": self.stem(number).name, "claim": number}
+        self._send(number, format.QUARANTINE, note | {"samples": samples, "reason": reason})
+
+    def give_back(self, number: int) -> None:
+        self._send(number, ".", {})
+
+    def discard_before(self, number: int, *, archive: bool) -> None:
+        """Delete, or archive, the claims whose records are all in a durable checkpoint."""
+        with self._sweeping:
+            for done in (n for n in self.numbers() if n < number):
+                if archive:
+                    files.make_folder(self._archive)
+                    files.rename(self._claim(done), self._archive / self._claim(done).name)
+                else:
+                    self._drop(done)
+
+    def restore_from(self, number: int) -> None:
+        """Take archived shards back, for a run that has fallen back to a checkpoint before them."""
+        for again in (n for n in _numbers(self._archive) if n >= number):
+            files.rename(self._archive / self._claim(again).name, self._claim(again))
+
+    def repair(self) -> None:
+        """Finish the moves that were interrupted."""
+        with self._sweeping:
+            for trash in self.folder.glob(f"{_TRASH}*"):
+                files.remove(trash)
+            for number in self.numbers():
+                if (self._claim(number) / _LEAVING).exists():
+                    self._finish_sending(number)
+                elif any(self._claim(number).glob(_MANIFESTS)):
+                    self._fetch_data(number)
+                else:
+                    self._drop(number)
+
+    def _claim(self, number: int) -> Path:
+        return self.folder / f"{number:06d}"
+
+    def _fetch_data(self, number: int) -> None:
+        """Bring the data after the manifest. Once it is here, files of that name in the root are a new shard's."""
+        stem = self.stem(number)
+        here = format.file_names(stem.parent)
+        if format.data_suffixes(here, stem.name):
+            return
+        there = {stem.name + suffix for suffix in format.PARTS if part(self.spool / stem.name, suffix).is_file()}
+        wanted = format.data_suffixes(here | there, stem.name)
+        for suffix in (format.BACKUP, *reversed(wanted)):
+            if stem.name + suffix in there - here:
+                with suppress(FileNotFoundError):
+                    files.rename(part(self.spool / stem.name, suffix), part(stem, suffix))
+
+    def _send(self, number: int, folder: str, note: QuarantineNote) -> None:
+        name = stem = self.stem(number).name
+        # A name can be used again, and the shard that has it there now must not be overwritten.
+        taken = any(part(self.spool / folder / name, suffix).exists() for suffix in (format.MANIFEST, *format.PARTS))
+        if taken or len(name.encode(errors="replace")) > _LONGEST_STEM:
+            stem = f"{name[:50]}_{secrets.token_hex(4)}"
+        plan = {"format_version": format.FORMAT_VERSION, "name": name, "folder": folder, "stem": stem, "note": note}
+        files.replace(self._claim(number) / _LEAVING, files.to_json(plan))
+        self._finish_sending(number)
+
+    def _finish_sending(self, number: int) -> None:
+        claim = self._claim(number)
+        plan = json.loads((claim / _LEAVING).read_bytes())
+        require_format(plan["format_version"], format.FORMAT_VERSION, claim)
+        target, note = self.spool / plan["folder"] / plan["stem"], plan["note"]
+        files.make_folder(target.parent)
+        if note:
+            text = f"{note['name']}: {note['reason']}\nTo try it again, move its files back into the spool.\n"
+            files.write(part(target, format.REASON), text.encode(errors="backslashreplace"))
+            self._on_quarantine(note | {"stem": plan["stem"]})
+        publish(claim / plan["name"], target)
+        self._drop(number)
+
+    def _drop(self, number: int) -> None:
+        trash = self.folder / f"{_TRASH}{number}"  # Renamed first, so that half a shard never looks like a claim.
+        files.rename(self._claim(number), trash)
+        files.remove(trash)
+
+
+def _numbers(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdecimal())

@@ -1,0 +1,185 @@
+"""Claim and check shards ahead of need, on a thread of its own."""
+
+import logging
+import random
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from mlm_pretrain import files
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import BadShard
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.arrivals import Arrivals
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.reader import Cancelled, Contents, Expected, Shard
+from mlm_pretrain.spool.watch import watching
+
+log = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.02  # between two looks, however many events a busy folder sends
+
+
+class Claim(NamedTuple):
+    """A shard that is ours, and has passed the full check."""
+
+    number: int
+    shard: Shard
+    contents: Contents
+
+    @property
+    def name(self) -> str:
+        return self.shard.stem.name
+
+
+class Supply:
+    """Hands out the claims that the run already holds, in order, and then new ones from `first_number` on.
+
+    A bad shard uses up no number, so the order of the good ones does not depend on when it was found.
+    """
+
+    def __init__(self, claims: Claims, expected: Expected, config: TrainConfig, first_number: int) -> None:
+        self._claims, self._expected, self._config = claims, expected, config
+        self._number = first_number
+        self._last_checked = 0
+        self._held = deque(claims.numbers())
+        self._arrivals = Arrivals(claims.spool)
+        self._without_backup: deque[str] = deque(maxlen=1000)
+        self._checked: deque[Claim] = deque()
+        self._lock = threading.Condition()
+        self._wake, self._closing = threading.Event(), threading.Event()
+        self._paused = self._found_nothing = self._interrupted = False
+        self._failure: Exception | None = None
+        self.remarks: list[str] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._work, name="supply", daemon=True)
+        with watching(self._claims.spool, self._wake):
+            thread.start()
+            try:
+                yield
+            finally:
+                self._closing.set()
+                self._wake.set()
+                thread.join()
+
+    def take(self, timeout: float = 0) -> Claim | None:
+        """The next claim, if there is one within `timeout` seconds."""
+        with self._lock:
+            if not self._checked and timeout:
+                self._lock.wait(timeout)
+            if self._failure:
+                raise self._failure
+            if not self._checked:
+                return None
+            self._found_nothing = False  # until the thread has looked again
+            self._wake.set()
+            return self._checked.popleft()
+
+    def is_dry(self) -> bool:
+        """Whether there is no claim to take because the spool has no whole shard, rather than not yet."""
+        with self._lock:
+            return self._found_nothing and not self._checked
+
+    def pause(self, paused: bool) -> None:
+        """Claim nothing new while `paused`."""
+        self._paused = paused
+        self._wake.set()
+
+    def _work(self) -> None:
+        try:
+            while not self._closing.is_set():
+                self._wake.clear()
+                if (seconds := self._try_one_move()) is not None and self._wake.wait(seconds):
+                    self._closing.wait(_REST_SECONDS if self._found_nothing else 0)
+        except Cancelled:
+            pass
+        except Exception as error:  # The training thread raises it.
+            with self._lock:
+                self._failure = error
+                self._lock.notify()
+
+    def _try_one_move(self) -> float | None:
+        try:
+            if self._interrupted:
+                self._claims.repair()
+                self._held = deque(number for number in self._claims.numbers() if number > self._last_checked)
+            seconds = self._move()
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            if not self._interrupted:
+                log.warning("the disk is full, so no shard can move in %s. Free some space.", self._claims.spool)
+            self._interrupted = True
+            self._closing.wait(self._config.poll_seconds)
+            return None
+        self._interrupted = False
+        return seconds
+
+    def _move(self) -> float | None:
+        """Claim, check or quarantine one shard. With nothing to do, return the seconds until the next look."""
+        with self._lock:
+            wanted = sum(len(claim.shard) for claim in self._checked) < self._config.step_size
+        if self._held:
+            self._check(self._held.popleft())
+            return None
+        self._arrivals.scan()
+        self._remove_late_backups()
+        incomplete = self._arrivals.incomplete()
+        settled = [name for name, seconds in incomplete.items() if seconds >= self._config.settle_seconds]
+        ready = self._arrivals.ready()
+        self._found_nothing = self._found_nothing and not (ready or settled)
+        if not self._paused and (name := settled[0] if settled else self._choose(ready) if wanted else None):
+            if self._claims.take(name, self._number):
+                self._tidy_after_claim(name)
+                self._check(self._number)
+            return None
+        if not self._arrivals.ready():
+            self.remarks = self._arrivals.remarks()
+            with self._lock:
+                self._found_nothing = True
+                self._lock.notify()
+        due = [] if self._paused else [self._config.settle_seconds - seconds for seconds in incomplete.values()]
+        return min([self._config.poll_seconds, *due])
+
+    def _choose(self, ready: list[str]) -> str | None:
+        while ready:
+            name = ready.pop(random.Random(f"{self._config.seed}:{self._number}").randrange(len(ready)))
+            if self._arrivals.is_still_whole(name):
+                return name
+        return None
+
+    def _check(self, number: int) -> None:
+        stem = self._claims.stem(number)
+        try:
+            shard = Shard(stem, self._expected)
+            claim = Claim(number, shard, shard.check(self._closing.is_set))
+        except BadShard as error:
+            samples = 0
+            with suppress(BadShard, OSError):
+                samples = format.Manifest.read(stem).samples_num
+            self._claims.quarantine(number, str(error), samples)
+            return
+        self._last_checked, self._number = number, max(self._number, number + 1)
+        with self._lock:
+            self._checked.append(claim)
+            self._lock.notify()
+
+    def _tidy_after_claim(self, name: str) -> None:
+        if name + format.BACKUP not in self._arrivals.names:
+            self._without_backup.append(name + format.BACKUP)
+        # A shard that was moved back from quarantine is on trial again, and the old reason would mislead.
+        spool = self._claims.spool
+        for stem in (spool / name, spool / format.QUARANTINE / name):
+            with suppress(OSError):
+                if not format.part(stem, format.MANIFEST).exists():
+                    format.part(stem, format.REASON).unlink()
+
+    def _remove_late_backups(self) -> None:
+        for name in self._arrivals.names.intersection(self._without_backup):
+            files.remove(self._claims.spool / name)
+            self._without_backup.remove(name)
+            self._arrivals.names.remove(name)
