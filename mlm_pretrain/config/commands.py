@@ -1,0 +1,61 @@
+"""The arguments of the commands other than `train`."""
+
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.config.parsing import setting
+
+
+def _run() -> Any:
+    return setting(MISSING, "the run folder, as --out named it", positional=True, metavar="RUN")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo:
+    """See it all work in about two minutes, with nothing to download."""
+
+    out: Path | None = setting(None, "a new folder to keep everything in (default: a temporary one)", metavar="DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    """Have a trainer finish its step, take a checkpoint and exit. Waits until it has."""
+
+    out: Path = _run()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finish:
+    """End a run soon, with a short decay of the learning rate to zero."""
+
+    out: Path = _run()
+    steps: int | None = setting(None, "the steps of the decay (default: a tenth of those so far)", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    """Give a stopped run's shards back to the spool, and say how many records will repeat."""
+
+    out: Path = _run()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspect:
+    """Check shards as the trainer would, without training. Exits 2 if any is bad."""
+
+    path: Path = setting(MISSING, "a spool, or a shard's stem or any of its files", positional=True)
+    model: str | None = setting(None, "also check that they fit this model or run, named as for train")
+    tokenizer: str | None = setting(None, "as for train", metavar="NAME_OR_PATH")
+    max_length: int = setting(512, "as for train", least=3)
+    json: bool = setting(False, "print JSON")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMask:
+    """Show what a model predicts for each [MASK] in a text."""
+
+    model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
+    text: str = setting(MISSING, "a text with [MASK] in it", positional=True)
+    top_k: int = setting(5, "predictions for each mask", least=1)
+    json: bool = setting(False, "print JSON")

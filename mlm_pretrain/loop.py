@@ -1,0 +1,130 @@
+"""The training loop."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from bert4torch.callbacks import Callback, CallbackList
+
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.dataset import Step
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.run import finish
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.training.schedules import Schedule
+from mlm_pretrain.training.step import Learner
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+# Batch hooks fire once a step, and ours are meant to take their time when a checkpoint is due.
+warnings.filterwarnings("ignore", r"Method on_batch_\w+\(\) is slow")
+
+
+class Trainer:
+    """Takes steps until the schedule, the data or the user ends the run. Callbacks know it as `self.trainer`."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        config: TrainConfig,
+        run: RunFolder,
+        history: History,
+        progress: Progress,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
+        self.progress = progress
+        self.sound = progress  # the same, but from before any streak of skipped steps that is going on
+        self.schedule = Schedule(config)
+        self.learner, self.config, self.run, self.history = learner, config, run, history
+        self._stop_requested = stop_requested
+        self._skipped = 0
+
+    def is_finished(self) -> bool:
+        self.schedule = Schedule(self.config, finish.accept(self.run, self.progress.step))
+        return self.progress.step >= self.schedule.last_step
+
+    def is_stopping(self) -> bool:
+        self.stop_training = self.stop_training or self._stop_requested()
+        return self.stop_training
+
+    def fit(self, steps: Iterator[Step[Any]], callbacks: Sequence[Callback]) -> None:
+        hooks, per_epoch = self._wire(callbacks), self.config.steps_per_epoch
+        logs: dict[str, Any] = {}
+        hooks.on_train_begin()
+        clock = time.perf_counter()
+        while not self.is_finished() and not self.is_stopping():
+            asked = time.perf_counter()
+            if (step := next(steps, None)) is None:
+                break
+            waited = time.perf_counter() - asked
+            done = self.progress.step
+            epoch, in_epoch = divmod(done, per_epoch)
+            if in_epoch == 0 or not logs:
+                hooks.on_epoch_begin(done, epoch)
+            hooks.on_batch_begin(done, in_epoch)
+
+            logs = self._learn(step)
+            seconds = time.perf_counter() - clock
+            clock += seconds
+            logs |= _timing(step.tokens, seconds, waited)
+            self._record(step, logs)
+
+            hooks.on_train_step_end(logs)
+            for portion in step.portions:
+                if portion.retires:
+                    hooks.on_dataloader_end(logs)
+            hooks.on_batch_end(done, in_epoch, logs)
+            if in_epoch + 1 == per_epoch:
+                hooks.on_epoch_end(done, epoch, logs)
+        hooks.on_train_end(logs)
+
+    def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:
+        hooks, per_epoch = CallbackList(callbacks), self.config.steps_per_epoch
+        params = {"epochs": -(-self.config.max_steps // per_epoch), "steps": per_epoch, "metrics": ["loss"]}
+        hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
+        return hooks
+
+    def _learn(self, step: Step[Any]) -> dict[str, Any]:
+        rate = self.schedule.rate(self.progress.step)
+        outcome = self.learner.step(step.batches, rate)
+        return {
+            "step": self.progress.step + 1,
+            "loss": outcome.loss if outcome.finite else None,
+            "lr": rate,
+            "grad_norm": outcome.grad_norm if outcome.finite else None,
+            "samples": step.samples,
+            "tokens": step.tokens,
+            "labels": step.labels,
+        } | ({} if outcome.finite else {"skipped": [portion.name for portion in step.portions]})
+
+    def _record(self, step: Step[Any], logs: dict[str, Any]) -> None:
+        self.progress = self.history.record_step(self.progress, step.portions, logs, skipped="skipped" in logs)
+        if "skipped" not in logs:
+            if step.labels or not self._skipped:  # A step without labels says nothing about the weights' health.
+                self.sound, self._skipped = self.progress, 0
+            return
+        self._skipped += 1
+        shards = ", ".join(logs["skipped"])
+        log.warning("skipped step %d, whose loss or gradient is not finite. Its shards: %s", logs["step"], shards)
+        if self._skipped >= MOST_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"{MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {logs['step']}, had a loss or gradient that is "
+                "not finite. None reached the weights, and their shards are kept. Resume with a lower --lr or with "
+                f"--precision fp32, or go back further by removing the newest folders of {self.run.checkpoints}."
+            )
+
+
+def _timing(tokens: int, seconds: float, waited: float) -> dict[str, float]:
+    return {
+        "tokens_per_second": round(tokens / seconds, 1),
+        "seconds": round(seconds, 6),
+        "wait_seconds": round(waited, 6),
+        "time": round(time.time(), 3),
+    }

@@ -1,0 +1,149 @@
+"""The checkpoint folders of a run: adding one atomically, finding the newest whole one, and pruning."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from mlm_pretrain import files
+from mlm_pretrain.errors import UserError, require_format
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.progress import Progress, Tally
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
+_STATE, _CHECKSUMS = f"{TRAINER}/state.json", f"{TRAINER}/SHA256SUMS"
+_STAGING, _TRASH = ".writing", ".trash"
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    progress: Progress
+
+
+class Checkpoints:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+
+    def folders(self) -> list[Path]:
+        """From the oldest to the newest."""
+        return step_folders(self._run.checkpoints)
+
+    def recover(self) -> Checkpoint | None:
+        """Return the newest whole checkpoint. Set later ones aside, and clear away what a crash left."""
+        files.make_folder(self._run.checkpoints)
+        files.remove(self._run.checkpoints / _STAGING)
+        files.remove(self._run.checkpoints / _TRASH)
+        damaged = {}
+        for folder in reversed(self.folders()):
+            if damage := _find_damage(folder):
+                damaged[folder] = damage
+                continue
+            for later, damage in damaged.items():
+                log.warning("%s is damaged: %s. Falling back to %s.", later, damage, folder.name)
+                self._move(later, self._run.damaged)
+            self._point_latest_at(folder)
+            return Checkpoint(folder, read_progress(folder))
+        if damaged:
+            folder, damage = next(iter(damaged.items()))
+            raise UserError(
+                f"{folder} is damaged: {damage}, and there is no whole checkpoint before it. Restore it from a "
+                f"backup, or move {self._run.checkpoints} away to start again from step 0."
+            )
+        files.remove(self._run.latest)
+        return None
+
+    def add(self, progress: Progress, fill: Callable[[Path], None]) -> None:
+        """Let `fill` write into a hidden folder, and rename that into sight once all of it is on the disk."""
+        staging, folder = self._run.checkpoints / _STAGING, self._run.checkpoints / f"step-{progress.step}"
+        if not folder.exists():  # It does if an earlier try got as far as the link.
+            try:
+                (staging / TRAINER).mkdir(parents=True)
+                fill(staging)
+                _seal(staging, progress)
+                files.rename(staging, folder)
+            finally:
+                files.remove(staging)
+        self._point_latest_at(folder)
+
+    def prune(self, keep: int, milestone_steps: int) -> None:
+        for folder in self.folders()[:-keep]:
+            if step_of(folder) and step_of(folder) % milestone_steps == 0:
+                self._move(folder, self._run.milestones)
+            else:
+                self._delete(folder)
+        for milestone in step_folders(self._run.milestones):
+            files.remove(milestone / TRAINER)
+
+    def make_room(self, needed: int, milestone_steps: int) -> bool:
+        """Prune the oldest checkpoint if doing without all but the newest could free `needed` bytes."""
+        older = self.folders()[:-1]
+        held = sum(path.stat().st_size for folder in older for path in folder.rglob("*"))
+        if not older or shutil.disk_usage(self._run.checkpoints).free + held < needed:
+            return False
+        log.warning("pruning %s to make room", older[0])
+        self.prune(len(older), milestone_steps)
+        return True
+
+    def _point_latest_at(self, folder: Path) -> None:
+        latest, target = self._run.latest, folder.relative_to(self._run.path)
+        if latest.is_dir() and not latest.is_symlink():  # The run was copied by a tool that follows links.
+            self._delete(latest)
+        if not latest.is_symlink() or latest.readlink() != target:
+            files.link(latest, target)
+
+    def _move(self, folder: Path, parent: Path) -> None:
+        files.make_folder(parent)
+        files.remove(parent / folder.name)
+        files.rename(folder, parent / folder.name)
+
+    def _delete(self, folder: Path) -> None:
+        files.rename(folder, self._run.checkpoints / _TRASH)  # So that half a checkpoint is never in sight.
+        files.remove(self._run.checkpoints / _TRASH)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def step_folders(parent: Path) -> list[Path]:
+    return sorted((path for path in parent.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
+
+
+def read_progress(folder: Path) -> Progress:
+    state = json.loads((folder / _STATE).read_bytes())
+    require_format(state.pop("format_version"), FORMAT_VERSION, folder)
+    return Progress(**state | {"tally": state["tally"] and Tally(**state["tally"])})
+
+
+def _seal(folder: Path, progress: Progress) -> None:
+    (folder / _STATE).write_bytes(files.to_json({"format_version": FORMAT_VERSION} | dataclasses.asdict(progress)))
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    (folder / _CHECKSUMS).write_text("".join(f"{_sha256(path)}  {path.relative_to(folder)}\n" for path in paths))
+    for path in (*paths, folder / _CHECKSUMS, folder / TRAINER, folder):
+        files.sync(path)
+
+
+def _find_damage(folder: Path) -> str | None:
+    try:
+        read_progress(folder)  # First, so that a later release's checkpoint is refused rather than called damaged.
+        listed = [line.split("  ", 1) for line in (folder / _CHECKSUMS).read_text().splitlines()]
+        if _STATE not in (name for _, name in listed):
+            return f"{_CHECKSUMS} is incomplete"
+        return next((f"{name} has changed" for digest, name in listed if _sha256(folder / name) != digest), None)
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{_STATE} or {_CHECKSUMS} cannot be parsed"
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

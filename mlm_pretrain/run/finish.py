@@ -1,0 +1,30 @@
+"""A request to end a run soon, with a short decay of the learning rate."""
+
+import logging
+from typing import NamedTuple
+
+from mlm_pretrain.run.folder import RunFolder, read_json, write_json
+
+log = logging.getLogger(__name__)
+
+
+class Finish(NamedTuple):
+    """The rate falls to zero over the `steps` that come after `from_step`."""
+
+    from_step: int
+    steps: int
+
+
+def request(run: RunFolder, steps: int | None) -> None:
+    write_json(run.finish, {"steps": steps})
+
+
+def accept(run: RunFolder, step: int) -> Finish | None:
+    """The request, if there is one. Its start is fixed on the disk first, so that a resume decays the same way."""
+    if (values := read_json(run.finish)) is None:
+        return None
+    if "from_step" not in values:
+        values = {"from_step": step, "steps": values["steps"] or max(1, step // 10)}
+        write_json(run.finish, values)
+        log.info("asked to finish: the rate decays until step %d", step + values["steps"])
+    return Finish(values["from_step"], values["steps"])

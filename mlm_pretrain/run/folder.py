@@ -1,0 +1,83 @@
+"""Where things are in a run folder, and the locks through which other processes deal with its trainer."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain import files, locks
+from mlm_pretrain.errors import UserError, require_format
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.settings = self.path / "settings.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.ledger = self.path / "shards.jsonl"
+        self.finish = self.path / "finish.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.milestones = self.path / "milestones"
+        self.damaged = self.path / "damaged"
+        self.latest = self.path / "latest"
+        self._trainer_lock = self.path / ".trainer.lock"
+        self._supervisor_lock = self.path / ".supervisor.lock"
+        self._stop_lock = self.path / ".stop.lock"
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        run = cls(path)
+        if not run.settings.is_file() and not run.is_live():
+            raise UserError(f"{path} is not a run folder: it has no settings.json. Give the folder that --out named.")
+        return run
+
+    @contextmanager
+    def locked(self, *, supervisor: bool = False) -> Iterator[None]:
+        """Be the run's one trainer, or its one supervisor."""
+        files.make_folder(self.path)
+        refusal = (
+            f"{self.path} is in use by another trainer. End that one with `mlm-pretrain stop {self.path}`, "
+            "or give this one its own --out."
+        )
+        with locks.hold(self._supervisor_lock if supervisor else self._trainer_lock, refusal):
+            yield
+
+    def is_live(self) -> bool:
+        """Whether a trainer is running, or is about to be restarted."""
+        return locks.is_held(self._trainer_lock) or locks.is_held(self._supervisor_lock)
+
+    def stop(self) -> None:
+        """Ask the trainer to stop, and wait until it has.
+
+        The request is a held lock rather than a signal, so it reaches a trainer in another container or on another
+        machine, and cannot be left behind to stop a later one.
+        """
+        with locks.hold(self._stop_lock, f"{self.path} is already being stopped. Wait for that to end."):
+            while self.is_live():
+                time.sleep(0.05)
+
+    def stop_requested(self) -> bool:
+        return locks.is_held(self._stop_lock)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """One of the run's JSON files, or None if it is not there."""
+    try:
+        values = json.loads(path.read_bytes())
+        version = values["format_version"]
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not ours. Restore it, or choose another --out.") from None
+    require_format(version, FORMAT_VERSION, path)
+    return dict(values)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    data = files.to_json({"format_version": FORMAT_VERSION} | values)
+    if not path.exists() or path.read_bytes() != data:  # So a run can still start on a full disk.
+        files.replace(path, data)

@@ -1,0 +1,29 @@
+"""Bring a run's history and claims back into line with its newest whole checkpoint."""
+
+import logging
+from dataclasses import replace
+
+from mlm_pretrain.run.checkpoints import Checkpoint
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.spool.claims import Claims
+
+log = logging.getLogger(__name__)
+
+
+def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims, *, archive: bool) -> Progress:
+    """Return where training goes on from. Afterwards, the claims that are left all have records to train."""
+    progress = checkpoint.progress if checkpoint else Progress()
+    claims.discard_before(progress.claim, archive=archive)
+    claims.restore_from(progress.claim)
+    held = claims.numbers()
+    history.rewind(progress, held)
+    if progress.tally and progress.claim not in held:
+        log.info("claim %d was partly trained and is gone, so training goes on with the next shard", progress.claim)
+        progress = replace(progress, claim=progress.claim + 1, tally=None)
+    return progress
+
+
+def next_claim_number(progress: Progress, history: History) -> int:
+    """The lowest number that a new claim may have: not one whose shard has had any part in the history."""
+    return max(progress.claim + bool(progress.tally), history.last_trained_claim() + 1)

@@ -1,0 +1,41 @@
+"""Give the shards of a stopped or abandoned run back to the spool."""
+
+from pathlib import Path
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.log import counted
+from mlm_pretrain.run import recovery
+from mlm_pretrain.run.checkpoints import Checkpoints
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.settings import Settings
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.format import CLAIMED
+
+
+def release(path: Path) -> str:
+    """`path` is a run folder or, if that is lost, the run's folder of claims. Return what was done, in words."""
+    if path.absolute().parent.name == CLAIMED and path.is_dir():
+        claims = Claims(path.absolute().parent.parent, path.absolute().name)
+        with claims.owned():
+            return f"{_give_all_back(claims)} Without the run folder, it is not known how many records will repeat."
+    run = RunFolder.existing(path)
+    if run.is_live():
+        raise UserError(f"{path} is being trained. First end that with `mlm-pretrain stop {path}`.")
+    with run.locked():
+        settings, history = Settings(run), History(run)
+        claims = Claims(Path(settings.stored["spool"]), settings.run_id, history.record_quarantined)
+        if not claims.spool.is_dir():
+            raise UserError(f"{path} took its shards from {claims.spool}, which is not there. Is it mounted?")
+        with claims.owned(run.path):
+            progress = recovery.rewind(
+                Checkpoints(run).recover(), history, claims, archive=settings.stored["keep_shards"]
+            )
+            return f"{_give_all_back(claims)} {counted(progress.offset, 'record')} will repeat."
+
+
+def _give_all_back(claims: Claims) -> str:
+    numbers = claims.numbers()
+    for number in reversed(numbers):
+        claims.give_back(number)
+    return f"Gave {counted(len(numbers), 'shard')} back to {claims.spool}."

@@ -1,0 +1,115 @@
+"""`settings.json`: what a run was started with, and what may change when it resumes."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.config.parsing import flag
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.run.folder import RunFolder, read_json, write_json
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_FIXED = ("model", "tokenizer", "lowercase", "from_scratch", "recipe", "seed")
+_MAYBE_PATHS = ("model", "tokenizer")
+
+
+class Settings:
+    """The stored settings of a run, which has none until its first start has got as far as loading the model."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.stored: dict[str, Any] = read_json(run.settings) or {}
+        if not self.stored and (run.metrics.exists() or any(run.checkpoints.glob("*"))):
+            raise UserError(f"{run.path} has checkpoints or metrics but no settings.json. Choose another --out.")
+        self.run_id: str = self.stored.get("run_id") or secrets.token_hex(6)
+
+    def check_spool(self, spool: Path) -> None:
+        old = Path(self.stored.get("spool", spool))
+        if old.resolve() != spool.resolve() and Claims(old, self.run_id).numbers():
+            raise UserError(
+                f"{self._run.path} still holds shards in {old}, but --spool is now {spool}. Resume with the old "
+                f"spool, or first give them back with `mlm-pretrain release {self._run.path}`."
+            )
+
+    def resume(self, config: TrainConfig) -> TrainConfig:
+        """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
+        given, stored = _values(config), self.stored
+        for name in _FIXED if stored["pretrained"] else (*_FIXED, "max_length"):
+            if not _same(name, given[name], stored[name]):
+                raise self._refusal(flag(name), _shown(stored[name]), _shown(given[name]))
+        for name, fingerprint in _fingerprints(config).items():
+            if stored["fingerprints"].get(name, fingerprint) != fingerprint:
+                raise self._refusal(flag(name), "as it was then", f"what {given[name] or given['model']} holds now")
+        if config.step_size != (size := stored["batch_size"] * stored["grad_accum"]):
+            was = f"{stored['batch_size']} × {stored['grad_accum']} = {size} records"
+            now = f"{config.batch_size} × {config.grad_accum} = {config.step_size}"
+            raise self._refusal("a step (--batch-size × --grad-accum) of", was, now)
+        if config.warmup_steps is None:
+            return dataclasses.replace(config, warmup_steps=stored["warmup_steps"])
+        return config
+
+    def save(self, config: TrainConfig, *, pretrained: bool, resumed: bool) -> None:
+        given = _values(config)
+        given |= {
+            name: self.stored[name] for name in _MAYBE_PATHS if _same(name, given[name], self.stored.get(name, ""))
+        }
+        fingerprints = self.stored["fingerprints"] if resumed else _fingerprints(config)
+        values = {"run_id": self.run_id, **given, "pretrained": pretrained, "fingerprints": fingerprints}
+        changes = [
+            f"{flag(name)} from {_shown(self.stored[name])} to {_shown(value)}"
+            for name, value in given.items()
+            if self.stored.get(name, value) != value
+        ]
+        if changes:
+            log.info("changed since the last start: %s", "; ".join(changes))
+        write_json(self._run.settings, values)
+        self.stored = values
+
+    def _refusal(self, setting: str, was: str, now: str) -> UserError:
+        return UserError(
+            f"{self._run.path} was started with {setting} {was}, and cannot resume with {now}. Change it back, or "
+            f"start a new run from this one's weights, with another --out and --model {self._run.path}."
+        )
+
+
+def _values(config: TrainConfig) -> dict[str, Any]:
+    """Paths are made absolute, so that the same run is recognised from any directory."""
+    values = dataclasses.asdict(config)
+    for name in ("spool", "out"):
+        values[name] = str(values[name].resolve())
+    for name in _MAYBE_PATHS:
+        if values[name] and os.path.exists(values[name]):
+            values[name] = os.path.abspath(values[name])
+    return values
+
+
+def _fingerprints(config: TrainConfig) -> dict[str, str]:
+    """Of the local files that the settings name, which can change while their names stay."""
+    found = {}
+    model = Path(config.model)
+    with suppress(OSError, ValueError):
+        shape = json.loads((model / "config.json" if model.is_dir() else model).read_bytes())
+        found["model"] = hashlib.sha256(json.dumps(shape, sort_keys=True).encode()).hexdigest()
+    if os.path.exists(tokenizer := config.tokenizer or config.model):
+        with suppress(UserError):
+            found["tokenizer"] = Tokenizer.load(tokenizer, config.lowercase).fingerprint
+    return found
+
+
+def _same(name: str, given: Any, stored: Any) -> bool:
+    """A model's folder need not outlive the first checkpoint, which has everything."""
+    return given == stored or bool(name in _MAYBE_PATHS and given and os.path.abspath(given) == stored)
+
+
+def _shown(value: object) -> str:
+    return "(not set)" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,144 @@
+"""The trainer's life: take the run folder, pick up where it was, put the parts together, and tidy up."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from bert4torch.callbacks import Callback
+
+from mlm_pretrain.callbacks import Checkpointing, Reporting
+from mlm_pretrain.config import recipes
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.dataset import StepStream
+from mlm_pretrain.log import counted
+from mlm_pretrain.loop import Trainer
+from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.run import recovery
+from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.settings import Settings
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.reader import Expected
+from mlm_pretrain.spool.supply import Claim, Supply
+from mlm_pretrain.text.masking import Masker
+from mlm_pretrain.training.checkpoints import CheckpointWriter, restore_optimizer
+from mlm_pretrain.training.device import choose_device
+from mlm_pretrain.training.step import Learner
+
+log = logging.getLogger(__name__)
+
+
+def serve(given: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> None:
+    """Train until the run is finished, or `stop` is set."""
+    run = RunFolder(given.out)
+    with run.locked():
+        device = choose_device(given.device)
+        settings = Settings(run)
+        settings.check_spool(given.spool)
+        checkpoint = Checkpoints(run).recover()
+        model, config = _load(given, settings, checkpoint)
+        learner = Learner(model, config, device)
+        if checkpoint:
+            restore_optimizer(learner, checkpoint.folder)
+
+        history = History(run)
+        claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined)
+        with claims.owned(run.path):
+            progress = recovery.rewind(checkpoint, history, claims, archive=config.keep_shards)
+            Checkpoints(run).prune(config.keep_checkpoints, config.milestone_steps)
+            trainer = Trainer(learner, config, run, history, progress, lambda: stop.is_set() or run.stop_requested())
+            _announce(learner, config, checkpoint, claims)
+            if not trainer.is_finished():
+                _fit(trainer, claims, callbacks, checkpoint, _mask_rate_warning(given, config))
+            _conclude(trainer, claims)
+
+
+def expected_by(model: Model) -> Expected:
+    return Expected(model.vocab_size, model.max_length, model.tokenizer.pad_id, model.tokenizer.fingerprint)
+
+
+def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Model, TrainConfig]:
+    """The model to train, and the settings with nothing left open."""
+    if checkpoint:
+        config = settings.resume(config)
+        model = load_model(str(checkpoint.folder), recipes.dropout_for(config))
+        pretrained = settings.stored["pretrained"]
+    else:
+        model = start_model(config)
+        pretrained = model.pretrained
+    config = recipes.resolve(config, pretrained)
+    settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
+    return model, config
+
+
+def _fit(
+    trainer: Trainer,
+    claims: Claims,
+    callbacks: Sequence[Callback],
+    checkpoint: Checkpoint | None,
+    on_claim: Callable[[Claim], None],
+) -> None:
+    learner, config, start = trainer.learner, trainer.config, trainer.progress
+    supply = Supply(claims, expected_by(learner.model), config, recovery.next_claim_number(start, trainer.history))
+    masker = Masker(learner.model.tokenizer, config.mask_rate or 0.0)
+    stream = StepStream(supply, masker, learner.prepare, config, start, on_claim)
+    writer = CheckpointWriter(
+        learner,
+        Checkpoints(trainer.run),
+        trainer.history,
+        claims,
+        config,
+        stopping=trainer.is_stopping,
+        on_disk_full=supply.pause,
+    )
+    checkpointing = Checkpointing(writer, config, lambda: trainer.sound, start.step if checkpoint else None)
+    reporting = Reporting(start.step, lambda: trainer.schedule.last_step)
+    steps = stream.steps(trainer.is_stopping, checkpointing.on_idle)
+    with supply.running(), closing(writer), closing(reporting), closing(steps):
+        # The user's callbacks come first, so that a checkpoint holds whatever they do to the model in that step.
+        trainer.fit(steps, [*callbacks, reporting, checkpointing])
+
+
+def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:
+    millions = sum(parameter.numel() for parameter in learner.model.network.parameters()) / 1e6
+    log.info("%s (%.1f million parameters) on %s", config.model, millions, learner.describe())
+    log.info(
+        "%s %s: %d steps of %d × %d records, peak rate %g after %d steps of warm-up",
+        f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
+        *(config.out, config.max_steps, config.batch_size, config.grad_accum, config.lr, config.warmup_steps),
+    )
+    for other in Claims.of_all_runs(claims.spool):
+        if other.folder != claims.folder and (held := other.numbers()):
+            advice = "is running" if other.is_live() else f"has stopped. {other.how_to_release()}"
+            log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
+
+
+def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Claim], None]:
+    """Say once that a rate which was asked for, directly or through a recipe, is not being used."""
+    unsaid = given.mask_rate is not None or config.mask_rate != recipes.RECIPES["default"].mask_rate
+
+    def on_claim(claim: Claim) -> None:
+        nonlocal unsaid
+        if unsaid and claim.contents.labelled_records:
+            unsaid = False
+            log.warning(
+                "the mask rate of %g has no effect on %s, which is already masked. Produce shards with --mask none.",
+                *(config.mask_rate, claim.name),
+            )
+
+    return on_claim
+
+
+def _conclude(trainer: Trainer, claims: Claims) -> None:
+    saved = trainer.sound
+    if saved.step < trainer.schedule.last_step:
+        log.info("stopped at step %d. The same command resumes from %s", saved.step, trainer.run.latest)
+        return
+    for number in reversed(claims.numbers()):
+        if number > saved.claim or not saved.tally:  # A partly trained shard stays, in case the run is extended.
+            claims.give_back(number)
+    longer = f"remove {trainer.run.finish}" if trainer.schedule.finish else "raise --max-steps"
+    log.info("finished at step %d. The model is %s; to train it further, %s", saved.step, trainer.run.latest, longer)

@@ -1,0 +1,149 @@
+"""Copy the trainer's state, and write it as a checkpoint while training goes on."""
+
+import errno
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mlm_pretrain import files
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.models.saving import model_files, model_tensors
+from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.training.step import Learner
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS, _OPTIMIZER = "model.safetensors", f"{TRAINER}/optimizer.safetensors"
+_LONGEST_RETRY_SECONDS = 60.0
+
+
+def restore_optimizer(learner: Learner, folder: Path) -> None:
+    learner.load_state_tensors(load_file(folder / _OPTIMIZER))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a checkpoint holds, in memory that training does not touch."""
+
+    progress: Progress
+    plain_files: Mapping[str, bytes]
+    tensor_files: Mapping[str, dict[str, Tensor]]
+
+    @property
+    def size(self) -> int:
+        tensors = sum(tensor.nbytes for named in self.tensor_files.values() for tensor in named.values())
+        return tensors + sum(map(len, self.plain_files.values()))
+
+    def write(self, folder: Path) -> None:
+        for name, data in self.plain_files.items():
+            (folder / name).write_bytes(data)
+        for name, tensors in self.tensor_files.items():
+            save_tensors(tensors, folder / name)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """safetensors hides the system's error in its own, and makes files that only their owner can read."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time. `on_disk_full` is told when that starts and stops holding it up."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        checkpoints: Checkpoints,
+        history: History,
+        claims: Claims,
+        config: TrainConfig,
+        *,
+        stopping: Callable[[], bool],
+        on_disk_full: Callable[[bool], None],
+    ) -> None:
+        self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
+        self._config, self._stopping, self._on_disk_full = config, stopping, on_disk_full
+        self._model_files = model_files(learner.model)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._closing = False
+
+    def save(self, progress: Progress) -> None:
+        """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
+        self.wait()
+        live = {_WEIGHTS: model_tensors(self._learner.model), _OPTIMIZER: self._learner.state_tensors()}
+        copied = {
+            file: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+            for file, tensors in live.items()
+        }
+        self._writing = self._thread.submit(
+            self._commit_when_there_is_room, Snapshot(progress, self._model_files, copied)
+        )
+
+    def is_busy(self) -> bool:
+        """Whether a checkpoint is being written. Raises the error of one that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        if self._writing:
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.shutdown()
+
+    def _commit(self, snapshot: Snapshot) -> None:
+        """The order that keeps every record: its history, then the checkpoint, and only then its shards go."""
+        self._history.sync()
+        self._checkpoints.add(snapshot.progress, snapshot.write)
+        self._claims.discard_before(snapshot.progress.claim, archive=self._config.keep_shards)
+        self._checkpoints.prune(self._config.keep_checkpoints, self._config.milestone_steps)
+
+    def _commit_when_there_is_room(self, snapshot: Snapshot) -> None:
+        step, delay = snapshot.progress.step, 0.5
+        while True:
+            last_try = self._closing or self._stopping()
+            try:
+                self._commit(snapshot)
+                break
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                problem = f"the disk is full ({error.strerror}), so the checkpoint of step {step} is not written"
+                may_help = error.errno != errno.EFBIG  # That is a limit on one file's size.
+            self._on_disk_full(True)
+            if may_help and self._checkpoints.make_room(snapshot.size, self._config.milestone_steps):
+                continue
+            remedy = f"Free {snapshot.size / 1e6:,.0f} MB in {self._config.out}"
+            if last_try:
+                raise UserError(
+                    f"{problem}. No shard was deleted. {remedy}; the same command trains those steps again."
+                )
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            log.warning("%s. No shard is deleted or claimed until it is. %s. Next try in %g s.", problem, remedy, delay)
+            deadline = time.monotonic() + delay
+            while time.monotonic() < deadline and not (self._closing or self._stopping()):
+                time.sleep(0.1)
+        self._on_disk_full(False)
+        log.info("checkpoint of step %d written", step)

@@ -1,0 +1,39 @@
+"""The learning rate as a function of the step, so that there is no scheduler state to save."""
+
+import math
+from dataclasses import dataclass
+
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.run.finish import Finish
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Equal to transformers' schedules of the same names. `config` has been resolved by its recipe."""
+
+    config: TrainConfig
+    finish: Finish | None = None
+
+    @property
+    def last_step(self) -> int:
+        return min(self.config.max_steps, sum(self.finish)) if self.finish else self.config.max_steps
+
+    def rate(self, done: int) -> float:
+        """The rate of the step that follows `done` steps."""
+        if self.finish and done >= self.finish.from_step:
+            left = (self.last_step - done) / (self.last_step - self.finish.from_step)
+            return self._planned(self.finish.from_step) * left
+        return self._planned(done)
+
+    def _planned(self, done: int) -> float:
+        config = self.config
+        peak, warmup = config.lr or 0.0, config.warmup_steps or 0
+        if done < warmup:
+            return peak * done / warmup
+        if config.schedule == "constant":
+            return peak
+        decay = config.max_steps - warmup
+        if config.schedule == "wsd":
+            decay = min(decay, config.decay_steps or 0)
+        left = min(1.0, (config.max_steps - done) / max(1, decay))
+        return peak * ((1 - math.cos(math.pi * left)) / 2 if config.schedule == "cosine" else left)
