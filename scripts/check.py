@@ -1,0 +1,31 @@
+"""What `./run.sh test` runs. Arguments after the choice of suite go to pytest."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+PYTEST = ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+
+
+def commands(arguments: list[str]) -> list[list[str]]:
+    match arguments:
+        case ["--slow", *rest]:
+            return [[*PYTEST, "-m", "slow", *rest]]
+        case ["--soak", *rest]:
+            return [["-m", "pytest", "-m", "soak", "--timeout=0", *rest]]
+        case ["--gpu", *rest]:
+            gpu = "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch finds no GPU here.')"
+            return [
+                ["-c", gpu],
+                ["-m", "pytest", "-m", "gpu", *rest],
+                ["benchmarks/train_speed.py", "--device", "cuda"],
+            ]
+    return [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"], [*PYTEST, *arguments]]
+
+
+if __name__ == "__main__":
+    for command in commands(sys.argv[1:]):
+        if status := subprocess.run([sys.executable, *command], cwd=ROOT).returncode:
+            sys.exit(status)
