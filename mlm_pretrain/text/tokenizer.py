@@ -1,0 +1,249 @@
+"""Load a tokenizer from any of the ways that models store one, and save it so that transformers reads the same."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.hub import locate
+
+_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+]
+_USUAL_NAMES = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+
+
+class Tokenizer:
+    """A `tokenizers.Tokenizer`, and the roles of its special tokens.
+
+    `settings` are those of a `tokenizer_config.json`. `lowercase` overrides what they and the backend say.
+    """
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        settings: Mapping[str, Any] | None = None,
+        lowercase: bool | None = None,
+        name: str = "the tokenizer",
+    ) -> None:
+        self.backend, self.name, self._settings = backend, name, dict(settings or {})
+        backend.no_padding()
+        backend.no_truncation()
+        self._roles = {role: self._token_for(role) for role in _USUAL_NAMES}
+        added = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        # As in RoBERTa, `<mask>` stands for a word together with the space before it.
+        missing = [token for token in self._roles.values() if token not in added]
+        backend.add_special_tokens([AddedToken(t, lstrip=t == "<mask>", normalized=False) for t in missing])
+        self.mask_token = self._roles["mask_token"]
+        self.pad_id: int = backend.token_to_id(self._roles["pad_token"])
+        self.unk_id: int = backend.token_to_id(self._roles["unk_token"])
+        self.cls_id: int = backend.token_to_id(self._roles["cls_token"])
+        self.sep_id: int = backend.token_to_id(self._roles["sep_token"])
+        self.mask_id: int = backend.token_to_id(self.mask_token)
+        self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
+        if isinstance(backend.normalizer, normalizers.BertNormalizer):
+            _configure_bert(backend.normalizer, self._settings)
+        if lowercase is not None and lowercase != self.lowercase:
+            _set_lowercase(backend, lowercase)
+
+    @classmethod
+    def load(cls, name_or_path: str, lowercase: bool | None = None) -> "Tokenizer":
+        """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
+        path = Path(name_or_path).expanduser()
+        file = path if path.is_file() else _main_file(locate(str(name_or_path), _FILES), name_or_path)
+        try:
+            settings = _read_json(file.with_name("special_tokens_map.json"))
+            settings |= _read_json(file.with_name("tokenizer_config.json"))
+            backend = _read_backend(file, settings)
+        except Exception as error:  # tokenizers raises nothing more exact.
+            raise UserError(
+                f"{file} and the files beside it are not a tokenizer ({error}). "
+                "Give --tokenizer a hub name, a model folder, a tokenizer.json or a vocab.txt."
+            ) from None
+        return cls(backend, settings, lowercase, str(name_or_path))
+
+    @property
+    def lowercase(self) -> bool:
+        normalizer = self.backend.normalizer
+        return normalizer is not None and "A" not in normalizer.normalize_str("A")
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the token-to-id map. Ids mean the same under tokenizers that share it."""
+        vocabulary = self.backend.get_vocab()
+        pairs = [(token, vocabulary[token]) for token in sorted(vocabulary)]
+        return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def plain(self) -> tokenizers.Tokenizer:
+        """A backend for corpora: `[MASK]` or `</s>` in a text stays text, and no special tokens are added."""
+        plain = tokenizers.Tokenizer(self.backend.model)
+        plain.normalizer, plain.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        added = self.backend.get_added_tokens_decoder()
+        if added.keys() - self.special_ids:
+            plain.add_tokens([added[number] for number in sorted(added)])
+        plain.encode_special_tokens = True
+        # That setting is not enough for a SentencePiece model, which has them among its own pieces and finds them.
+        special = {added[number].content: number for number in self.special_ids}
+        if any(number in plain.encode(token).ids for token, number in special.items() if number != self.unk_id):
+            plain.model = _without(plain.model, special)
+        return plain
+
+    def encode_masked(self, text: str) -> list[int]:
+        """The ids of a text to fill in, between the start and end tokens. Here the mask token is special."""
+        return [self.cls_id, *self.backend.encode(text, add_special_tokens=False).ids, self.sep_id]
+
+    def files(self) -> dict[str, bytes]:
+        """The tokenizer's part of a model folder, by file name."""
+        settings: dict[str, Any] = {**self._roles, "do_lower_case": self.lowercase}
+        if "model_max_length" in self._settings:
+            settings["model_max_length"] = self._settings["model_max_length"]
+        # The named classes of transformers rebuild the pipeline from their settings. The generic one takes it as it is.
+        if self._is_standard_bert():
+            settings["tokenizer_class"] = "BertTokenizer"
+            settings["strip_accents"] = self.backend.normalizer.strip_accents
+            settings["tokenize_chinese_chars"] = self.backend.normalizer.handle_chinese_chars
+        else:
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+            settings["bos_token"], settings["eos_token"] = self._roles["cls_token"], self._roles["sep_token"]
+            settings["model_input_names"] = ["input_ids", "attention_mask"]
+        files = {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+        if isinstance(self.backend.model, models.WordPiece):
+            tokens = (self.backend.id_to_token(number) or f"[absent{number}]" for number in range(self.vocab_size))
+            files["vocab.txt"] = "".join(f"{token}\n" for token in tokens)
+        return {name: text.encode() for name, text in files.items()}
+
+    def _is_standard_bert(self) -> bool:
+        return (
+            isinstance(self.backend.model, models.WordPiece)
+            and isinstance(self.backend.normalizer, normalizers.BertNormalizer)
+            and isinstance(self.backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        )
+
+    def _token_for(self, role: str) -> str:
+        names = _names_for(role, self._settings)
+        for name in names:
+            if self.backend.token_to_id(name) is not None:
+                return name
+        raise UserError(
+            f"{self.name} has no {role.replace('_', ' ')} ({' or '.join(names)}), which a masked language model needs. "
+            "Give --tokenizer one of the BERT, RoBERTa or XLM-R kind."
+        )
+
+
+def _names_for(role: str, settings: Mapping[str, Any]) -> list[str]:
+    declared = settings.get(role)
+    declared = declared.get("content") if isinstance(declared, dict) else declared
+    return list(dict.fromkeys(filter(None, [declared, *_USUAL_NAMES[role]])))
+
+
+def wordpiece(vocabulary: dict[str, int], lowercase: bool, unknown: str = "[UNK]") -> tokenizers.Tokenizer:
+    """BERT's pipeline around a vocabulary."""
+    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    if "[SEP]" in vocabulary and "[CLS]" in vocabulary:
+        ends = ("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"])
+        backend.post_processor = processors.BertProcessing(*ends)
+    return backend
+
+
+def _byte_level(vocabulary: Path, prefix_space: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocabulary), str(vocabulary.with_name("merges.txt"))))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    backend.decoder = decoders.ByteLevel()
+    end, start = backend.token_to_id("</s>"), backend.token_to_id("<s>")
+    if end is not None and start is not None:
+        ends = ("</s>", end), ("<s>", start)
+        backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=prefix_space)
+    return backend
+
+
+def _without(model: models.Model, tokens: Mapping[str, int]) -> models.Model:
+    """A copy of `model` in which these tokens have spellings that no text has, and keep their ids."""
+    hidden = {token: f"\0\U0010ffff{number}\0" for token, number in tokens.items()}
+    description = json.loads(tokenizers.Tokenizer(model).to_str())
+    values = description["model"]
+    if isinstance(values["vocab"], list):
+        values["vocab"] = [[hidden.get(token, token), score] for token, score in values["vocab"]]
+    else:
+        values["vocab"] = {hidden.get(token, token): number for token, number in values["vocab"].items()}
+    if values.get("unk_token") in hidden:
+        values["unk_token"] = hidden[values["unk_token"]]
+    if "merges" in values:
+        values["merges"] = [pair for pair in values["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])]
+    return tokenizers.Tokenizer.from_str(json.dumps(description)).model
+
+
+def _main_file(folder: Path, name: str) -> Path:
+    for file in (folder / "tokenizer.json", folder / "vocab.txt", folder / "vocab.json"):
+        if file.is_file():
+            return file
+    raise UserError(
+        f"{name} has no tokenizer.json, vocab.txt or vocab.json. Name a tokenizer with --tokenizer. "
+        "For a SentencePiece model alone, transformers' save_pretrained writes the tokenizer.json."
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
+
+
+def _read_backend(file: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    if file.name == "vocab.json":
+        backend = _byte_level(file, bool(settings.get("add_prefix_space")))
+    elif file.suffix == ".json":
+        return tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    else:
+        # Not `splitlines`: U+2028 is a token of bert-base-chinese.
+        tokens = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+        vocabulary = {token: number for number, token in enumerate(tokens)}
+        unknown = next((name for name in _names_for("unk_token", settings) if name in vocabulary), "[UNK]")
+        # Google's folders do not say whether they are cased, but their vocabularies show it.
+        cased = any(re.fullmatch("[A-Z][a-z]+", token) for token in tokens)
+        backend = wordpiece(vocabulary, not cased, unknown)
+    added = _read_json(file.with_name("added_tokens.json"))
+    backend.add_tokens(sorted(added, key=added.__getitem__))
+    return backend
+
+
+def _configure_bert(normalizer: normalizers.BertNormalizer, settings: Mapping[str, Any]) -> None:
+    """Let `tokenizer_config.json` win over `tokenizer.json`, as it does in transformers."""
+    names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
+    for key, attribute in (names | {"tokenize_chinese_chars": "handle_chinese_chars"}).items():
+        if isinstance(settings.get(key), bool):
+            setattr(normalizer, attribute, settings[key])
+
+
+def _set_lowercase(backend: tokenizers.Tokenizer, lowercase: bool) -> None:
+    current = backend.normalizer
+    if isinstance(current, normalizers.BertNormalizer):
+        current.lowercase = lowercase
+        return
+    steps = list(current) if isinstance(current, normalizers.Sequence) else [current]
+    kept = [step for step in steps if step is not None and not isinstance(step, normalizers.Lowercase)]
+    backend.normalizer = normalizers.Sequence([*kept, normalizers.Lowercase()] if lowercase else kept)
