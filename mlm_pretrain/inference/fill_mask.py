@@ -9,7 +9,7 @@ from mlm_pretrain.errors import UserError
 from mlm_pretrain.models.attention import padded_attention
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import TunedForward
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.records import Record
 
 
@@ -47,12 +47,10 @@ def fill_mask(model: Model, text: str, top_k: int = 5) -> list[list[Prediction]]
 
 @torch.no_grad()
 def _probabilities(model: Model, record: Record) -> torch.Tensor:
-    network, training = model.network, model.network.training
+    network = model.network
     batch = Batch.of([record], model.architecture).to(network.mlmBias.device)
-    try:
-        return TunedForward(network.eval(), torch.float32, padded_attention)(batch).softmax(-1)
-    finally:
-        network.train(training)
+    with evaluating(network):
+        return TunedForward(network, torch.float32, padded_attention)(batch).softmax(-1)
 
 
 def _prediction(model: Model, ids: list[int], place: int, token: int, score: float) -> Prediction:

@@ -1,6 +1,7 @@
 """Everything that exists only to make training on a CPU faster."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from mlm_pretrain.models.batch import Layout
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_SCORES_IN_CACHE = 2**19
 
 
 def has_bf16() -> bool:
@@ -24,6 +26,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps about half a megabyte for each of the last 1,024 shapes, and most batches bring new ones."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def multiply_with_onednn() -> None:
@@ -54,60 +62,63 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     return hidden * _keep_mask(hidden.shape, rate).to(hidden.dtype).mul_(1 / (1 - rate)) if rate else hidden
 
 
-def record_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
-    """Attention one record at a time: no padding, and the scores stay in the cache."""
-    context: Tensor = _RecordAttention.apply(query, key, value, queries.lengths, keys.lengths, rate)
-    return context
+def block_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
+    """Attention for a few records at a time, so that padding is slight and the scores stay in the cache."""
+    heads = query.shape[1]
+    size = max(1, _SCORES_IN_CACHE // (heads * max(keys.lengths) ** 2))
+    q_blocks, k_blocks = (
+        [_Block(side.lengths[start : start + size], heads) for start in range(0, len(side.lengths), size)]
+        for side in (queries, keys)
+    )
+    q_rows, k_rows = ([block.rows for block in blocks] for blocks in (q_blocks, k_blocks))
+    parts = zip(query.split(q_rows), key.split(k_rows), value.split(k_rows), q_blocks, k_blocks, strict=True)
+    return torch.cat([_BlockAttention.apply(*part, rate) for part in parts])
 
 
-def _by_record(rows: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-    """Views of [heads, length, head width]."""
-    return rows.transpose(0, 1).split(lengths, dim=1)
+class _Block:
+    """Moves some records' rows between [rows, heads, width] and [records * heads, padded length, width]."""
+
+    def __init__(self, lengths: list[int], heads: int) -> None:
+        unit = 32 if max(lengths) > 128 else 16  # Few distinct shapes, since oneDNN compiles a kernel for each.
+        padding = np.arange(-(-max(lengths) // unit) * unit) >= np.array(lengths)[:, None]
+        places = np.arange(padding.size * heads).reshape(len(lengths), heads, -1).transpose(0, 2, 1)[~padding].ravel()
+        sources = np.zeros(padding.size * heads, dtype=np.int64)
+        sources[places] = np.arange(len(places))
+        self.rows, self.shortest = sum(lengths), min(lengths)
+        self.padding, self._places, self._sources = map(torch.from_numpy, (padding.repeat(heads, 0), places, sources))
+
+    def pad(self, rows: Tensor) -> Tensor:
+        return rows.flatten(0, 1).index_select(0, self._sources).unflatten(0, self.padding.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._places).unflatten(0, (self.rows, -1))
 
 
-class _RecordAttention(torch.autograd.Function):
+class _BlockAttention(torch.autograd.Function):
     """Keeps the probabilities, and the mask as bytes. Autograd would keep three float tensors of that size."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, q_lengths: list[int], k_lengths: list[int], rate: float
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Block, keys: _Block, rate: float) -> Tensor:
         # Both scales go on the small operands, not on the scores.
-        query, value = query * query.shape[-1] ** -0.5, value / (1 - rate)
-        context = torch.empty_like(query)
-        probabilities, masks = [], []
-        for q, out, k, v in zip(
-            *(_by_record(rows, q_lengths) for rows in (query, context)),
-            *(_by_record(rows, k_lengths) for rows in (key, value)),
-            strict=True,
-        ):
-            weights = torch.bmm(q, k.mT).softmax(-1)
-            mask = _keep_mask(weights.shape, rate) if rate else None
-            out.copy_(torch.bmm(weights if mask is None else mask.to(weights.dtype).mul_(weights), v))
-            probabilities.append(weights)
-            masks.append(mask)
-        ctx.save_for_backward(query, key, value, *probabilities, *masks)
-        ctx.q_lengths, ctx.k_lengths, ctx.rate = q_lengths, k_lengths, rate
-        return context
+        q, k, v = queries.pad(q).mul_(q.shape[-1] ** -0.5), keys.pad(k), keys.pad(v).div_(1 - rate)
+        scores = q @ k.mT
+        scores[..., keys.shortest :] += torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
+        weights = scores.softmax(-1)
+        mask = _keep_mask(weights.shape, rate) if rate else None
+        ctx.save_for_backward(q, k, v, weights, mask)
+        ctx.queries, ctx.keys, ctx.rate = queries, keys, rate
+        return queries.unpad((weights if mask is None else scores.copy_(mask).mul_(weights)) @ v)
 
     @staticmethod
-    def backward(ctx: Any, d_context: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *saved = ctx.saved_tensors
-        d_query, d_key, d_value = (rows.new_empty(rows.shape) for rows in (query, key, value))
-        for weights, mask, q, d_q, d_out, k, d_k, v, d_v in zip(
-            saved[: len(saved) // 2],
-            saved[len(saved) // 2 :],
-            *(_by_record(rows, ctx.q_lengths) for rows in (query, d_query, d_context)),
-            *(_by_record(rows, ctx.k_lengths) for rows in (key, d_key, value, d_value)),
-            strict=True,
-        ):
-            d_weights, kept = torch.bmm(d_out, v.mT), weights
-            if mask is not None:
-                kept = mask.to(weights.dtype)
-                d_weights.mul_(kept)
-                kept.mul_(weights)
-            d_v.copy_(torch.bmm(kept.mT, d_out))
-            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
-            d_q.copy_(torch.bmm(d_scores, k))
-            d_k.copy_(torch.bmm(d_scores.mT, q))
-        return d_query.mul_(query.shape[-1] ** -0.5), d_key, d_value.div_(1 - ctx.rate), None, None, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, weights, mask = ctx.saved_tensors
+        d_out = ctx.queries.pad(d_out).mul_((~ctx.queries.padding[..., None]).to(q.dtype))
+        d_weights, kept = d_out @ v.mT, weights
+        if mask is not None:
+            kept = mask.to(q.dtype)
+            d_weights.mul_(kept)
+            kept.mul_(weights)
+        d_v = ctx.keys.unpad(kept.mT @ d_out).div_(1 - ctx.rate)
+        d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
+        d_q = ctx.queries.unpad(d_scores @ k).mul_(q.shape[-1] ** -0.5)
+        return d_q, ctx.keys.unpad(d_scores.mT @ q), d_v, None, None, None

@@ -12,7 +12,6 @@ from mlm_pretrain.models.attention import Attention
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.families import Network
 
-Forward = Callable[[Batch], Tensor]
 Dropout = Callable[[Tensor, float], Tensor]
 
 
@@ -97,3 +96,6 @@ class TunedForward:
     def _drop(self, hidden: Tensor) -> Tensor:
         rate = self.network.dropout_rate
         return self.dropout(hidden, rate) if rate and self.network.training else hidden
+
+
+Forward = ReferenceForward | TunedForward

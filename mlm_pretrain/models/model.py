@@ -1,5 +1,7 @@
 """A model: the bert4torch network, with its architecture and tokenizer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -47,3 +49,14 @@ def build_network(architecture: Architecture, dropout: float | None = None, seed
     if architecture.family.positions_follow_pad:
         network.embeddings.position_embeddings.padding_idx = architecture.pad_token_id
     return network
+
+
+@contextmanager
+def evaluating(network: Network) -> Iterator[None]:
+    """Switch dropout off for a while."""
+    training = network.training
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train(training)

@@ -72,6 +72,7 @@ def tune(device: torch.device) -> None:
         torch.set_float32_matmul_precision("high")  # TF32
     elif device.type == "cpu":
         cpu.keep_freed_memory()
+        cpu.limit_kernel_caches()
         cpu.multiply_with_onednn()
 
 

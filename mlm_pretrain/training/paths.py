@@ -14,7 +14,7 @@ from mlm_pretrain.models.attention import padded_attention, varlen_attention, va
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.records import Record
 from mlm_pretrain.training.memory import is_out_of_memory
 
@@ -30,7 +30,7 @@ def tuned_paths(
     rate = network.attention_probs_dropout_prob
     attentions = {"padded": padded_attention}
     if device.type == "cpu":
-        attentions = {"per-record": cpu.record_attention}
+        attentions = {"blockwise": cpu.block_attention}
     elif varlen_fits(device, dtype, network.attention_head_size, rate):
         attentions = {"variable-length": varlen_attention, **attentions}
     for kind, attention in attentions.items():
@@ -70,6 +70,13 @@ def choose_path(model: Model, device: torch.device, dtype: torch.dtype, compile:
     return REFERENCE, reference
 
 
+def plain_path(chosen: Forward, device: torch.device) -> Forward:
+    """The counterpart of a chosen path in fp32 and uncompiled, for evaluation."""
+    if isinstance(chosen, ReferenceForward):
+        return ReferenceForward(chosen.network)
+    return next(tuned_paths(chosen.network, device, torch.float32, compile=False))[1]
+
+
 def _probe(model: Model) -> Batch:
     """A few short records of unequal length, with a label at every third position."""
     rng = np.random.default_rng(0)
@@ -82,14 +89,10 @@ def _probe(model: Model) -> Batch:
 
 def _measure(forward: Forward, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
     """Without dropout: the logits, and a gradient that has come back through every layer."""
-    training = network.training
-    network.eval()
-    try:
+    with evaluating(network):
         logits = forward(batch).float()
         loss = F.cross_entropy(logits, batch.labels)
         return logits.detach(), torch.autograd.grad(loss, network.embeddings.position_embeddings.weight)[0]
-    finally:
-        network.train(training)
 
 
 def _distance(found: tuple[Tensor, ...], exact: tuple[Tensor, ...]) -> float:

@@ -13,20 +13,27 @@ from torch import Tensor
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.records import Record
 from mlm_pretrain.training import device as devices
+from mlm_pretrain.training.loss import cross_entropy_
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
-from mlm_pretrain.training.paths import choose_path
+from mlm_pretrain.training.paths import choose_path, plain_path
 
 log = logging.getLogger(__name__)
 
 _ADVISE_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 
 
+class MicroBatch(NamedTuple):
+    batch: Batch
+    slots: Tensor  # [labels]: the place in the step of each label's record
+    seed: int  # for dropout
+
+
 class Prepared(NamedTuple):
-    batches: list[tuple[int, Batch]]  # each with its seed for dropout
+    batches: list[MicroBatch]
     labels: int
     share: float  # of a full step's records
 
@@ -35,6 +42,13 @@ class Outcome(NamedTuple):
     loss: float | None  # None if the step had no labels
     grad_norm: float | None  # before clipping
     finite: bool  # if not, the weights and the optimizer are as they were
+    record_losses: list[float]  # the summed loss of each record, in order
+
+
+class Score(NamedTuple):
+    loss_sum: float
+    labels: int
+    correct: int
 
 
 class LossScale(NamedTuple):
@@ -64,77 +78,89 @@ class Learner:
             network.gradient_checkpoint = config.activation_checkpointing
             self.path, self._forward = choose_path(model, device, dtype, config.compile)
             self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-            # Every gradient and then the loss, in one buffer: one operation clears, scales or reduces them all.
+            # Every gradient and then each record's loss, in one buffer, so that one operation covers them all.
             sizes = [parameter.numel() for parameter in self._parameters.values()]
-            self.totals = torch.zeros(sum(sizes) + 1, device=device)
-        self.gradient, self._loss = self.totals[:-1], self.totals[-1]
+            self.totals = torch.zeros(sum(sizes) + config.step_size, device=device)
+        self.gradient, self._losses = self.totals.split([sum(sizes), config.step_size])
         self._gradients = self.gradient.split(sizes)
         self.optimizer = build_optimizer(self._parameters, config, dtype)
 
     def describe(self) -> str:
         return f"{devices.describe(self.device)}, {self.precision}, {self.path}"
 
-    def prepare(self, records: Sequence[Record], position: int) -> Prepared:
-        """The host's share of a step, safe on another thread. `position` is the first record's place in the stream."""
-        batches = []
-        for start in range(0, len(records), self.config.batch_size):
-            # A record without labels adds nothing to the loss or the gradient.
-            if useful := [record for record in records[start : start + self.config.batch_size] if record.labels.any()]:
-                batch = Batch.of(useful, self.model.architecture)
-                seed = np.random.SeedSequence(self.config.seed, spawn_key=[position + start]).generate_state(
-                    1, np.uint64
-                )
-                batches.append((int(seed[0]), self._pinned(batch)))
-        labels = sum(len(batch.labels) for _, batch in batches)
-        return Prepared(batches, labels, len(records) / self.config.step_size)
+    def prepare(self, records: Sequence[Record], position: int, first_slot: int = 0) -> Prepared:
+        """The host's share of a step, which is safe on another thread.
 
-    def _pinned(self, batch: Batch) -> Batch:
+        `position` is the first record's place in the whole stream, and `first_slot` its place in the step.
+        """
+        batches = []
+        for chosen in self._cut(records):
+            batch = Batch.of([records[index] for index in chosen], self.model.architecture)
+            slots = torch.from_numpy(np.repeat(chosen, batch.label_layout.lengths) + first_slot)
+            entropy = np.random.SeedSequence(self.config.seed, spawn_key=[position + chosen[0]])
+            seed = int(entropy.generate_state(1, np.uint64)[0])
+            batches.append(MicroBatch(batch.map(self._pin), self._pin(slots), seed))
+        return Prepared(batches, sum(len(micro.slots) for micro in batches), len(records) / self.config.step_size)
+
+    def _cut(self, records: Sequence[Record]) -> list[list[int]]:
+        """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
+        useful = [index for index, record in enumerate(records) if record.labels.any()]
+        size = self.config.batch_size
+        return [useful[start : start + size] for start in range(0, len(useful), size)]
+
+    def _pin(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda":
-            return batch
+            return tensor
         with torch.cuda.device(self.device):  # A new thread would otherwise start a context on GPU 0.
-            return batch.map(Tensor.pin_memory)
+            return tensor.pin_memory()
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
+        records = round(prepared.share * self.config.step_size)
         if not prepared.labels:
-            return Outcome(None, None, finite=True)
+            return Outcome(None, None, True, [0.0] * records)
         with explaining_out_of_memory(self.config, self.device):
-            loss, norm = self._measure(prepared)
+            norm, losses = self._measure(prepared)
+            loss = sum(losses) / prepared.labels
             finite = math.isfinite(loss) and math.isfinite(norm)
             if finite:
                 self.update(lr)
         self._steps_taken += 1
         if self._steps_taken == _ADVISE_AFTER and self.device.type == "cuda":
             self._advise()
-        return Outcome(loss, norm, finite)
+        return Outcome(loss, norm, finite, losses[:records])
 
-    def _measure(self, prepared: Prepared) -> tuple[float, float]:
-        """Leave the clipped gradient in place, and return the loss and the gradient's norm."""
+    def _measure(self, prepared: Prepared) -> tuple[float, list[float]]:
+        """Leave the clipped gradient in place, and return its former norm and the records' losses."""
         scale = self._scale
         while True:
             self.accumulate(prepared)
-            loss, norm = torch.stack([self._loss, self.clip()]).tolist()  # The step's one wait for the device.
+            norm, *losses = torch.cat([self.clip()[None], self._losses]).tolist()  # The step's one wait for the device.
             if math.isfinite(norm):
-                return loss, norm
-            if self._scale is None or self._scale.value <= 1 or not math.isfinite(loss):
+                return norm, losses
+            if self._scale is None or self._scale.value <= 1 or not math.isfinite(sum(losses)):
                 self._scale = scale  # It was not the cause.
-                return loss, norm
+                return norm, losses
             self._scale = LossScale(self._scale.value / 2)
 
     def accumulate(self, prepared: Prepared) -> None:
-        """Fill `totals` with the gradient and the mean loss over all the step's labels."""
+        """Fill `totals` with the gradient of the mean loss over the step's labels, and with the records' losses."""
         self.model.network.train()
         self.totals.zero_()
         for parameter, gradient in zip(self._parameters.values(), self._gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)  # Each time, since a callback may have called zero_grad().
-        weight = prepared.share * (self._scale.value if self._scale else 1.0)
-        for seed, batch in prepared.batches:
+        weight = prepared.share / prepared.labels * (self._scale.value if self._scale else 1.0)
+        for batch, slots, seed in prepared.batches:
             self._seed_dropout(seed)
-            batch = batch.to(self.device)
-            loss = F.cross_entropy(self._forward(batch).float(), batch.labels, reduction="sum") / prepared.labels
-            (loss * weight).backward()
-            self._loss += loss.detach()
+            losses = self._backpropagate(batch.to(self.device), weight)
+            self._losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
         if self._scale:
             self.gradient /= self._scale.value
+
+    def _backpropagate(self, batch: Batch, weight: float) -> Tensor:
+        logits = self._forward(batch)
+        losses, gradient = cross_entropy_(logits, batch.labels, weight)
+        logits.backward(gradient)
+        return losses
 
     def _seed_dropout(self, seed: int) -> None:
         cuda = self.device.type == "cuda"
@@ -153,6 +179,21 @@ class Learner:
         self.optimizer.step()
         if self._scale:
             self._scale = self._scale.after_good_step()
+
+    @torch.no_grad()
+    def score(self, records: Sequence[Record]) -> Score:
+        """How well the model predicts the records' labels, in fp32 and without dropout. Training is not affected."""
+        forward = plain_path(self._forward, self.device)
+        totals, labels = torch.zeros(2, dtype=torch.float64, device=self.device), 0
+        with evaluating(self.model.network), explaining_out_of_memory(self.config, self.device):
+            for chosen in self._cut(records):
+                batch = Batch.of([records[index] for index in chosen], self.model.architecture).to(self.device)
+                logits = forward(batch)
+                totals[0] += F.cross_entropy(logits, batch.labels, reduction="sum")
+                totals[1] += (logits.argmax(-1) == batch.labels).sum()
+                labels += len(batch.labels)
+        loss_sum, correct = totals.tolist()
+        return Score(loss_sum, labels, int(correct))
 
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)

@@ -12,7 +12,7 @@ from mlm_pretrain.models.loading import load_model
 from tests.models.samples import FAMILIES, POSITIONS, gradient_error, make_records, run_peer, save_peer
 
 PATHS = {
-    "per-record": lambda network, dtype: TunedForward(network, dtype, cpu.record_attention, cpu.dropout),
+    "blockwise": lambda network, dtype: TunedForward(network, dtype, cpu.block_attention, cpu.dropout),
     "padded": lambda network, dtype: TunedForward(network, dtype, padded_attention),
     "reference": ReferenceForward,
 }
@@ -58,7 +58,7 @@ def test_id_0_and_the_pad_id_inside_a_record_are_treated_as_in_transformers(tmp_
 )
 def test_other_configs_match_transformers(tmp_path, variant):
     peer = save_peer(tmp_path, **variant)
-    assert max(errors(tmp_path, peer, make_records([20, 11]), "per-record")) < 1e-4
+    assert max(errors(tmp_path, peer, make_records([20, 11]), "blockwise")) < 1e-4
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -37,7 +37,7 @@ def everything(learner):
 @pytest.mark.parametrize(("batch_size", "grad_accum"), [(7, 16), (28, 4), (112, 1)])
 def test_any_cut_gives_the_gradient_of_one_batch_of_112(tmp_path, peer, batch_size, grad_accum):
     records = make_records(np.random.default_rng(0).integers(3, 41, 112))
-    records[7:15] = unlabelled(records[7:15])  # A whole micro-batch of 7, and part of the next.
+    records[7:15] = unlabelled(records[7:15])  # More than a micro-batch of 7.
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0, batch_size=batch_size, grad_accum=grad_accum)
     outcome = train(learner, records)
     expected = run_peer(peer, records).loss
@@ -77,14 +77,14 @@ def test_steps_follow_a_plain_transformers_loop(tmp_path, peer, recipe, optimize
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), clip)
         plain.step()
-        assert train(learner, records, lr=1e-2) == pytest.approx((loss.item(), norm.item(), True), rel=1e-4)
+        assert train(learner, records, lr=1e-2)[:3] == pytest.approx((loss.item(), norm.item(), True), rel=1e-4)
 
 
 def test_a_step_without_labels_changes_nothing(tmp_path, peer):
     learner = make_learner(tmp_path)
     train(learner, RECORDS)
     before = everything(learner)
-    assert train(learner, unlabelled(RECORDS)) == (None, None, True)
+    assert train(learner, unlabelled(RECORDS)) == (None, None, True, [0.0] * 7)
     assert same_tensors(everything(learner), before)
 
 
@@ -170,3 +170,30 @@ def test_a_callback_may_clear_the_gradients_or_leave_the_model_in_evaluation_mod
         learner.model.network.eval()
         assert train(learner, RECORDS, position) == train(undisturbed, RECORDS, position)
     assert same_tensors(everything(learner), everything(undisturbed))
+
+
+def test_each_record_gets_its_own_loss_in_its_slot(tmp_path, peer):
+    learner = make_learner(tmp_path, dropout=0.0, batch_size=2, grad_accum=5)
+    records = [*RECORDS[:2], *unlabelled(RECORDS[2:3]), *RECORDS[3:]]
+    expected = [run_peer(peer, [r]).loss.item() * np.count_nonzero(r.labels) if r.labels.any() else 0 for r in records]
+    assert train(learner, records, lr=0).record_losses == pytest.approx(expected, rel=1e-5)
+    learner.accumulate(learner.prepare(records, 0, first_slot=2))
+    assert learner.totals[-10:].tolist() == pytest.approx([0, 0, *expected, 0], rel=1e-5)
+
+
+def test_scoring_matches_transformers_and_leaves_training_alone(tmp_path, peer):
+    records = make_records([30, 8, 21, 13, 40])
+    for record in records[:2]:  # Some labels that the model gets right.
+        record.labels[:] = run_peer(peer, [record]).logits[0].argmax(-1).numpy() * (record.labels > 0)
+    output = run_peer(peer, records)
+    labels = sum(np.count_nonzero(record.labels) for record in records)
+    best = output.logits.argmax(-1).numpy()
+    correct = sum(
+        ((row[: len(r.ids)] == r.labels) & (r.labels > 0)).sum() for row, r in zip(best, records, strict=True)
+    )
+    assert 0 < correct < labels
+
+    learner, undisturbed = (make_learner(tmp_path, precision="bf16", batch_size=2, grad_accum=4) for _ in range(2))
+    score = learner.score(records + unlabelled(RECORDS))
+    assert score == pytest.approx((output.loss.item() * labels, labels, correct), rel=1e-5)
+    assert train(learner, RECORDS) == train(undisturbed, RECORDS)
