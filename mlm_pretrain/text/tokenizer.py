@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
@@ -54,11 +54,9 @@ class Tokenizer:
         missing = [token for token in self._roles.values() if token not in added]
         backend.add_special_tokens([AddedToken(t, lstrip=t == "<mask>", normalized=False) for t in missing])
         self.mask_token = self._roles["mask_token"]
-        self.pad_id: int = backend.token_to_id(self._roles["pad_token"])
-        self.unk_id: int = backend.token_to_id(self._roles["unk_token"])
-        self.cls_id: int = backend.token_to_id(self._roles["cls_token"])
-        self.sep_id: int = backend.token_to_id(self._roles["sep_token"])
-        self.mask_id: int = backend.token_to_id(self.mask_token)
+        ids = {role: cast(int, backend.token_to_id(token)) for role, token in self._roles.items()}
+        self.pad_id, self.unk_id, self.mask_id = ids["pad_token"], ids["unk_token"], ids["mask_token"]
+        self.cls_id, self.sep_id = ids["cls_token"], ids["sep_token"]
         self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
         if isinstance(backend.normalizer, normalizers.BertNormalizer):
             _configure_bert(backend.normalizer, self._settings)
@@ -244,6 +242,6 @@ def _set_lowercase(backend: tokenizers.Tokenizer, lowercase: bool) -> None:
     if isinstance(current, normalizers.BertNormalizer):
         current.lowercase = lowercase
         return
-    steps = list(current) if isinstance(current, normalizers.Sequence) else [current]
+    steps = list(cast(Any, current)) if isinstance(current, normalizers.Sequence) else [current]
     kept = [step for step in steps if step is not None and not isinstance(step, normalizers.Lowercase)]
     backend.normalizer = normalizers.Sequence([*kept, normalizers.Lowercase()] if lowercase else kept)

@@ -1,0 +1,40 @@
+"""mlm-produce: arguments in, exit status out."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlm_pretrain.config.parsing import parse, read_file
+from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.log import run_program
+from mlm_pretrain.signals import stop_requests
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_program(lambda: _produce(sys.argv[1:] if arguments is None else arguments))
+
+
+def _produce(arguments: Sequence[str]) -> None:
+    config = parse(ProduceConfig, arguments, "mlm-produce", section="produce")
+    # Workers are the parallelism. Threads of the libraries would only compete with them, and with the trainer.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with stop_requests() as stop:
+        from producer.accounts import in_words
+        from producer.pipeline import produce
+
+        summary = produce(config, stop, _step_size(arguments))
+    print(json.dumps(summary) if config.json else in_words(summary))
+
+
+def _step_size(arguments: Sequence[str]) -> int:
+    """The records in one of the trainer's steps, by the same settings file."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    path = parser.parse_known_args(arguments)[0].config
+    values = read_file(TrainConfig, path, "train") if path else {}
+    return int(values.get("batch_size", TrainConfig.batch_size) * values.get("grad_accum", TrainConfig.grad_accum))

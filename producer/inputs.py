@@ -1,0 +1,151 @@
+"""The sources that the settings describe, and the files that they have now."""
+
+import codecs
+import dataclasses
+import glob
+import os
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from mlm_pretrain.config.produce import ProduceConfig, SourceConfig
+from mlm_pretrain.errors import UserError
+from producer.reading.documents import Reading
+from producer.reading.streams import CHUNK, Stream
+
+STDIN = Path("-")
+_UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
+# Files that people call GBK or Big5 often use later extensions. A byte-order mark decides for itself.
+_WIDER = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "utf-8-sig": "utf-8"}
+_WIDER |= {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+
+
+class Signature(NamedTuple):
+    """Changes whenever a file does."""
+
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Signature":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The inputs that share a weight. Outside a mixture there is one."""
+
+    name: str
+    inputs: tuple[Path, ...]
+    reading: Reading
+    weight: float
+    excluded: frozenset[Path]  # What the producer itself writes must not come back as input.
+    copies: dict[Path, BinaryIO] = dataclasses.field(default_factory=dict)  # of pipes
+
+    @property
+    def pipes(self) -> list[Path]:
+        return [path for path in self.inputs if is_pipe(path)]
+
+    def files(self, unreadable: Callable[[OSError], None] = lambda _: None) -> dict[Path, Signature]:
+        """Each regular file once, however many names it has, sorted by path."""
+        found: dict[tuple[int, int], tuple[Path, Signature]] = {}
+        folders: set[tuple[int, int]] = set()
+        waiting = [match for path in self.inputs if not is_pipe(path) for match in _matches(path)]
+        while waiting:
+            path = waiting.pop()
+            try:
+                status = path.stat()
+                identity = status.st_dev, status.st_ino
+                if path in self.excluded:
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    entry = path, Signature.of(status)
+                    found[identity] = min(entry, found.get(identity, entry))
+                elif stat.S_ISDIR(status.st_mode) and identity not in folders:
+                    folders.add(identity)
+                    waiting += sorted(_entries(path))
+            except OSError as error:
+                unreadable(error)
+        return dict(sorted(found.values()))
+
+    def open(self, path: Path) -> BinaryIO:
+        if path in self.copies:
+            os.lseek(self.copies[path].fileno(), 0, os.SEEK_SET)
+            return open(self.copies[path].fileno(), "rb", buffering=0, closefd=False)
+        return open(0 if path == STDIN else path, "rb", buffering=0, closefd=path != STDIN)
+
+    def copy_pipes(self, folder: Path, stop: threading.Event) -> None:
+        """Make pipes readable more than once. The copies have no names, so no crash can leave them behind."""
+        for path in self.pipes:
+            copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as the program
+            with self.open(path) as pipe:
+                stream = Stream(pipe, stop)
+                while chunk := stream.read(CHUNK):
+                    copy.write(chunk)
+            copy.flush()
+            self.copies[path] = copy
+
+
+def is_pipe(path: Path) -> bool:
+    return path == STDIN or path.is_fifo() or path.is_char_device()
+
+
+def label(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def sources_of(config: ProduceConfig) -> list[Source]:
+    """Inputs on the command line replace the mixture of the file, as any flag overrides it."""
+    described = [SourceConfig(inputs=config.inputs, weight=1)] if config.inputs else config.sources
+    own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
+    excluded = frozenset(Path(path).expanduser().resolve() for path in own if isinstance(path, str | Path))
+    total = sum(source.weight for source in described)
+    sources: list[Source] = []
+    for source in described:
+        inputs = tuple(sorted({path if is_pipe(path) else path.resolve() for path in source.inputs}))
+        for path in inputs:
+            _check(path, config, excluded)
+        keys = (field.name for field in dataclasses.fields(Reading))
+        reading = Reading(**{key: getattr(source, key) or getattr(config, key) for key in keys})
+        reading = dataclasses.replace(reading, encoding=_codec(reading.encoding))
+        name = source.name or ("" if config.inputs else " ".join(map(label, inputs)))
+        if any(other.name == name for other in sources):
+            raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")
+        sources.append(Source(name, inputs, reading, source.weight / total, excluded))
+    return sources
+
+
+def _check(path: Path, config: ProduceConfig, excluded: frozenset[Path]) -> None:
+    if path in excluded:
+        raise UserError(f"{path} is an input, and also the spool or another of the producer's files. Keep them apart.")
+    if is_pipe(path):
+        if config.watch:
+            raise UserError(f"--watch cannot follow {label(path)}. Append the text to a file, and watch that.")
+    elif not any(_matches(path)) and not (config.watch and glob.has_magic(str(path))):
+        raise UserError(f"{path}: no such file or folder. Check the path.")
+
+
+def _codec(encoding: str | None) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UserError(f"--encoding {encoding!r} is unknown. Use a name such as utf-8, gb18030 or big5.") from None
+    name = codecs.lookup(encoding).name
+    return _WIDER.get(name, name)
+
+
+def _matches(path: Path) -> Iterator[Path]:
+    if os.path.lexists(path):
+        yield path
+    else:
+        yield from map(Path, sorted(glob.iglob(str(path), recursive=True)))
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.iterdir() if not path.name.startswith(".") and not path.name.endswith(_UNFINISHED))

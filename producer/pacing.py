@@ -1,0 +1,84 @@
+"""Wait while the spool should not be given more."""
+
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from mlm_pretrain import files
+from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.log import counted
+from mlm_pretrain.spool.format import MANIFEST, QUARANTINE, REASON, candidates, file_names
+from mlm_pretrain.spool.watch import watching
+from producer.reading.problems import Stopped
+
+log = logging.getLogger(__name__)
+
+QUARANTINE_STREAK = 5
+POLL_SECONDS = 2.0
+_GIGABYTE = 10**9
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+
+
+class Pacer:
+    def __init__(self, config: ProduceConfig, stop: threading.Event) -> None:
+        self._config, self._spool, self._stop = config, config.spool, stop
+
+    def wait_for_disk(self) -> None:
+        self._wait(self._disk_is_full)
+
+    def wait_for_trainer(self, recent: Sequence[str]) -> None:
+        """`recent` has the stems of this producer's latest shards, oldest first."""
+        self._wait(lambda: self._spool_is_full() or self._all_quarantined(recent))
+
+    def _wait(self, obstacle: Callable[[], tuple[str, str] | None]) -> None:
+        """An obstacle is a cause, said once, and details that may change while it lasts."""
+        if not obstacle():
+            return
+        changed, said = threading.Event(), None
+        with watching(self._spool, changed):
+            while found := obstacle():
+                if said != found[0]:
+                    said = found[0]
+                    log.info("paused: %s%s", *found)
+                deadline = time.monotonic() + POLL_SECONDS
+                while not changed.wait(0.2) and not self._stop.is_set() and time.monotonic() < deadline:
+                    pass
+                changed.clear()
+                if self._stop.is_set():
+                    raise Stopped
+
+    def _spool_is_full(self) -> tuple[str, str] | None:
+        ready = len(candidates(file_names(self._spool)))
+        if ready < self._config.max_ready:
+            return None
+        return (
+            "the spool is full",
+            f", with {counted(ready, 'shard')} (--max-ready). Waiting for a trainer to claim one.",
+        )
+
+    def _disk_is_full(self) -> tuple[str, str] | None:
+        total, _, free = shutil.disk_usage(self._spool)
+        asked = self._config.min_free_gigabytes
+        reserve = min(0.05 * total, 2 * _GIGABYTE) if asked is None else asked * _GIGABYTE
+        if free >= reserve:
+            return None
+        return f"the disk of {self._spool} is nearly full", (
+            f": {free / _GIGABYTE:.2f} GB are free, and --min-free-gigabytes is {reserve / _GIGABYTE:.2f}. "
+            "Waiting for room."
+        )
+
+    def _all_quarantined(self, recent: Sequence[str]) -> tuple[str, str] | None:
+        # Shards that still wait have had no verdict, and a producer that runs ahead always has some.
+        waiting, folder = file_names(self._spool), self._spool / QUARANTINE
+        latest = [stem for stem in recent if stem + MANIFEST not in waiting][-QUARANTINE_STREAK:]
+        if sum((folder / (stem + MANIFEST)).exists() for stem in latest) < QUARANTINE_STREAK:
+            return None
+        return f"the latest {QUARANTINE_STREAK} shards were all quarantined", (
+            f". {folder / (latest[-1] + REASON)} says why. Correct that, then move them back or delete them."
+        )

@@ -1,0 +1,102 @@
+"""Tell which encoding some bytes are in, and admit it when they do not say."""
+
+import codecs
+import functools
+import re
+
+from producer.reading.problems import Unreadable
+
+BAD = "\udcff"  # Stands for bytes that do not decode. No valid text has a lone surrogate.
+MARK_BAD = "producer.mark_bad"
+codecs.register_error(MARK_BAD, lambda error: (BAD, getattr(error, "end", 0)))
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    "\ufeff".encode("gb18030"): "gb18030",
+}
+_CHINESE = ("gb18030", "cp950")  # cp950 is Big5 as Windows writes it.
+_CONTROLS = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
+_CONTAINERS = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|.{257}ustar[\0 ]", re.DOTALL)
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
+
+
+def marked(head: bytes) -> str | None:
+    """The encoding that a byte-order mark declares."""
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+
+
+def detect_utf16(head: bytes) -> str | None:
+    head = head[:4096]
+    if len(head) < 4 or not head.strip(b"\0"):
+        return None
+    for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if _control_share(high) > 0.8 and _control_share(low) < 0.4:  # An alphabet: its high bytes are small.
+            return name
+    if b"\0" in head or BAD in _decode(head, "utf-8"):
+        for name in ("utf-16-le", "utf-16-be"):
+            text = _decode(head, name)
+            if sum(c in _common() or c.isspace() or " " < c <= "~" for c in text) > 0.85 * len(text):
+                return name
+    return None
+
+
+def refuse_binary(head: bytes) -> None:
+    if _CONTAINERS.match(head) or (_control_share(head) > 0.05 and _control_share(head) * len(head) > 2):
+        raise Unreadable("binary_file", "it is not text. Unpack or convert it; if it is text, give --encoding.")
+
+
+def detect(sample: bytes) -> str | None:
+    """UTF-8, GB18030 or Big5. None if the sample is ASCII but for a few stray bytes, which cost only their lines."""
+    text = _decode(sample, "utf-8")
+    bad = text.count(BAD)
+    good = len(text) - len(text.encode("ascii", "ignore")) - bad
+    if good > bad:
+        return "utf-8"
+    if not bad:
+        return None
+    # Most GB18030 is valid Big5, and the other way round. The wrong one gives rare characters.
+    (second, _), (best, name) = sorted((_everyday_share(_decode(sample, name)), name) for name in _CHINESE)
+    if best >= 0.8 and best - second >= 0.12:
+        return name
+    if best < 0.8 and (bad < 0.1 * len(text) or bad <= 8):
+        return None
+    likely = "gb18030 or big5" if second >= 0.8 and bad < 200 else _guess(sample)
+    hint = f"; it may be {likely}" if likely else ""
+    raise Unreadable("unknown_encoding", f"its encoding is in doubt: it is not UTF-8{hint}. Name it with --encoding.")
+
+
+def _decode(sample: bytes, name: str) -> str:
+    return codecs.getincrementaldecoder(name)(MARK_BAD).decode(sample)  # The sample may end inside a character.
+
+
+def _control_share(data: bytes) -> float:
+    return 1 - len(data.translate(None, _CONTROLS)) / len(data) if data else 0.0
+
+
+def _everyday_share(text: str) -> float:
+    if not re.search(r"[\u3000-\u9fff]{2}", text):  # An accented letter and its neighbour make one such character.
+        return 0.0
+    characters = _NOT_ASCII.findall(text)
+    return sum(map(_common().__contains__, characters)) / len(characters)
+
+
+@functools.cache
+def _common() -> frozenset[str]:
+    """The punctuation and the frequent characters of both standards, which each lists in a block of its own."""
+    blocks = {
+        "gb2312": [(0xA1A1, 0xA1FE), (0xA3A1, 0xA3FE), (0xB0A1, 0xD7F9)],
+        "cp950": [(0xA140, 0xA17E), (0xA440, 0xC67E)],
+    }
+    codes = ((name, code) for name, ranges in blocks.items() for low, high in ranges for code in range(low, high + 1))
+    return frozenset(code.to_bytes(2).decode(name, "ignore") for name, code in codes)
+
+
+def _guess(sample: bytes) -> str | None:
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(sample[: sample.rfind(b"\n") + 1] or sample).best()
+    return match.encoding if match else None

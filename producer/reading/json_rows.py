@@ -1,0 +1,155 @@
+"""JSONL, and JSON that spreads over lines: arrays, and values one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from producer.reading.encodings import BAD
+from producer.reading.fields import ABSENT, look_up, text_of
+from producer.reading.lines import Lines
+from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject
+from producer.reading.streams import CHUNK
+
+# Not strict: scrapers leave raw tabs in strings. Numbers stay unconverted floats, so that no size of one is an error.
+_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+_BETWEEN = re.compile(r"[\s,]*")
+_NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")')  # No string can hold this, since its quotes are escaped.
+
+
+def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
+    """Whether the file that starts with `head` has a value on each line. Its name is often wrong about that."""
+    first, _, rest = head.lstrip().partition("\n")
+    if re.match(r'\[\s*[{"\]]|\{\s*\n', head.lstrip()):
+        return False
+    try:
+        row = _DECODER.decode(first)
+    except (ValueError, RecursionError):
+        return named_jsonl
+    return bool(rest.strip()) or _rows_in(row, field) == [row]
+
+
+def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
+    for line in lines.whole():
+        if line is None:
+            reject("too_large", lines.number, TOO_LARGE)
+        elif not line.isspace():
+            try:
+                row = _DECODER.decode(line.strip().removesuffix(","))
+            except (ValueError, RecursionError) as error:
+                reject("bad_json", lines.number, lines.bad_bytes if BAD in line else _not_json(error))
+                continue
+            if text := text_of(row, field, lines.number, reject, lines):
+                yield text
+
+
+def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
+    """The texts of an array's elements, parsed one at a time. After a broken one, go on at the next that has text."""
+    window = _Window(lines)
+    in_array = lost = False
+    count = 0
+
+    def reject_element(reason: str, line: int, message: str) -> None:
+        reject(reason, line, f"element {count}: {message}")  # An array is often one line.
+
+    while character := window.next_character():
+        if character == "]" or (character == "[" and not in_array):
+            in_array, window.position = character == "[", window.position + 1
+            continue
+        number, count = window.line(), count + (not lost)
+        try:
+            value = window.parse()
+        except (ValueError, RecursionError, OverflowError) as error:
+            if window.ended and not lines.finished():
+                return
+            if isinstance(error, OverflowError):
+                reject_element("too_large", number, TOO_LARGE)
+            elif not lost or window.starts_line():
+                reject_element("bad_json", number, _not_json(error))
+            lost = True
+            window.skip_to_object()
+            continue
+        if lost and not (isinstance(value, dict) and look_up(value, field) is not ABSENT):
+            continue  # The remains of the broken element.
+        lost, count = False, count + lost
+        for row in [value] if in_array else _rows_in(value, field):
+            if text := text_of(row, field, number, reject_element, lines):
+                yield text
+    if in_array and not lost and lines.finished():
+        reject("bad_json", window.line(), "the array is never closed. Is the file cut short?")
+
+
+def _rows_in(value: Any, field: str) -> list[Any]:
+    """The rows of a wrapper such as {"version": 1, "data": [...]}, or else the value itself."""
+    if isinstance(value, dict) and look_up(value, field) is ABSENT:
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if len(lists) == 1 and look_up(lists[0][0], field) is not ABSENT:
+            return lists[0]
+    return [value]
+
+
+def _not_json(error: Exception) -> str:
+    return f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply').removesuffix(' at')})."
+
+
+class _Window:
+    """The part of a file that is being parsed."""
+
+    def __init__(self, lines: Lines) -> None:
+        self._lines = iter(lines)
+        self._text = ""
+        self.position = self._counted = 0
+        self._line = 1
+        self.ended = False
+
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self.position)
+        self._counted = self.position
+        return self._line
+
+    def starts_line(self) -> bool:
+        return self._text[max(0, self.position - 8) : self.position].rstrip(" \t").endswith("\n")
+
+    def next_character(self) -> str:
+        while True:
+            if between := _BETWEEN.match(self._text, self.position):
+                self.position = between.end()
+            if self.position < len(self._text) or not self._extend():
+                return self._text[self.position : self.position + 1]
+
+    def parse(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self.position)
+            except json.JSONDecodeError as error:
+                if not error.msg.startswith("Unterminated") and error.pos < len(self._text) - 16:
+                    raise
+                if len(self._text) - self.position > MAX_RECORD:
+                    raise OverflowError from None
+                if not self._extend():
+                    self.ended = True
+                    raise
+            else:
+                if end - self.position > MAX_RECORD:
+                    raise OverflowError
+                self.position = end
+                return value
+
+    def skip_to_object(self) -> None:
+        while not (found := _NEXT_OBJECT.search(self._text, self.position)):
+            self.position = max(self.position, len(self._text) - 256)
+            if not self._extend():
+                self.position = len(self._text)
+                return
+        self.position = found.end()
+
+    def _extend(self) -> bool:
+        """Drop what is parsed, and read as much again as is left, so that a long value is parsed only a few times."""
+        self.line()
+        parts = [self._text[self.position :]]
+        wanted = max(CHUNK, min(len(parts[0]), MAX_RECORD - len(parts[0])))
+        while wanted > 0 and (text := next(self._lines, None)):
+            parts.append(text)
+            wanted -= len(text)
+        self._text, self.position, self._counted = "".join(parts), 0, 0
+        return len(parts) > 1

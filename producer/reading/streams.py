@@ -1,0 +1,78 @@
+"""The bytes of a file or a pipe, decompressed."""
+
+import bz2
+import gzip
+import lzma
+import re
+import select
+import threading
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import zstandard
+
+from producer.reading.problems import Stopped, Unreadable
+
+CHUNK = 1 << 16
+COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
+
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8))|(?P<xz>\xfd7zXZ\0)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<parquet>PAR1[\0-\x08\x15-\x1f])"
+)
+
+
+class Stream:
+    """An unbuffered file, whose first bytes say how it is packed. Reading it can be interrupted."""
+
+    def __init__(self, file: BinaryIO, stop: threading.Event) -> None:
+        self.file, self._stop = file, stop
+        self.position = 0  # in the file as it is stored
+        self._seekable = file.seekable()
+        self._start = b""
+        while len(self._start) < 16 and (more := self._read(16)):
+            self._start += more
+        magic = _MAGIC.match(self._start)
+        self.packing = magic.lastgroup if magic else None
+        self.can_jump = self._seekable and not self.packing
+
+    def read(self, size: int) -> bytes:
+        data, self._start = self._start[:size], self._start[size:]
+        return data or self._read(size)
+
+    def jump(self, offset: int) -> None:
+        self._start, self.position = b"", self.file.seek(offset)
+
+    def chunks(self) -> Iterator[bytes]:
+        try:
+            if self.packing == "zstd":
+                yield from self._zstd_chunks()
+            else:
+                read = _OPENERS[self.packing](self).read1 if self.packing in _OPENERS else self.read
+                yield from iter(lambda: read(CHUNK), b"")
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            cause = "it is cut short" if isinstance(error, EOFError) else str(error)
+            raise Unreadable("damaged_file", f"cannot read to its end ({cause}). Copy it again.") from None
+
+    def _zstd_chunks(self) -> Iterator[bytes]:
+        # zstandard's own reader takes a file that is cut short for a whole one.
+        decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
+        while chunk := self.read(CHUNK):
+            for start in range(0, len(chunk), 128):  # Little at a time, since the output has no other bound.
+                data = chunk[start : start + 128]
+                while data:
+                    frame = frame or decompressor.decompressobj()
+                    yield frame.decompress(data)
+                    data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+        if frame:
+            raise EOFError
+
+    def _read(self, size: int) -> bytes:
+        while not self._stop.is_set():
+            if self._seekable or select.select([self.file], [], [], 0.2)[0]:
+                data = self.file.read(size)
+                self.position += len(data)
+                return data
+        raise Stopped

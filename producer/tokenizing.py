@@ -1,0 +1,119 @@
+"""Tokenize sections, and find where words, lines and sentences start among the tokens."""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.sections import SECTION, Section
+from producer.segmenting import Segmenter
+
+# What starts at a token. Each level includes those below it.
+INSIDE_WORD, WORD, LINE, SENTENCE = range(4)
+
+_UNSEEN, _OTHER, _NEWLINE, _LETTER, _HAN = range(5)
+_UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")  # A run of their letters is not one word.
+_SENTENCE_END = re.compile(
+    r"""[.!?。！？…।؟\n] (?:
+        (?<=[。！？…।؟]) [。！？…!?”’」』）》】"')]*
+      | (?<=[.!?]) (?<!\b[A-Z]\.) (?<!\.[a-z]\.) (?<!\b(?:Mr|Ms|Dr|St|vs)\.) (?<!\bMrs\.)
+        ["'”’)\]]*+ (?=[\s\u3400-\u9fff])
+      | (?<=\n) [ \t]*\n
+    )""",
+    re.VERBOSE,
+)
+_JOINER = "\n\n"
+
+
+class Tokens(NamedTuple):
+    ids: NDArray[np.int32]
+    levels: NDArray[np.uint8]
+    lengths: list[int]  # of the sections
+
+
+class TextTokenizer:
+    """Tokenizes each text once, as a whole, and maps its words onto the tokens by their offsets."""
+
+    def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
+        self._backend, self._unk_id, self._segmenter = tokenizer.plain, tokenizer.unk_id, segmenter
+        self._kinds = np.zeros(0x110000, dtype=np.uint8)
+        self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
+        if prefix := getattr(self._backend.model, "continuing_subword_prefix", None):
+            vocabulary = self._backend.get_vocab().items()
+            self._continues[[number for token, number in vocabulary if token.startswith(prefix)]] = True
+
+    def __call__(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
+        """Adds a sample of the texts that became the unknown token to `unknown`."""
+        ids, levels, lengths = zip(*(self._tokenize(group, unknown) for group in _groups(sections)), strict=True)
+        return Tokens(np.concatenate(ids), np.concatenate(levels), list(itertools.chain(*lengths)))
+
+    def _tokenize(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
+        texts = [section.text for section in sections]
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        counts = np.fromiter(map(len, encodings), np.intp)
+        flatten, total = itertools.chain.from_iterable, int(counts.sum())
+        ids = np.fromiter(flatten(encoding.ids for encoding in encodings), np.int32, total)
+        offsets = np.fromiter(flatten(flatten(encoding.offsets for encoding in encodings)), np.intp, 2 * total)
+
+        # From here on the texts are one, so that each step is one call however short they are.
+        text = _JOINER.join(texts) + _JOINER
+        sizes = np.fromiter(map(len, texts), np.intp) + len(_JOINER)
+        shift = np.repeat(sizes.cumsum() - sizes, counts)
+        starts, ends = offsets[::2] + shift, offsets[1::2] + shift
+        levels = self._levels(text, ids, starts, ends)
+        for index in np.flatnonzero(ids == self._unk_id)[:50]:
+            unknown[text[starts[index] : ends[index]][:20]] += 1
+
+        if any(section.start or not section.is_last for section in sections):
+            owner = np.repeat(np.arange(len(sections)), counts)
+            first, last = np.array([section[1:] for section in sections]).T
+            own = (offsets[::2] >= first[owner]) & (offsets[::2] < last[owner])
+            ids, levels, counts = ids[own], levels[own], np.bincount(owner[own], minlength=len(sections))
+        return Tokens(ids, levels, counts.tolist())
+
+    def _levels(self, text: str, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]) -> NDArray[np.uint8]:
+        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        kinds = self._kinds_of(codes)
+        inside = self._continues[ids] | ((kinds[starts] == _LETTER) & (kinds[starts - 1] == _LETTER))
+        inside[1:] |= starts[1:] < ends[:-1]  # Byte-level tokens that share a character.
+        if self._segmenter and (han := kinds == _HAN).any():
+            inside |= self._segmenter.inside_words(codes, han)[starts]
+
+        levels = np.full(len(ids) + 1, WORD, dtype=np.uint8)
+        levels[starts.searchsorted(np.flatnonzero(kinds == _NEWLINE) + 1)] = LINE
+        levels[starts.searchsorted(np.fromiter(map(re.Match.end, _SENTENCE_END.finditer(text)), np.intp))] = SENTENCE
+        levels[:-1][inside] = INSIDE_WORD
+        return levels[:-1]
+
+    def _kinds_of(self, codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
+        kinds = self._kinds.take(codes)
+        if kinds.all():
+            return kinds
+        for code in set(codes[kinds == _UNSEEN].tolist()):
+            self._kinds[code] = _kind(chr(code))
+        return self._kinds.take(codes)
+
+
+def _kind(character: str) -> int:
+    name = unicodedata.name(character, "")
+    if name.startswith(("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH")):
+        return _HAN
+    if unicodedata.category(character)[0] in "LMN" and not name.startswith(_UNSPACED):
+        return _LETTER
+    return _NEWLINE if character == "\n" else _OTHER
+
+
+def _groups(sections: Sequence[Section]) -> Iterator[Sequence[Section]]:
+    """A few sections at a time, since the tokenizer's results take some hundred bytes a token."""
+    first = size = 0
+    for index, section in enumerate(sections, start=1):
+        size += len(section.text)
+        if size >= SECTION // 2 or index == len(sections):
+            yield sections[first:index]
+            first, size = index, 0

@@ -1,0 +1,80 @@
+"""Load the producer's tokenizer, after training it if that is asked for."""
+
+import logging
+import random
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mlm_pretrain import files
+from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.text.tokenizer import Tokenizer
+from mlm_pretrain.text.vocabulary import train_tokenizer
+from producer import selecting
+from producer.accounts import Rejections
+from producer.inputs import Source
+from producer.reading import documents
+from producer.reading.problems import Unreadable
+from producer.reading.streams import Stream
+
+log = logging.getLogger(__name__)
+
+SAMPLE = 50_000_000  # characters
+
+
+def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
+    name = config.tokenizer or config.model or ""
+    if config.train_tokenizer:
+        folder = Path(name).expanduser()
+        if (folder / "tokenizer.json").is_file():
+            log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
+        else:
+            _train(folder, config.train_tokenizer, config, sources, stop)
+    elif not config.tokenizer and name in ("tiny", "mini", "base", "large"):
+        raise UserError(f"the model {name!r} is a size, and has no tokenizer of its own. Give --tokenizer.")
+    return Tokenizer.load(name, config.lowercase)
+
+
+def _train(folder: Path, size: int, config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is in use. Give --tokenizer a new or empty folder for the tokenizer to train.")
+    log.info("training a tokenizer of %s tokens", f"{size:,}")
+    rejections = Rejections()
+    texts = [text for source in sources for text in _sample(source, config, rejections, stop)]
+    if not texts:
+        raise rejections.no_text()
+    tokenizer = train_tokenizer(texts, size, bool(config.lowercase))
+    aside = folder.with_name(f".{folder.name}.{secrets.token_hex(3)}")
+    files.make_folder(aside)
+    try:
+        for name, data in tokenizer.files().items():
+            files.write(aside / name, data)
+        with suppress(OSError):  # Another producer of the same corpus was first, and its tokenizer is the one to use.
+            files.rename(aside, folder)
+    finally:
+        files.remove(aside)
+    log.info("saved a tokenizer of %s tokens in %s", f"{tokenizer.vocab_size:,}", folder)
+
+
+def _sample(source: Source, config: ProduceConfig, rejections: Rejections, stop: threading.Event) -> Iterator[str]:
+    """The start of each file, up to its share by size, with nothing that is held out."""
+    sizes = {path: signature.size for path, signature in source.files().items()} | dict.fromkeys(source.pipes, SAMPLE)
+    paths, total, allowance = list(sizes), max(1, sum(sizes.values())), 0.0
+    random.Random(config.seed).shuffle(paths)
+    for path in paths:
+        allowance += SAMPLE * source.weight * sizes[path] / total
+        if allowance <= 0:
+            continue
+        try:
+            with source.open(path) as file:
+                stream, reject = Stream(file, stop), rejections.of_lines(path)
+                for section, _ in documents.read(stream, path.name, source.reading, documents.Cursor(), reject):
+                    if not selecting.is_held_out(selecting.digest(section.text), config.held_out):
+                        yield section.body
+                        if (allowance := allowance - len(section.body)) <= 0:
+                            break
+        except (Unreadable, OSError) as error:
+            rejections.file(path, error)

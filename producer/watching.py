@@ -1,0 +1,66 @@
+"""For --watch: say when the inputs are worth another look. It polls, which works on any file system."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlm_pretrain.config.produce import ProduceConfig
+from producer.inputs import Signature, Source
+from producer.reading.problems import Stopped
+
+log = logging.getLogger(__name__)
+
+SETTLE_SECONDS = 5.0  # Writers pause in the middle of a line, so this is the least wait for the rest of one.
+_POLL_SECONDS = 0.25
+
+
+class InputWatcher:
+    def __init__(self, sources: Sequence[Source], config: ProduceConfig, stop: threading.Event) -> None:
+        self._sources, self._stop, self._quiet = sources, stop, config.quiet_seconds
+        self._settle = max(self._quiet, SETTLE_SECONDS)
+        # Each look ends in a short record, so a trickle of text is left to gather.
+        self._enough = min(config.shard_records, 100) * config.max_length
+        self._files: dict[Path, tuple[Signature, float]] = {}  # with the time of the last change, on our own clock
+        self._changed = time.monotonic()
+        self._grown = 0
+        self._scan()
+
+    def finished(self, path: Path) -> bool:
+        """Whether a file has stayed unchanged for so long that its end can be taken as it is."""
+        signature, since = self._files.get(path, (None, time.monotonic()))
+        try:
+            return time.monotonic() - since >= self._settle and Signature.of(os.stat(path)) == signature
+        except OSError:
+            return False
+
+    def looks(self) -> Iterator[bool]:
+        """Yield when it is time to read, and whether all is quiet, so that a partly filled shard should go out."""
+        log.info("watching for new files and appended lines")
+        deadlines = [self._quiet, self._settle]
+        pause, self._grown = _POLL_SECONDS, self._enough
+        while True:
+            silence = time.monotonic() - self._changed
+            quiet = bool(deadlines) and silence >= deadlines[0]
+            if quiet or self._grown >= self._enough:
+                deadlines, self._grown = [seconds for seconds in deadlines if seconds > silence], 0
+                yield quiet
+            if self._stop.wait(pause):
+                raise Stopped
+            started = time.monotonic()
+            if self._scan():
+                deadlines = [self._quiet, self._settle]
+            pause = max(_POLL_SECONDS, 50 * (time.monotonic() - started))  # A large tree is polled less often.
+
+    def _scan(self) -> bool:
+        before, self._files, now = self._files, {}, time.monotonic()
+        for source in self._sources:
+            for path, signature in source.files().items():
+                old, since = before.get(path, (Signature(0, 0, 0), now))
+                if old != signature:
+                    since = self._changed = now
+                    self._grown += abs(signature.size - old.size)
+                self._files[path] = signature, since
+        return self._changed == now

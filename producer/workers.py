@@ -1,0 +1,76 @@
+"""Run the recorder in this process, or in several others."""
+
+import functools
+import multiprocessing
+import queue
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from mlm_pretrain.signals import stop_signals
+from producer.recording import Recorder, Result
+from producer.sections import Section
+
+
+class Workers(NamedTuple):
+    start: Callable[[Sequence[Section], Sequence[int]], Callable[[], Result]]  # Returns what waits for the result.
+    appetite: int  # How many batches must be under way to keep them all busy.
+
+
+@contextmanager
+def working(recorder: Recorder, count: int) -> Iterator[Workers]:
+    """Enter this before taking any lock, which a forked worker would go on holding.
+
+    The standard pools are not used because their workers outlive a parent that is killed, and their parent can hang
+    when a worker is. With a pipe to each worker, either side sees the other's end.
+    """
+    if count == 1:
+        yield Workers(lambda sections, seed: functools.partial(recorder, sections, seed), 1)
+        return
+    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+    ours: list[Connection] = []
+    processes = []
+    for _ in range(count):
+        near, far = context.Pipe()
+        ours.append(near)
+        processes.append(context.Process(target=_serve, args=(recorder, far, ours), daemon=True))
+        processes[-1].start()
+        far.close()
+    idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+    for connection in ours:
+        idle.put(connection)
+    threads = ThreadPoolExecutor(count)
+    try:
+        yield Workers(lambda sections, seed: threads.submit(_ask, idle, sections, seed).result, 2 * count)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        threads.shutdown(cancel_futures=True)
+
+
+def _ask(idle: queue.SimpleQueue[Connection], sections: Sequence[Section], seed: Sequence[int]) -> Result:
+    connection = idle.get()
+    try:
+        connection.send((list(map(tuple, sections)), seed))  # Plain tuples pickle several times faster.
+        return connection.recv()
+    except (EOFError, OSError):
+        raise RuntimeError("a worker died. If memory ran out, lower --workers. The same command resumes.") from None
+    finally:
+        idle.put(connection)
+
+
+def _serve(recorder: Recorder, connection: Connection, inherited: list[Connection]) -> None:
+    signal.set_wakeup_fd(-1)
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_IGN)  # The parent gets them too, and decides.
+    for other in inherited:
+        other.close()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            sections, seed = connection.recv()
+            connection.send(recorder(list(map(Section._make, sections)), seed))
