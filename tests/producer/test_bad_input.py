@@ -1,0 +1,180 @@
+"""Bad input costs as little as it can, and is never dropped in silence."""
+
+import gzip
+import json
+import lzma
+import random
+
+import pytest
+import zstandard
+
+from producer.reading.problems import MAX_RECORD
+from tests.producer.shards import ids_of, jsonl, spans, tokens_in, tokens_of, write
+from tests.text.samples import chinese, documents
+
+GOOD = ["Ba da.", "Ki 我们 mo.", "Nu pa.", "Ri so."]
+FRAMES = {
+    "txt": (b"", lambda text: text),
+    "jsonl": (b"", lambda text: json.dumps({"text": text}, ensure_ascii=False)),
+    "json": (b"[", lambda text: json.dumps({"id": 1, "text": text}, ensure_ascii=False) + ","),
+    "csv": (b"id,text\n", lambda text: f'1,"{text}"'),
+}
+
+
+def around(suffix, bad):
+    """A file with two good rows on either side of `bad`, and the number of its line."""
+    opening, row = FRAMES[suffix]
+    lines = [row(text).encode() for text in GOOD]
+    contents = opening + b"\n".join([*lines[:2], bad, *lines[2:]]) + b"\n" + b"]" * (suffix == "json")
+    return contents, 3 + opening.count(b"\n")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "bad", "reason"),
+    [
+        ("txt", b"Bad \xff byte.", "bad_bytes"),
+        ("jsonl", b'{"text": "Bad \xff byte."}', "bad_bytes"),
+        ("jsonl", b'{"text": "Half \\ud83d a pair."}', "bad_bytes"),
+        ("jsonl", b'{"text": "Cut sho', "bad_json"),
+        ("jsonl", b"[" * 100_000, "bad_json"),
+        ("jsonl", b'{"title": "No text."}', "no_text_field"),
+        ("jsonl", b'{"Text": "One.", "TEXT": "Another."}', "no_text_field"),
+        ("jsonl", b'{"text": null}', "empty_text"),
+        ("jsonl", b'{"text": ' + b"9" * 5000 + b"}", "not_text"),
+        ("json", b'{"text": "Cut sho', "bad_json"),
+        ("json", b'{"text": oops, "tags": [{"a": 1}, {"a": 2}]},', "bad_json"),
+        ("json", b'{"text": "Bad \xff byte."},', "bad_bytes"),
+        ("csv", b'1,"Never closed', "bad_row"),
+        ("csv", b"1,Too,many", "bad_row"),
+        ("csv", b"few", "bad_row"),
+        ("csv", b"1,Bad \xff byte", "bad_bytes"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_bad_line_costs_that_line(tmp_path, produce, suffix, bad, reason):
+    contents, line = around(suffix, bad)
+    result = produce(write(tmp_path / f"a.{suffix}", contents), "--document", "line", "--passes", 2)
+    assert sorted(spans(result.records)) == sorted(map(ids_of, GOOD * 2))
+    assert result.summary["rejected"] == {reason: 1}
+    assert result.log.count(f"a.{suffix}:{line}: ") == 1
+
+
+@pytest.mark.parametrize(
+    ("suffix", "row"), [("jsonl", b'{"text": "%s"}'), ("json", b'{"text": "%s"},'), ("csv", b"1,%s")]
+)
+def test_a_record_over_the_limit_is_refused(tmp_path, produce, suffix, row):
+    contents, line = around(suffix, row % (b"a" * (MAX_RECORD + 1)))
+    result = produce(write(tmp_path / f"a.{suffix}", contents))
+    assert tokens_in(result.records) == tokens_of(GOOD)
+    assert result.summary["rejected"] == {"too_large": 1}
+    assert f"a.{suffix}:{line}: " in result.log and f"limit of {MAX_RECORD:,}" in result.log
+
+
+@pytest.mark.parametrize(("encoding", "bad"), [("gb18030", b"\xff"), ("utf-16-le", b"\x00\xdc")])
+def test_a_bad_byte_in_other_encodings(tmp_path, produce, encoding, bad):
+    texts = documents(20, 0, chinese)
+    lines = [f"{text}\n".encode(encoding) for text in texts]
+    result = produce(write(tmp_path / "a.txt", b"".join([*lines[:5], bad, *lines[5:]])))
+    assert tokens_in(result.records) == tokens_of(texts[:5] + texts[6:])
+    assert "a.txt:6: " in result.log
+
+
+def test_a_bad_byte_in_a_very_long_line_costs_that_byte(tmp_path, produce):
+    text = " ".join(documents(2000))
+    result = produce(write(tmp_path / "a.txt", text[:300_000].encode() + b"\xff" + text[300_000:].encode()))
+    assert tokens_in(result.records) == tokens_of([text])
+    assert result.summary["rejected"] == {"bad_bytes": 1}
+
+
+def test_every_bad_element_of_a_one_line_array_is_counted(tmp_path, produce):
+    result = produce(write(tmp_path / "a.json", json.dumps([{"text": "Ba."}, {"text": 1}, {"text": 2}])))
+    assert result.summary["rejected"] == {"not_text": 2}
+    assert "a.json:1: element 3: " in result.log
+
+
+def test_many_bad_lines_are_listed_in_a_file(tmp_path, produce):
+    result = produce(write(tmp_path / "a.jsonl", jsonl(GOOD) + "oops\n" * 100))
+    [listing] = result.spool.glob(".producers/*/rejected.txt")
+    assert result.summary["rejected"] == {"bad_json": 100}
+    assert str(listing) in result.log and len(result.log.splitlines()) < 30
+    assert all(f"a.jsonl:{line}: " in result.log + listing.read_text() for line in range(5, 105))
+
+
+def test_a_bad_file_is_reported_and_the_rest_go_on(tmp_path, produce):
+    folder = tmp_path / "texts"
+    write(folder / "good.jsonl", jsonl(GOOD))
+    write(folder / "empty.txt", "")
+    write(folder / "noise.txt", random.Random(0).randbytes(5000))
+    write(folder / "zeros.txt", bytes(5000))
+    write(folder / "paper.pdf", "%PDF-1.4\n1 0 obj\n")
+    write(folder / "broken.parquet", "Not Parquet.")
+    (folder / "gone.txt").symlink_to(folder / "nothing")
+    result = produce(folder)
+    assert tokens_in(result.records) == tokens_of(GOOD)
+    assert result.summary["rejected"] == {"binary_file": 3, "damaged_file": 1, "unreadable_file": 1}
+    assert all(name in result.log for name in ("noise.txt", "zeros.txt", "paper.pdf", "broken.parquet", "gone.txt"))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress, zstandard.compress])
+def test_a_file_cut_short_gives_what_it_has_and_the_rest_later(tmp_path, produce, compress):
+    texts = documents(1500)
+    whole = compress(jsonl(texts).encode())
+    first = produce(write(tmp_path / "a.jsonl", whole[: len(whole) * 3 // 4]))
+    assert first.summary["rejected"] == {"damaged_file": 1} and "cut short" in first.log
+    assert 0 < first.summary["documents"] < len(texts)
+    assert tokens_in(produce(write(tmp_path / "a.jsonl", whole), spool=first.spool).records) == tokens_of(texts)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Съешь ещё этих мягких французских булок.", "cp1251"),
+        ("これは日本語の文章です。", "shift_jis"),
+        ("北京", "gbk"),
+        ("Un café très fin.", "latin-1"),
+    ],
+)
+def test_an_encoding_in_doubt_is_not_guessed(tmp_path, produce, text, encoding):
+    path = write(tmp_path / "a.txt", text.encode(encoding))
+    assert "--encoding" in produce(path, status=2).log.splitlines()[-1]
+    result = produce(path, "--encoding", encoding, kind="byte-level")
+    assert spans(result.records, "byte-level") == [ids_of(text, "byte-level")]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.jsonl", '{"title": "Ba.", "body": "Da."}\n'),
+        ("a.json", '[{"title": "Ba.", "body": "Da."}]'),
+        ("a.csv", "Exported today\ntitle;body\nBa.;Da.\n"),
+    ],
+)
+def test_without_a_text_field_the_fields_are_listed(tmp_path, produce, name, contents):
+    path = write(tmp_path / name, contents)
+    for _ in range(2):
+        error = produce(path, spool=tmp_path / "spool", status=2).log.splitlines()[-1]
+        assert "'title', 'body'" in error and "--text-field" in error
+
+
+@pytest.mark.parametrize("passes", [1, "forever"])
+@pytest.mark.parametrize("contents", ["", " \n\n", "\u200b\n"])
+def test_no_text_at_all(tmp_path, produce, contents, passes):
+    assert "no text was found" in produce(write(tmp_path / "a.txt", contents), "--passes", passes, status=2).log
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing*.txt"], "no such file"),
+        (["--encoding", "klingon"], "--encoding 'klingon'"),
+        (["--part", "3/2"], "--part must be"),
+        (["--held-out", "0.1"], "--held-out-file"),
+        (["--name", "a.b"], "--name"),
+        (["--passes", "0"], "--passes"),
+        (["--shard-megabytes", "0.001"], "no room for one record"),
+        (["--user-dictionary", "missing.txt"], "--user-dictionary"),
+        (["-", "--watch"], "--watch cannot follow standard input"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, produce, arguments, message):
+    assert message in produce(write(tmp_path / "a.txt", "Ba."), *arguments, status=2).log

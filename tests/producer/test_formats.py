@@ -1,0 +1,163 @@
+"""The same text gives the same records, however it is saved."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import subprocess
+from functools import partial
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from producer import batching
+from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
+from tests.text.samples import TRADITIONAL, chinese, documents
+
+TEXTS = [
+    *documents(700, 1, sentences=(1, 3)),  # More than is read at once, before anything that is not ASCII.
+    *documents(40, 2, chinese),
+    'Ba, "da"; ki\tmo.',
+    "Ba\u2028da\x85ki\x0cmo 😀.",
+    "A hard\nwrapped paragraph,\n  indented.",
+]
+PARAGRAPHS = "\n\n".join(TEXTS) + "\n"
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+def table(header=("id", "text"), rows=None, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([header, *(rows or enumerate(TEXTS))])
+    return out.getvalue()
+
+
+def parquet(**columns):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), out, row_group_size=100)
+    return out.getvalue()
+
+
+def in_two(compress, text):
+    return compress(text.encode()[:5000]) + compress(text.encode()[5000:])
+
+
+SAVED = {
+    "a.txt": PARAGRAPHS,
+    "a.md": PARAGRAPHS,
+    "no suffix": PARAGRAPHS.rstrip(),
+    "crlf.txt": PARAGRAPHS.replace("\n", "\r\n"),
+    "cr.txt": PARAGRAPHS.replace("\n", "\r"),
+    "blank lines.txt": "\n \n" + "\n \n\u3000\n\n".join(TEXTS) + "\n\n\n",
+    **{f"{name}.txt": PARAGRAPHS.encode(name) for name in ("utf-16-le", "utf-16-be", "gb18030")},
+    **{f"bom {name}.txt": ("\ufeff" + PARAGRAPHS).encode(name) for name in ("utf-8", "utf-16-be", "gb18030")},
+    "notepad.txt": PARAGRAPHS.replace("\n", "\r\n").encode("utf-16"),
+    "two.txt.gz": in_two(gzip.compress, PARAGRAPHS),
+    "two.jsonl.bz2": in_two(bz2.compress, jsonl(TEXTS)),
+    "two.csv.xz": in_two(lzma.compress, table()),
+    "two.json.zst": in_two(zstandard.compress, json.dumps(ROWS)),
+    "compressed unawares.txt": gzip.compress(PARAGRAPHS.encode("utf-16")),
+    "blank lines.jsonl": "\n" + jsonl(TEXTS).replace("\n", "\r\n\r\n"),
+    "changing metadata.jsonl": "\n".join(
+        json.dumps({"meta": [1, "a", None, {"text": []}, [2.5]][n % 5], "Text": text}) for n, text in enumerate(TEXTS)
+    ),
+    "concatenated.jsonl": "\ufeff" + jsonl(TEXTS[:9]) + "\ufeff" + jsonl(TEXTS[9:]),
+    "really jsonl.json": jsonl(TEXTS),
+    "really jsonl.txt": jsonl(TEXTS),
+    "really an array.jsonl": json.dumps(ROWS, indent=2),
+    "array.json": json.dumps(ROWS, ensure_ascii=False).encode("gb18030"),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "indented values.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "excel.csv": "\ufeff" + table(("ID", " TEXT ")).replace("hard\n", "hard\r\n"),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";", quoting=csv.QUOTE_ALL),
+    "title.csv": "Text\nExported today, by me\n\n" + table(lineterminator="\n\n") + ",\n",
+    "concatenated.csv": table(rows=list(enumerate(TEXTS))[:9]) + table(rows=list(enumerate(TEXTS))[9:]),
+    "one column.csv": table(["text"], [[text] for text in TEXTS]),
+    "a.tsv": table(delimiter="\t"),
+    "unicode text.txt": table(delimiter="\t").encode("utf-16"),
+    "a.parquet": parquet(id=range(len(TEXTS)), Text=TEXTS),
+    "binary parquet": parquet(text=[text.encode() for text in TEXTS]),
+}
+
+
+@pytest.fixture
+def expected(tmp_path, produce, cache={}):  # noqa: B006
+    """Byte-level ids, since they keep every character of white space."""
+    if not cache:
+        cache["records"] = produce(write(tmp_path / "clean.jsonl", jsonl(TEXTS)), kind="byte-level").records
+        assert tokens_in(cache["records"], "byte-level") == tokens_of(TEXTS, "byte-level")
+    return cache["records"]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_records(tmp_path, produce, expected, name):
+    result = produce(write(tmp_path / name, SAVED[name]), kind="byte-level")
+    assert (result.summary["documents"], result.summary["rejected"]) == (len(TEXTS), {})
+    assert result.records == expected
+
+
+def test_files_folders_and_globs(tmp_path, produce, expected):
+    folder = tmp_path / "语料 v1.0"
+    for number, text in enumerate(TEXTS):
+        write(folder / str(number % 7) / f"{number}.txt", text + "\n")
+    write(folder / ".git" / "config", "Hidden.")
+    write(folder / "download.txt.part", "Unfinished.")
+    (folder / "loop").symlink_to(folder)
+    run = partial(produce, "--document", "file", kind="byte-level")
+    assert run(folder, folder / "3", spool=folder / "spool").records == expected
+    assert run(folder / "[0-9]" / "*.txt").records == expected
+
+
+def test_batches_end_at_the_same_text_in_every_format(tmp_path, produce, monkeypatch):
+    monkeypatch.setattr(batching, "BATCH", 5000)
+    names = ["a.txt", "notepad.txt", "array.json", "excel.csv", "a.parquet"]
+    first, *others = (produce(write(tmp_path / name, SAVED[name])).records for name in names)
+    assert all(records == first for records in others)
+
+
+@pytest.mark.parametrize(("name", "passes"), [("two.jsonl.bz2", 1), ("a.tsv", 1), ("notepad.txt", 2)])
+def test_standard_input(tmp_path, produce, processes, command, name, passes):
+    path = write(tmp_path / name, SAVED[name])
+    process = processes.start(*command, "-", "--passes", passes, stdin=subprocess.PIPE)
+    process.communicate(path.read_bytes())
+    process.finish()
+    assert read_records(tmp_path / "spool") == produce(path, "--passes", passes).records
+
+
+def test_what_a_document_is(tmp_path, produce):
+    path = write(tmp_path / "a.txt", "Ba.\nDa.\n\nKi.\n")
+    for unit, texts in (("line", ["Ba.", "Da.", "Ki."]), ("paragraph", ["Ba. Da.", "Ki."]), ("file", ["Ba. Da. Ki."])):
+        assert sorted(spans(produce(path, "--document", unit).records)) == sorted(map(ids_of, texts))
+
+
+@pytest.mark.parametrize("count", [1, 200])
+@pytest.mark.parametrize("encoding", ["big5", "gbk", "utf-16-le", "utf-16-be"])
+def test_chinese_encodings_are_told_apart(tmp_path, produce, encoding, count):
+    texts = documents(count, 3, partial(chinese, vocabulary=TRADITIONAL), (2, 3))
+    result = produce(write(tmp_path / "a.txt", "\n\n".join(texts).encode(encoding)))
+    assert tokens_in(result.records) == tokens_of(texts)
+
+
+def test_other_fields_by_name(tmp_path, produce):
+    inputs = [
+        ("a.jsonl", json.dumps({"text": "No.", "page": {"Body": "Ba da."}}), "page.body"),
+        ("a.csv", "编号,正文\n1,Ba da.\n".encode("gbk"), "正文"),
+        ("a.parquet", parquet(page=[{"body": "Ba da."}]), "page.body"),
+    ]
+    for name, contents, field in inputs:
+        assert spans(produce(write(tmp_path / name, contents), "--text-field", field).records) == [ids_of("Ba da.")]
+
+
+def test_tsv_without_quoting_keeps_its_quotes(tmp_path, produce):
+    texts = ['"Ba," da ki.', '"Mo nu.', 'Pa 5" ri.', "So."]
+    path = write(tmp_path / "a.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert sorted(spans(produce(path).records)) == sorted(map(ids_of, texts))
+
+
+def test_format_overrides_the_name_and_the_contents(tmp_path, produce):
+    line = '{"text": "Ba."}'
+    assert spans(produce(write(tmp_path / "a.jsonl", line), "--format", "text").records) == [ids_of(line)]

@@ -1,0 +1,47 @@
+"""Everything streams."""
+
+import json
+import sys
+
+import pytest
+
+from tests.producer.shards import jsonl, write
+from tests.producer.test_formats import parquet
+from tests.support import PRODUCER
+from tests.text.samples import documents
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")]
+
+# Not getrusage, whose peak includes that of the process that started this one.
+MEASURED = "import sys, producer.cli as c; status = c.main(); print(open('/proc/self/status').read()); sys.exit(status)"
+
+
+@pytest.fixture
+def peak(processes, command):
+    """The summary, and the most megabytes that the producer held."""
+
+    def run(*arguments):
+        out = processes.run(sys.executable, "-c", MEASURED, *command[len(PRODUCER) :], "--workers", 1, *arguments).out
+        return json.loads(out.splitlines()[0]), int(out.split("VmHWM:")[1].split()[0]) / 1000
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("a.jsonl", jsonl), ("a.json", json.dumps), ("a.parquet", lambda texts: parquet(text=texts))]
+)
+def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, peak, name, save):
+    texts = documents(100_000)
+    _, small = peak(write(tmp_path / "small" / name, save(texts[:10_000])), "--deduplicate")
+    summary, large = peak(write(tmp_path / "large" / name, save(texts)), "--deduplicate")
+    assert summary["documents"] == len(set(texts))
+    assert large < small + 15
+
+
+def test_one_line_of_200_megabytes(tmp_path, peak):
+    block = ("a" * 150 + " ") * 6000 + " ".join(documents(500)) + " "  # Mostly words too long to take any time.
+    small_summary, small = peak(write(tmp_path / "small.txt", block * 4))
+    summary, large = peak(write(tmp_path / "large.txt", block * 204))
+    assert (tmp_path / "large.txt").stat().st_size > 200e6
+    assert (summary["documents"], summary["tokens"]) == (1, small_summary["tokens"] * 51)
+    assert large < small + 15
