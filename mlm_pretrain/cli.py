@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm_pretrain import files
-from mlm_pretrain.config import commands
+from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.inference import extra
 from mlm_pretrain.log import REFUSED, run_program
+from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.signals import stop_requests
 
@@ -25,11 +27,13 @@ def _demo(arguments: commands.Demo) -> int:
     return demo(arguments.out)
 
 
-def _train(config: TrainConfig) -> None:
+def _train(config: TrainConfig) -> int:
     with stop_requests() as stop:  # Before the seconds that torch takes to import.
+        if not launcher.is_worker() and (ranks := launcher.count_ranks(config)) > 1:
+            return launcher.launch(config, ranks, stop)
         from mlm_pretrain.service import serve
 
-        serve(config, [], stop)
+        return serve(config, [], stop)
 
 
 def _stop(arguments: commands.Stop) -> None:
@@ -84,6 +88,20 @@ def _fill_mask(arguments: commands.FillMask) -> None:
     _print([[dataclasses.asdict(prediction) for prediction in mask] for mask in masks], text, as_json=arguments.json)
 
 
+def _serve(arguments: serving.Serve) -> None:
+    extra.require("serve", "fastapi", "uvicorn", "transformers")
+    from mlm_pretrain.inference.server import serve
+
+    serve(arguments)
+
+
+def _chat(arguments: serving.Chat) -> int:
+    extra.require("chat", "transformers")
+    from mlm_pretrain.inference.console import chat
+
+    return chat(arguments)
+
+
 def _print(value: object, text: str, *, as_json: bool) -> None:
     print(files.to_json(value).decode().rstrip() if as_json else text.encode(errors="backslashreplace").decode())
 
@@ -102,6 +120,8 @@ _COMMANDS = {
     "release": _Command(commands.Release, _release, "train"),
     "inspect": _Command(commands.Inspect, _inspect),
     "fill-mask": _Command(commands.FillMask, _fill_mask),
+    "serve": _Command(serving.Serve, _serve),
+    "chat": _Command(serving.Chat, _chat),
 }
 
 
@@ -133,7 +153,9 @@ def _dispatch(words: Sequence[str]) -> int | None:
     if (command := _COMMANDS.get(name)) is None:
         close = difflib.get_close_matches(name, _COMMANDS, n=1)
         raise UserError(f"there is no command {name!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
-    return command.run(parse(command.arguments, arguments, f"{PROGRAM} {name}", command.section))
+    with launcher.refusing_once():
+        parsed: Any = parse(command.arguments, arguments, f"{PROGRAM} {name}", command.section)
+    return command.run(parsed)
 
 
 def main(words: Sequence[str] | None = None) -> int:

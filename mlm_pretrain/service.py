@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 from bert4torch.callbacks import Callback
 
@@ -15,6 +16,8 @@ from mlm_pretrain.log import counted
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.model import Model
+from mlm_pretrain.ranks.launcher import is_worker
+from mlm_pretrain.ranks.worker import work
 from mlm_pretrain.run import recovery
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
@@ -31,16 +34,31 @@ from mlm_pretrain.training.step import Learner
 log = logging.getLogger(__name__)
 
 
-def serve(given: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> None:
-    """Train until the run is finished, or `stop` is set."""
+def serve(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:
+    """Train until the run is finished or `stop` is set, alone or as one of torchrun's workers. Return the status."""
+    if is_worker():
+        return work(config, partial(_lead, config, callbacks, stop), stop)
+    _lead(config, callbacks, stop, partial(Learner, device=choose_device(config.device)))
+    return 0
+
+
+def expected_by(model: Model) -> Expected:
+    return Expected(model.vocab_size, model.max_length, model.tokenizer.pad_id, model.tokenizer.fingerprint)
+
+
+def _lead(
+    given: TrainConfig,
+    callbacks: Sequence[Callback],
+    stop: threading.Event,
+    make_learner: Callable[[Model, TrainConfig], Learner],
+) -> None:
     run = RunFolder(given.out)
     with run.locked():
-        device = choose_device(given.device)
         settings = Settings(run)
         settings.check_spool(given.spool)
         checkpoint = Checkpoints(run).recover()
         model, config = _load(given, settings, checkpoint)
-        learner = Learner(model, config, device)
+        learner = make_learner(model, config)
         if checkpoint:
             restore_optimizer(learner, checkpoint.folder)
 
@@ -54,10 +72,6 @@ def serve(given: TrainConfig, callbacks: Sequence[Callback], stop: threading.Eve
             if not trainer.is_finished():
                 _fit(trainer, claims, callbacks, checkpoint, _mask_rate_warning(given, config))
             _conclude(trainer, claims)
-
-
-def expected_by(model: Model) -> Expected:
-    return Expected(model.vocab_size, model.max_length, model.tokenizer.pad_id, model.tokenizer.fingerprint)
 
 
 def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Model, TrainConfig]:

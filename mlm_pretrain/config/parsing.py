@@ -75,6 +75,18 @@ def validate(settings: Any) -> None:
             object.__setattr__(settings, name, _checked(field, value, flag(name), base=None))
 
 
+def as_flags(settings: Any) -> list[str]:
+    """A command line that `parse` reads back as `settings`, which has no positional field."""
+    words = []
+    for name in _fields(type(settings)):
+        value = getattr(settings, name)
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [f"{flag(name)}={item}" for item in (value if isinstance(value, tuple) else [value])]
+    return words
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")

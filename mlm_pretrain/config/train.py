@@ -46,6 +46,8 @@ class TrainConfig:
     seed: int = setting(0, "decides new weights, the order of data, masks and dropout", least=0, below=2**63)
 
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    gpus: int | Literal["all"] = setting(1, "share each step among this many GPUs", metavar="N|all", least=1)
+    collective_timeout: float = setting(600.0, "give up on a rank that is this late", metavar="SECONDS", above=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where the device has it")
     compile: bool = setting(False, "compile the model with torch.compile")
     activation_checkpointing: bool = setting(False, "recompute each layer in the backward pass, to save memory")

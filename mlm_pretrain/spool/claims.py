@@ -5,6 +5,7 @@ can finish it after a crash.
 """
 
 import json
+import os
 import secrets
 import shlex
 import threading
@@ -172,4 +173,7 @@ class Claims:
 
 
 def _numbers(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdecimal())
+    try:
+        return sorted(int(name) for name in os.listdir(folder) if name.isdecimal())
+    except FileNotFoundError:
+        return []

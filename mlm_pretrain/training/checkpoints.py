@@ -1,68 +1,33 @@
-"""Copy the trainer's state, and write it as a checkpoint while training goes on."""
+"""Write checkpoints while training goes on, and wait out a full disk."""
 
 import errno
 import logging
-import os
-import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.torch import load_file
 
 from mlm_pretrain import files
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.errors import UserError
-from mlm_pretrain.models.saving import model_files, model_tensors
+from mlm_pretrain.models.saving import model_files
 from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.training.snapshot import Snapshot
 from mlm_pretrain.training.step import Learner
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS, _OPTIMIZER = "model.safetensors", f"{TRAINER}/optimizer.safetensors"
+_OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
 _LONGEST_RETRY_SECONDS = 60.0
 
 
 def restore_optimizer(learner: Learner, folder: Path) -> None:
     learner.load_state_tensors(load_file(folder / _OPTIMIZER))
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All that a checkpoint holds, in memory that training does not touch."""
-
-    progress: Progress
-    plain_files: Mapping[str, bytes]
-    tensor_files: Mapping[str, dict[str, Tensor]]
-
-    @property
-    def size(self) -> int:
-        tensors = sum(tensor.nbytes for named in self.tensor_files.values() for tensor in named.values())
-        return tensors + sum(map(len, self.plain_files.values()))
-
-    def write(self, folder: Path) -> None:
-        for name, data in self.plain_files.items():
-            (folder / name).write_bytes(data)
-        for name, tensors in self.tensor_files.items():
-            save_tensors(tensors, folder / name)
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors hides the system's error in its own, and makes files that only their owner can read."""
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
-            raise
-        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 class CheckpointWriter:
@@ -89,14 +54,8 @@ class CheckpointWriter:
     def save(self, progress: Progress) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self.wait()
-        live = {_WEIGHTS: model_tensors(self._learner.model), _OPTIMIZER: self._learner.state_tensors()}
-        copied = {
-            file: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-            for file, tensors in live.items()
-        }
-        self._writing = self._thread.submit(
-            self._commit_when_there_is_room, Snapshot(progress, self._model_files, copied)
-        )
+        snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._model_files)
+        self._writing = self._thread.submit(self._commit_when_there_is_room, snapshot, progress)
 
     def is_busy(self) -> bool:
         """Whether a checkpoint is being written. Raises the error of one that has failed."""
@@ -113,19 +72,19 @@ class CheckpointWriter:
         self._closing = True
         self._thread.shutdown()
 
-    def _commit(self, snapshot: Snapshot) -> None:
+    def _commit(self, snapshot: Snapshot, progress: Progress) -> None:
         """The order that keeps every record: its history, then the checkpoint, and only then its shards go."""
         self._history.sync()
-        self._checkpoints.add(snapshot.progress, snapshot.write)
-        self._claims.discard_before(snapshot.progress.claim, archive=self._config.keep_shards)
+        self._checkpoints.add(progress, snapshot.write)
+        self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
         self._checkpoints.prune(self._config.keep_checkpoints, self._config.milestone_steps)
 
-    def _commit_when_there_is_room(self, snapshot: Snapshot) -> None:
-        step, delay = snapshot.progress.step, 0.5
+    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
+        step, delay = progress.step, 0.5
         while True:
             last_try = self._closing or self._stopping()
             try:
-                self._commit(snapshot)
+                self._commit(snapshot, progress)
                 break
             except OSError as error:
                 if not files.is_disk_full(error):
@@ -137,9 +96,7 @@ class CheckpointWriter:
                 continue
             remedy = f"Free {snapshot.size / 1e6:,.0f} MB in {self._config.out}"
             if last_try:
-                raise UserError(
-                    f"{problem}. No shard was deleted. {remedy}; the same command trains those steps again."
-                )
+                raise UserError(f"{problem}. No shard was deleted. {remedy}, and run the same command.")
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
             log.warning("%s. No shard is deleted or claimed until it is. %s. Next try in %g s.", problem, remedy, delay)
             deadline = time.monotonic() + delay

@@ -1,0 +1,103 @@
+"""`--gpus`: run torchrun for the user, and make it behave like one process.
+
+torchrun dies of SIGHUP even under nohup, exits 1 whatever its workers did, and kills those that are slow to stop. So it
+gets a session of its own and no signals, and we deal with the workers through a folder instead.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlm_pretrain import locks
+from mlm_pretrain.config.parsing import as_flags
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.log import CRASHED
+
+log = logging.getLogger(__name__)
+
+_FOLDER = "MLM_PRETRAIN_LAUNCHER"
+_ALIVE, _STOP, _STATUS = "alive", "stop", "status"
+
+
+def is_worker() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+
+
+@contextmanager
+def refusing_once() -> Iterator[None]:
+    """All workers of a node find the same bad flag. The first reports it, and torchrun then ends the waiting rest."""
+    try:
+        yield
+    except UserError:
+        if is_worker() and os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(30)
+        raise
+
+
+def count_ranks(config: TrainConfig) -> int:
+    if config.gpus == 1:
+        return 1
+    import torch
+
+    from mlm_pretrain.training.device import choose_device
+
+    if choose_device(config.device).type != "cuda":
+        if config.gpus != "all" and config.device == "auto":
+            log.warning("there is no GPU here, so --gpus %s starts that many processes on the CPU", config.gpus)
+        return 1 if config.gpus == "all" else config.gpus
+    found = torch.cuda.device_count()
+    if config.gpus != "all" and config.gpus > found:
+        raise UserError(f"--gpus is {config.gpus}, but torch finds {found}. Lower it, or check CUDA_VISIBLE_DEVICES.")
+    return found if config.gpus == "all" else config.gpus
+
+
+def launch(config: TrainConfig, ranks: int, stop: threading.Event) -> int:
+    """Train on `ranks` processes of this machine, and return the job's exit status."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *torchrun, "-m", "mlm_pretrain", "train", *as_flags(config)]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "PYTHONSAFEPATH": "1"}
+    defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    with tempfile.TemporaryDirectory() as name, locks.hold((folder := Path(name)) / _ALIVE, f"{name} is in use."):
+        environment = {**defaults, **os.environ, _FOLDER: name}
+        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True) as job:
+            while job.poll() is None:
+                if stop.is_set():
+                    (folder / _STOP).touch()
+                with suppress(subprocess.TimeoutExpired):
+                    job.wait(0.2)
+        try:
+            return int((folder / _STATUS).read_text())
+        except (FileNotFoundError, ValueError):
+            return CRASHED
+
+
+class Launcher:
+    """What a worker knows of whoever started it: torchrun, and above that perhaps `launch`."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        self._stop = stop
+        self._parent = os.getppid()
+        self._folder = Path(os.environ[_FOLDER]) if _FOLDER in os.environ else None
+
+    def is_gone(self) -> bool:
+        """Workers have sessions of their own, so nothing else ends them. It also picks up a request to stop."""
+        if self._folder and (self._folder / _STOP).exists():
+            self._stop.set()
+        return os.getppid() != self._parent or bool(self._folder and not locks.is_held(self._folder / _ALIVE))
+
+    def report(self, status: int) -> int:
+        """Return the status to exit with: 0 if `launch` has been told, to spare the user torchrun's traceback."""
+        if not self._folder:
+            return status
+        if os.environ["RANK"] == "0":
+            (self._folder / _STATUS).write_text(str(status))
+        return 0

@@ -1,0 +1,137 @@
+"""One step, shared among ranks: each computes a slice, all add up once, and each makes the same update."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.ranks.mail import Mail
+from mlm_pretrain.records import Record
+from mlm_pretrain.training.memory import explaining_out_of_memory
+from mlm_pretrain.training.snapshot import Snapshot
+from mlm_pretrain.training.step import Learner, Outcome, Prepared
+
+
+class Start(NamedTuple):
+    config: TrainConfig
+    model: Snapshot  # So the other machines need neither a shared folder nor the model hub.
+
+
+class Restore(NamedTuple):
+    tensors: dict[str, Tensor]
+
+
+class Slice(NamedTuple):
+    records: Sequence[Record]
+    position: int  # of the step in the stream
+    first: int  # of these records in the step
+    step_records: int
+    step_labels: int
+
+
+class Go(NamedTuple):
+    lr: float
+
+
+class Team(NamedTuple):
+    device: torch.device
+    gradients: dist.ProcessGroup
+    mail: Mail
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """All ranks run the block. If any must refuse, all raise its error, so that rank 0 can report it once."""
+    refusal = None
+    try:
+        yield
+    except UserError as error:
+        refusal = str(error)
+    refusals: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(refusals, refusal)
+    for rank, refusal in enumerate(refusals):
+        if refusal:
+            raise UserError(f"rank {rank}: {refusal}" if rank else refusal)
+
+
+def divide(records: int, ranks: int) -> list[range]:
+    """Consecutive slices, as equal as can be. Rank 0, which has other work, gets a smaller one."""
+    return [range(*ends) for ends in itertools.pairwise(records * rank // ranks for rank in range(ranks + 1))]
+
+
+class RankLearner(Learner):
+    """Not DistributedDataParallel: its buckets change after the first step, so a resume is not exact on 3 ranks."""
+
+    def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
+        super().__init__(model, config, team.device)
+        self._team = team
+        self._refusal: UserError | None = None
+
+    def prepare_slice(self, part: Slice) -> Prepared:
+        prepared = super().prepare(part.records, part.position + part.first, part.first)
+        return prepared._replace(labels=part.step_labels, share=part.step_records / self.config.step_size)
+
+    def accumulate(self, prepared: Prepared) -> None:
+        try:
+            with explaining_out_of_memory(self.config, self.device):
+                super().accumulate(prepared)
+        except UserError as error:  # The others are waiting in the reduction, and a NaN tells them.
+            self._refusal = error
+            self.totals.fill_(torch.nan)
+        dist.all_reduce(self.totals, group=self._team.gradients)
+
+    def step(self, prepared: Prepared, lr: float) -> Outcome:
+        outcome = super().step(prepared, lr)
+        if not outcome.finite:
+            with together():
+                if self._refusal:
+                    raise self._refusal
+        return outcome
+
+    def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
+        with together():
+            super().load_state_tensors(tensors)
+
+
+class Leader(RankLearner):
+    """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to."""
+
+    def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
+        team.mail.send_to_all(Start(config, Snapshot.of(model)))
+        with together():
+            super().__init__(model, config, team)
+
+    def describe(self) -> str:
+        ranks, config = dist.get_world_size(), self.config
+        sizes = " or ".join(map(str, sorted({len(part) for part in divide(config.step_size, ranks)})))
+        division = f"each takes {sizes} of a step's {config.step_size} records, up to {config.batch_size} at a time"
+        return f"{ranks} ranks like {super().describe()}; {division}"
+
+    def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
+        self._team.mail.send_to_all(Restore(tensors))
+        super().load_state_tensors(tensors)
+
+    def prepare(self, records: Sequence[Record], position: int, first_slot: int = 0) -> Prepared:
+        own, *others = slices(records, position, dist.get_world_size())
+        self._team.mail.send(others)
+        return self.prepare_slice(own)
+
+    def step(self, prepared: Prepared, lr: float) -> Outcome:
+        self._team.mail.send_to_all(Go(lr))
+        return super().step(prepared, lr)
+
+
+def slices(records: Sequence[Record], position: int, ranks: int) -> list[Slice]:
+    labels = sum(int(np.count_nonzero(record.labels)) for record in records)
+    return [
+        Slice(records[part.start : part.stop], position, part.start, len(records), labels)
+        for part in divide(len(records), ranks)
+    ]

@@ -1,0 +1,79 @@
+"""Rank 0's messages to the other ranks, and the heartbeat that lets them wait for as long as it does."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from mlm_pretrain.log import CRASHED
+
+log = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 0.5
+
+
+class Mail:
+    """Has a gloo group of its own, so it works beside a reduction. Each exchange also spreads any rank's `stop`."""
+
+    def __init__(self, timeout: timedelta, stop: threading.Event, orphaned: Callable[[], bool]) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._stop, self._orphaned = stop, orphaned
+        self._beat_seconds = min(_BEAT_SECONDS, timeout.total_seconds() / 4)
+        self._lock = threading.Lock()
+
+    def send(self, messages: Sequence[object]) -> None:
+        """On rank 0: one message for each of the ranks from 1 on. Returns when all have arrived."""
+        with self._lock:
+            self._exchange([None, *messages])
+
+    def send_to_all(self, message: object) -> None:
+        self.send([message] * (dist.get_world_size() - 1))
+
+    def receive(self) -> Any:
+        """On the other ranks: block until there is a message."""
+        while (message := self._exchange(None)) is None:
+            pass
+        return message
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        """On rank 0: keep the others from timing out, whatever it is waiting for."""
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(self._beat_seconds):
+                self.send_to_all(None)
+
+        thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _exchange(self, messages: list[object] | None) -> Any:
+        if self._orphaned():
+            _give_up("its launcher is gone")
+        received: list[Any] = [None]
+        stopping = torch.tensor([self._stop.is_set()], dtype=torch.int32)
+        try:
+            dist.scatter_object_list(received, messages, src=0, group=self._group)
+            dist.all_reduce(stopping, group=self._group)
+        except RuntimeError as error:
+            _give_up(f"it has lost another rank ({str(error).partition('. ')[0]})")
+        if stopping.item():
+            self._stop.set()
+        return received[0]
+
+
+def _give_up(reason: str) -> NoReturn:
+    """Exit from whichever thread this is: the main one may be in a reduction that will never end."""
+    log.error("rank %d exits, since %s", dist.get_rank(), reason)
+    os._exit(CRASHED)

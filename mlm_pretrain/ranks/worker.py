@@ -1,0 +1,125 @@
+"""The life of one process under torchrun."""
+
+import logging
+import os
+import queue
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mlm_pretrain.config import recipes
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.log import REFUSED, run_program
+from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.ranks.launcher import Launcher
+from mlm_pretrain.ranks.learners import Go, Leader, RankLearner, Restore, Slice, Start, Team, together
+from mlm_pretrain.ranks.mail import Mail
+from mlm_pretrain.training.device import choose_device
+from mlm_pretrain.training.step import Learner, Prepared
+
+_MEETING = timedelta(minutes=30)  # for ranks to start, and to build their models
+
+
+class End(NamedTuple):
+    status: int
+
+
+def work(
+    config: TrainConfig, lead: Callable[[Callable[[Model, TrainConfig], Learner]], None], stop: threading.Event
+) -> int:
+    """Return the job's exit status. On rank 0, `lead` is called with the way to make its Learner, and trains."""
+    launcher = Launcher(stop)
+    _meet()
+    if dist.get_rank():
+        logging.getLogger("mlm_pretrain").setLevel(logging.ERROR)
+    try:
+        team = _form_team(config, stop, launcher)
+    except UserError as error:
+        status = REFUSED if dist.get_rank() else run_program(partial(_raise, error))
+        dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
+    else:
+        if dist.get_rank():
+            status = _Follower(team).follow()
+        else:
+            with team.mail.heartbeat():
+                status = run_program(lambda: lead(partial(Leader, team=team)))
+            team.mail.send_to_all(End(status))  # This fails if a rank has died, which is then no clean stop.
+    dist.destroy_process_group()
+    return launcher.report(status)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _meet() -> None:
+    store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING))
+    # torchrun's store outlives a restart, and still has the addresses of the ranks that died.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_MEETING)
+
+
+def _form_team(config: TrainConfig, stop: threading.Event, launcher: Launcher) -> Team:
+    with together():
+        device = choose_device(config.device)
+        if device.type == "cuda":
+            if ":" in config.device:
+                raise UserError(f"--device {config.device} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
+            device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+            torch.cuda.set_device(device)
+    timeout = timedelta(seconds=config.collective_timeout)
+    gradients = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    return Team(device, gradients, Mail(timeout, stop, launcher.is_gone))
+
+
+class _Follower:
+    """A thread takes the mail, and prepares each slice while the step before it is computed."""
+
+    _learner: RankLearner
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._prepared: deque[Prepared] = deque()
+
+    def follow(self) -> int:
+        threading.Thread(target=self._take_mail, name="mail", daemon=True).start()
+        while not isinstance(order := self._orders.get(), End):
+            with suppress(UserError):  # Rank 0 has the same one, and will end the job.
+                self._obey(order)
+        return order.status
+
+    def _obey(self, order: object) -> None:
+        match order:
+            case Start(config, snapshot):
+                with together(), tempfile.TemporaryDirectory() as folder:
+                    snapshot.write(Path(folder))
+                    self._learner = RankLearner(load_model(folder, recipes.dropout_for(config)), config, self._team)
+            case Restore(tensors):
+                self._learner.load_state_tensors(tensors)
+            case Go(lr):
+                self._learner.step(self._prepared.popleft(), lr)
+            case Exception():
+                raise order
+
+    def _take_mail(self) -> None:
+        message = None
+        try:
+            while not isinstance(message, End):
+                if isinstance(message := self._team.mail.receive(), Slice):
+                    self._prepared.append(self._learner.prepare_slice(message))
+                else:
+                    self._orders.put(message)
+        except Exception as error:
+            self._orders.put(error)
