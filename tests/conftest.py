@@ -1,10 +1,14 @@
 import functools
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import Processes
+from tests.support import ROOT, Processes
+from tests.trainers import Job
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
@@ -34,3 +38,17 @@ def processes(tmp_path_factory):
     started = Processes(tmp_path_factory.mktemp("logs"))
     yield started
     started.end_all()
+
+
+@pytest.fixture
+def job(processes, tmp_path):
+    return Job(processes, tmp_path / "job")
+
+
+@pytest.fixture(scope="session")
+def run_sh():
+    """The command for run.sh, on the environment that runs these tests if run.sh made that, else on its own."""
+    if (Path(sys.prefix) / ".installed").exists():
+        return ["env", f"MLM_PRETRAIN_VENV={sys.prefix}", ROOT / "run.sh"]
+    subprocess.run([ROOT / "run.sh", "--version"], check=True)
+    return [ROOT / "run.sh"]

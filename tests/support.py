@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,15 +33,8 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
-class Process(subprocess.Popen):
-    """A program in its own process group. What it has printed so far is in `out` and `log`."""
-
-    def __init__(self, command, stem, env=None, **options):
-        self._out, self._log = stem.with_suffix(".out"), stem.with_suffix(".log")
-        with self._out.open("wb") as out, self._log.open("wb") as log:
-            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": log, "start_new_session": True} | options
-            environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-            super().__init__([str(word) for word in command], env=environment, **options)
+class Watched:
+    """A process whose output goes to the files `_out` and `_log`."""
 
     @property
     def out(self):
@@ -68,12 +62,26 @@ class Process(subprocess.Popen):
         os.killpg(self.pid, number)
 
 
+class Process(Watched, subprocess.Popen):
+    """A program in its own process group. What it has printed so far is in `out` and `log`."""
+
+    def __init__(self, command, stem, env=None, **options):
+        self._out, self._log = stem.with_suffix(".out"), stem.with_suffix(".log")
+        with self._out.open("wb") as out, self._log.open("wb") as log:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": log, "start_new_session": True} | options
+            environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+            super().__init__([str(word) for word in command], env=environment, **options)
+
+
 class Processes:
     def __init__(self, folder):
         self._folder, self._started = folder, []
 
     def start(self, *command, **options):
-        self._started.append(Process(command, self._folder / str(len(self._started)), **options))
+        return self.start_as(Process, command, **options)
+
+    def start_as(self, kind, command, **options):
+        self._started.append(kind(command, self._folder / str(len(self._started)), **options))
         return self._started[-1]
 
     def run(self, *command, status=0, **options):
@@ -82,6 +90,10 @@ class Processes:
     def end_all(self):
         for process in self._started:
             if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(ProcessLookupError, psutil.Error):
+                    descendants = psutil.Process(process.pid).children(recursive=True)  # Some have their own group.
                     process.signal_group(signal.SIGKILL)
+                    for descendant in descendants:
+                        with contextlib.suppress(psutil.Error):
+                            descendant.kill()
                 process.wait()

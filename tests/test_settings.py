@@ -1,0 +1,82 @@
+"""Flags and the settings file."""
+
+from pathlib import Path
+
+import pytest
+
+from mlm_pretrain.config.parsing import as_flags, parse
+from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from tests.support import ROOT
+
+REQUIRED = ["--spool", "s", "--out", "o", "--model", "tiny"]
+
+
+def train(*words):
+    return parse(TrainConfig, [str(word) for word in words], "train", "train")
+
+
+def test_the_shipped_file_serves_both_programs():
+    trainer = train("--config", ROOT / "pretrain.toml")
+    producer = parse(ProduceConfig, ["a", "--config", str(ROOT / "pretrain.toml"), "b"], "produce", "produce")
+    assert (trainer.batch_size, trainer.grad_accum, trainer.max_length) == (7, 16, 512)
+    assert (trainer.max_steps, trainer.warmup_steps, trainer.weight_decay) == (125_000, 3125, 0.01)
+    assert trainer.model.endswith("bert-base-chinese") and trainer.spool == ROOT / "spool"
+    for name in ("spool", "model", "max_length", "lowercase"):
+        assert getattr(trainer, name) == getattr(producer, name)
+    assert (producer.passes, producer.inputs) == ("forever", (Path("a"), Path("b")))
+
+
+def test_flags_beat_the_section_which_beats_the_top_and_paths_start_at_the_file(tmp_path):
+    (tmp_path / "bert").mkdir()
+    text = 'spool = "s"\nout = "o"\nmodel = "bert"\nseed = 1\nlr = 1\nkeep_shards = true\n[train]\nseed = 2\nmax-steps = 1e5\n'
+    (tmp_path / "a.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    config = train("--lr", "3e-4", "--config", tmp_path / "a.toml", "--out", "here", "--no-keep-shards")
+    assert (config.lr, config.seed, config.max_steps, config.keep_shards) == (3e-4, 2, 100_000, False)
+    assert (config.spool, config.out, config.model) == (tmp_path / "s", Path("here"), str(tmp_path / "bert"))
+
+
+def test_settings_survive_being_turned_into_flags():
+    config = train(*REQUIRED, "--gpus", "all", "--no-lowercase", "--keep-shards", "--lr", "1e-7", "--seed", 2**62 + 1)
+    assert train(*as_flags(config)) == config and config.seed == 2**62 + 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--batch-size", "0"], "--batch-size must be at least 1, not 0"),
+        (["--batch-size", "1.5"], "--batch-size must be a whole number"),
+        (["--lr", "nan"], "--lr must be a number"),
+        (["--dropout", "1"], "--dropout must be below 1"),
+        (["--recipe", "best"], "'default' or 'stock' or 'fast', not 'best'"),
+        (["--max-step", "5"], "unrecognized arguments: --max-step"),
+        (["--config", "missing.toml"], "missing.toml: No such file"),
+    ],
+)
+def test_a_bad_flag_is_named(words, message):
+    with pytest.raises(UserError, match=message):
+        train(*REQUIRED, *words)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train]\nmax_step = 5", "unknown setting 'max_step'. Did you mean 'max_steps'"),
+        ("[trian]\nseed = 5", "Did you mean 'train'"),
+        ("seed = true", "seed must be a whole number"),
+        ('keep_shards = "yes"', "must be true or false"),
+        ("model = tiny", "not valid TOML.*line 1"),
+        ('model = "tiny"', "needs --spool"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text + "\n")
+    with pytest.raises(UserError, match=message):
+        train("--config", tmp_path / "a.toml")
+
+
+def test_python_callers_get_the_same_checks():
+    assert TrainConfig(spool="s", out="o", model="tiny").spool == Path("s")
+    with pytest.raises(UserError, match="--grad-accum must be at least 1"):
+        TrainConfig(spool="s", out="o", model="tiny", grad_accum=0)
