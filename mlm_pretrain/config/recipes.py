@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 from mlm_pretrain.config.train import TrainConfig
 
 T = TypeVar("T")
+_BASE_WIDTH = 768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class Recipe:
     clip: float | None  # the largest norm of a gradient
     lr_from_scratch: float
     lr_continuing: float
+    lr_follows_width: bool = False  # lr_from_scratch is then for `base`, and inversely proportional to the width
     schedule: Literal["linear", "wsd"] = "linear"
     warmup_share: float = 0.025
     warmup_steps: int | None = None  # instead of the share
@@ -42,8 +44,9 @@ RECIPES = {
         betas=(0.9, 0.98),
         eps=1e-8,
         clip=1.0,
-        lr_from_scratch=3e-3,
+        lr_from_scratch=1e-3,
         lr_continuing=1e-4,
+        lr_follows_width=True,
         schedule="wsd",
         warmup_share=0.05,
         mask_rate=0.3,
@@ -52,13 +55,14 @@ RECIPES = {
 }
 
 
-def resolve(config: TrainConfig, pretrained: bool) -> TrainConfig:
+def resolve(config: TrainConfig, pretrained: bool, width: int = _BASE_WIDTH) -> TrainConfig:
     """Fill in, from the recipe, the settings that the user left open."""
     recipe = RECIPES[config.recipe]
     warmup = _given(config.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * config.max_steps)))
+    lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)
     return replace(
         config,
-        lr=_given(config.lr, recipe.lr_continuing if pretrained else recipe.lr_from_scratch),
+        lr=_given(config.lr, recipe.lr_continuing if pretrained else lr_from_scratch),
         schedule=config.schedule or recipe.schedule,
         warmup_steps=warmup,
         decay_steps=_given(config.decay_steps, round(recipe.decay_share * config.max_steps)),

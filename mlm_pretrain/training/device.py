@@ -43,7 +43,8 @@ def _gpu_that_the_driver_sees() -> str | None:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return listing.stdout.strip().partition("\n")[0].partition(" (UUID")[0] or None
+    answer = listing.stdout.strip()
+    return None if answer.startswith("No devices") else answer.partition("\n")[0].partition(" (UUID")[0]
 
 
 def _remedy() -> str:

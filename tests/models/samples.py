@@ -61,7 +61,7 @@ def settings(model, **options):
 def make_learner(model, device=CPU, **options):
     config = settings(model, **options)
     started = start_model(config)
-    return Learner(started, resolve(config, started.pretrained), device)
+    return Learner(started, resolve(config, started.pretrained, started.architecture.hidden_size), device)
 
 
 def train(learner, records, position=0, lr=1e-3):
@@ -77,6 +77,13 @@ def run_peer(peer, records):
         labels[row, : len(record.ids)] = torch.from_numpy(np.where(record.labels, record.labels, -100))
         mask[row, : len(record.ids)] = 1
     return peer(input_ids=ids, attention_mask=mask, labels=labels)
+
+
+def assert_same_logits(model, peer):
+    (record,) = make_records([17])
+    ids = torch.from_numpy(record.ids)[None]
+    ours = model.network.eval()([ids, torch.zeros_like(ids)])[-1]
+    torch.testing.assert_close(ours, peer(ids).logits, atol=1e-4, rtol=0)
 
 
 def gradient_error(model, peer):

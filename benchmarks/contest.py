@@ -1,0 +1,73 @@
+"""What the training benchmarks share: running our trainer and the peers as processes, and reading what they did."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mlm_pretrain.models.architecture import of_size
+
+PEERS = Path(__file__).with_name("peers.py")
+
+
+@dataclass
+class Run:
+    steps: list[dict]
+    seconds: float  # of the whole process
+    peak_bytes: int  # resident
+    log: str
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def run_python(*arguments):
+    """Run to the end. Standard output must be JSON lines."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        out.seek(0)
+        log.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(process.args)} failed:\n{log.read()}")
+        lines = [json.loads(line) for line in out if line.startswith("{")]
+        return Run(lines, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), log.read())
+
+
+def run_peer(name, **options):
+    return run_python(PEERS, name, *flags(**options))
+
+
+def run_ours(shards, folder, *extra, **options):
+    """The real `train` command, on a copy of the spool `shards`. That and the run go into `folder`."""
+    spool = shutil.copytree(shards, folder / "spool", copy_function=os.link)
+    run = run_python("-m", "mlm_pretrain", "train", *extra, *flags(spool=spool, out=folder / "run", **options))
+    run.steps = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    return run
+
+
+def write_peer_config(path, size, vocab_size, max_length):
+    """The shape of one of our sizes. Whether the decoder is tied is left to each library's default."""
+    config = asdict(of_size(size, vocab_size)) | {"max_position_embeddings": max_length}
+    del config["tie_word_embeddings"], config["model_type"]
+    path.write_text(json.dumps(config))
+    return path
+
+
+def spread(values, digits=0):
+    """The median, and the range."""
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")

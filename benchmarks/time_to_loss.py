@@ -1,0 +1,169 @@
+"""How soon each recipe reaches the held-out loss that the stock script ends with. Run it on an idle machine.
+
+`tiny` is trained from scratch on 32 records of length 128 a step. The stock script takes 700 steps. Our trainer is run
+once for each of several lengths, so that every point is a finished run, its rate decayed and its checkpoint written.
+"""
+
+import argparse
+import json
+import math
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from contest import flags, print_table, run_ours, run_peer, run_python, spread, write_peer_config
+from peers import held_out_loss, records_in, transformers_loss
+from transformers import AutoModelForMaskedLM
+from transformers.utils import logging
+
+from mlm_pretrain.text.tokenizer import Tokenizer
+
+BATCH, LENGTH, STOCK_STEPS, STOCK_WARMUP, HELD_OUT_SHARE = 32, 128, 700, 35, 0.05
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", nargs="*", type=Path, help="the corpus; with none, only report on --results")
+    parser.add_argument("--name", default="corpus", help="what the report calls it")
+    parser.add_argument("--vocabulary", type=int, default=4096, help="of the tokenizer that is trained on the corpus")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--fast-steps", nargs="+", type=int, default=[50, 100, 200])
+    parser.add_argument("--default-steps", nargs="+", type=int, default=[100, 300])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--results", type=Path, help="a JSONL file to add to; the report covers all of it")
+    parser.add_argument("--plot", type=Path, help="an SVG file to draw the curves in (needs matplotlib)")
+    return parser.parse_args()
+
+
+def produce(folder, spool, *inputs, **options):
+    options = {"spool": folder / spool, "tokenizer": folder / "tokenizer", "max_length": LENGTH} | options
+    run_python("-m", "producer", *inputs, *flags(max_ready=10**6, **options))
+    return folder / spool
+
+
+def prepare(folder, options):
+    """A tokenizer, held-out records with fixed 15% masks, and the rest in two spools: masked, and not yet masked."""
+    held_out = {"held_out": HELD_OUT_SHARE, "held_out_file": folder / "held-out.jsonl"}
+    once = produce(folder, "once", *options.texts, train_tokenizer=options.vocabulary, **held_out)
+    produce(folder, "held-out", folder / "held-out.jsonl")
+    steps = max(STOCK_STEPS, *options.fast_steps, *options.default_steps)
+    passes = math.ceil(steps * BATCH / len(records_in(once))) + 1
+    held_out["held_out_file"] = folder / "held-out-again.jsonl"
+    for spool, mask in (("labelled", "whole-word"), ("unlabelled", "none")):
+        produce(folder, spool, *options.texts, mask=mask, passes=passes, **held_out)
+
+
+def stock_curve(folder, seed, options):
+    """[step, seconds since the process started, held-out loss] every 100 steps. Evaluating is not counted."""
+    vocabulary = Tokenizer.load(str(folder / "tokenizer")).vocab_size
+    config = write_peer_config(folder / "peer.json", "tiny", vocabulary, LENGTH)
+    data = {"shards": folder / "labelled", "held_out": folder / "held-out", "batch_size": BATCH}
+    plan = {"steps": STOCK_STEPS, "warmup_steps": STOCK_WARMUP, "seed": seed, "device": options.device}
+    run = run_peer("stock", config=config, **data, **plan)
+    clock = run.seconds - sum(step["seconds"] + step.get("eval_seconds", 0) for step in run.steps)
+    curve = []
+    for step in run.steps:
+        clock += step["seconds"]
+        if "held_out_loss" in step:
+            curve.append([step["step"], clock, step["held_out_loss"]])
+    return curve
+
+
+def our_point(folder, recipe, steps, seed, options):
+    """[steps, seconds of the whole command, held-out loss as transformers computes it from the checkpoint]."""
+    model = {"model": "tiny", "tokenizer": folder / "tokenizer", "max_length": LENGTH, "device": options.device}
+    plan = {"recipe": recipe, "max_steps": steps, "batch_size": BATCH, "grad_accum": 1, "seed": seed}
+    run = run_ours(folder / "unlabelled", folder / "ours", **model, **plan)
+    trained = AutoModelForMaskedLM.from_pretrained(folder / "ours" / "run" / "latest")
+    loss = held_out_loss(trained, transformers_loss(trained), records_in(folder / "held-out"), "cpu")
+    shutil.rmtree(folder / "ours")
+    return [steps, run.seconds, loss]
+
+
+def measure(options):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        prepare(folder, options)
+        for seed in options.seeds:
+            curves = {"stock": stock_curve(folder, seed, options)}
+            for recipe, lengths in (("fast", options.fast_steps), ("default", options.default_steps)):
+                curves[recipe] = [our_point(folder, recipe, steps, seed, options) for steps in sorted(lengths)]
+            yield {"format_version": 1, "corpus": options.name, "seed": seed, "curves": curves}
+
+
+def summarize(result):
+    """The first fast run that is as good as the stock script, and the first default run that took as long."""
+    curves = result["curves"]
+    _, stock_seconds, target = curves["stock"][-1]
+    row = [result["corpus"], result["seed"], f"{target:.3f} in {stock_seconds:.0f} s"]
+    reached = next((point for point in curves["fast"] if point[2] <= target), None)
+    if reached is None:
+        return [*row, "not reached", "", ""]
+    rival = next((point for point in curves["default"] if point[1] >= reached[1]), None)
+    fast, default = (f"{p[2]:.3f} in {p[1]:.1f} s ({p[0]} steps)" if p else "not run as long" for p in (reached, rival))
+    return [*row, fast, f"{stock_seconds / reached[1]:.1f}×", default]
+
+
+def over_seeds(results):
+    """For each corpus and recipe, the points of all seeds by their step."""
+    points = {}
+    for result in results:
+        for recipe, curve in result["curves"].items():
+            for step, *point in curve:
+                points.setdefault(result["corpus"], {}).setdefault(recipe, {}).setdefault(step, []).append(point)
+    return points
+
+
+def report(results):
+    header = ["Corpus", "Seed", "Stock, 700 steps", "Fast", "Sooner by", "Default, for at least as long"]
+    print_table(header, [summarize(result) for result in results])
+    print()
+    rows = [
+        [corpus, recipe, step, spread([seconds for seconds, _ in points], 1), spread([loss for _, loss in points], 3)]
+        for corpus, recipes in over_seeds(results).items()
+        for recipe, curve in recipes.items()
+        for step, points in sorted(curve.items())
+    ]
+    print_table(["Corpus", "Recipe", "Steps", "Seconds", "Held-out loss"], rows)
+
+
+def plot(results, path):
+    from matplotlib import pyplot, ticker
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    corpora = list(dict.fromkeys(result["corpus"] for result in results))
+    figure, (panels,) = pyplot.subplots(1, len(corpora), figsize=(4.5 * len(corpora), 3.4), squeeze=False)
+    for corpus, panel in zip(corpora, panels, strict=True):
+        for number, result in enumerate(result for result in results if result["corpus"] == corpus):
+            for colour, (recipe, curve) in enumerate(result["curves"].items()):
+                _, seconds, losses = zip(*curve, strict=True)
+                panel.plot(seconds, losses, ".-", color=f"C{colour}", lw=1, label=None if number else recipe)
+        panel.set(title=corpus, xlabel="seconds", ylabel="held-out loss", xscale="log")
+        panel.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+        panel.xaxis.set(major_formatter=ticker.ScalarFormatter(), minor_formatter=ticker.NullFormatter())
+        panel.legend()
+    figure.tight_layout()
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    options = parse_arguments()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    stored = options.results.read_text().splitlines() if options.results and options.results.exists() else []
+    results = [json.loads(line) for line in stored]
+    if not results and not options.texts:
+        sys.exit("There is nothing to report. Name the text files of a corpus.")
+    for result in measure(options) if options.texts else ():
+        results.append(result)
+        if options.results:
+            with options.results.open("a") as file:
+                print(json.dumps(result), file=file)
+    report(results)
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

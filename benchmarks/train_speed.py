@@ -1,0 +1,138 @@
+"""Real tokens a second of `mlm-pretrain train` in steady state, beside its peers. Run it on an idle machine.
+
+Every contestant is a process of its own, with the same records, threads and precision. They take turns.
+"""
+
+import argparse
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from contest import print_table, run_ours, run_peer, run_python, spread, write_peer_config
+
+from mlm_pretrain.models.architecture import SIZES
+from mlm_pretrain.spool.writer import ShardWriter, encode
+from mlm_pretrain.text.masking import Masker
+from mlm_pretrain.text.tokenizer import Tokenizer
+from mlm_pretrain.text.vocabulary import SPECIAL_TOKENS
+
+VOCABULARY, LONGEST, SHORTEST, MASK_RATE = 21_128, 512, 308, 0.15
+PEERS = ["transformers", "stock", "compiled"]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, help="default: mini on a CPU, base on a GPU")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on a GPU")
+    parser.add_argument("--full-length", action="store_true", help="records with no padding")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant gets")
+    parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 100 on a GPU)")
+    parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 20 on a GPU)")
+    parser.add_argument("--batch-size", type=int, default=7)
+    parser.add_argument("--grad-accum", type=int, default=1)
+    parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
+    parser.add_argument("--peak-tflops", type=float, help="the device's data-sheet rate, for MFU (default: measured)")
+    options = parser.parse_args()
+    on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3}
+    on_gpu = {"size": "base", "precision": "bf16", "steps": 100, "warm_steps": 20}
+    parser.set_defaults(**on_cpu if options.device == "cpu" else on_gpu)
+    return parser.parse_args()
+
+
+def write_data(folder, records, shortest):
+    """A tokenizer, and a shard of random records that are padded as the stock producer pads them."""
+    words = SPECIAL_TOKENS + [f"w{number}" for number in range(len(SPECIAL_TOKENS), VOCABULARY)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    tokenizer = Tokenizer.load(str(folder))
+    masker, rng = Masker(tokenizer, MASK_RATE), np.random.default_rng(0)
+    (folder / "shards").mkdir()
+    writer = ShardWriter(folder / "shards" / "train")
+    for length in rng.integers(shortest, LONGEST + 1, records):
+        text = rng.integers(len(SPECIAL_TOKENS), VOCABULARY, length - 2)
+        record = masker([tokenizer.cls_id, *text, tokenizer.sep_id], None, rng)
+        ids, labels = (np.pad(values, (0, LONGEST - length)).tolist() for values in record)
+        writer.add(encode({"input_ids": ids, "masked_lm_labels": labels}))
+    writer.finish(objective="mlm", tokenizer_fingerprint=tokenizer.fingerprint)
+
+
+def flops_per_token(size, shortest):
+    """What the tuned path has to multiply for one real token, forward and backward."""
+    layers, width = SIZES[size]
+    lengths = np.arange(shortest, LONGEST + 1)
+    keys = (lengths**2).sum() / lengths.sum()  # that the average token attends to
+    keys_and_values = 2 * width**2
+    rest_of_layer = 10 * width**2 + 2 * keys * width  # The last layer does this for labelled tokens only.
+    head = width**2 + width * VOCABULARY
+    return 6 * (layers * keys_and_values + (layers - 1 + MASK_RATE) * rest_of_layer + MASK_RATE * head)
+
+
+def take_turn(name, folder, options):
+    """One contestant's tokens a second, and its peak memory in bytes."""
+    shards, steps = folder / "shards", options.warm_steps + options.steps
+    common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")}
+    if name == "ours":
+        extra = ["--compile"] * options.compile
+        run = run_ours(shards, folder / "ours", *extra, model=options.size, tokenizer=folder, max_steps=steps, **common)
+        shutil.rmtree(folder / "ours")
+        if "warning" in run.log:
+            print(run.log, file=sys.stderr)
+        if peak := re.search(r"Peak GPU memory is ([\d.]+)", run.log):
+            run.peak_bytes = float(peak[1]) * 2**30
+    else:
+        config = write_peer_config(folder / "peer.json", options.size, VOCABULARY, LONGEST)
+        run = run_peer(name, config=config, shards=shards, steps=steps, **common)
+        run.peak_bytes = run.steps[-1].get("gpu_bytes", run.peak_bytes)
+    timed = run.steps[options.warm_steps :]
+    return sum(step["tokens"] for step in timed) / sum(step["seconds"] for step in timed), run.peak_bytes
+
+
+def report(options, speeds, peaks, matmul, flops):
+    records = "full-length records" if options.full_length else f"lengths {SHORTEST}–{LONGEST}"
+    print(f"{options.size}, {options.precision}, {records}, {options.batch_size} × {options.grad_accum}, ", end="")
+    print(f"on {matmul['device']}. Median (range) of {options.rounds} turns.\n")
+    ours = statistics.median(speeds["ours"])
+    rows = [
+        [name, spread(rates), f"{ours / statistics.median(rates):.2f}×", f"{statistics.median(peaks[name]) / 1e6:,.0f}"]
+        for name, rates in speeds.items()
+    ]
+    print_table(["", "Tokens a second", "Ours is", "Peak memory, MB"], rows)
+    limit = matmul["flops"] / flops
+    print(
+        f"\nThe limit is {limit:,.0f} tokens a second: {matmul['flops'] / 1e9:,.0f} GFLOP/s in large products, ", end=""
+    )
+    print(f"{flops / 1e6:,.1f} MFLOP a token. Ours reaches {ours / limit:.0%} of it.")
+    if options.device != "cpu":
+        peak = options.peak_tflops * 1e12 if options.peak_tflops else matmul["flops"]
+        basis = "stated" if options.peak_tflops else "measured"
+        print(f"MFU: {ours * flops / peak:.0%} of the {basis} {peak / 1e12:,.0f} TFLOP/s.")
+
+
+def main():
+    options = parse_arguments()
+    shortest = LONGEST if options.full_length else SHORTEST
+    names = ["ours", *options.peers]
+    speeds, peaks, matmuls = {name: [] for name in names}, {name: [] for name in names}, []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        records = (options.warm_steps + options.steps) * options.batch_size * options.grad_accum
+        write_data(folder, records, shortest)
+        for _ in range(options.rounds):
+            matmuls += run_python(Path(__file__).with_name("matmul_rate.py"), options.device, options.precision).steps
+            for name in names:
+                speed, peak = take_turn(name, folder, options)
+                speeds[name].append(speed)
+                peaks[name].append(peak)
+                print(f"{name}: {speed:,.0f} tokens a second, {peak / 1e6:,.0f} MB", file=sys.stderr)
+    report(
+        options, speeds, peaks, max(matmuls, key=lambda rate: rate["flops"]), flops_per_token(options.size, shortest)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.inference.fill_mask import fill_mask
+from mlm_pretrain.models.loading import load_model
+from tests.models.samples import VOCABULARY, save_peer
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("mask", ["[MASK]", "<mask>"])
+def test_each_mask_gets_the_predictions_of_transformers(tmp_path, family, mask):
+    peer = save_peer(tmp_path, family)
+    model = load_model(str(tmp_path))
+    tokenizer = model.tokenizer
+    model.network.train()
+    first, second = fill_mask(model, f"w7 {mask} w9 {mask}", top_k=3)
+    assert model.network.training
+
+    ids = [tokenizer.cls_id, 7, tokenizer.mask_id, 9, tokenizer.mask_id, tokenizer.sep_id]
+    scores, tokens = peer(torch.tensor([ids])).logits[0].softmax(-1).topk(3)
+    for predictions, place in ((first, 2), (second, 4)):
+        assert [prediction.token for prediction in predictions] == tokens[place].tolist()
+        assert [prediction.score for prediction in predictions] == pytest.approx(scores[place].tolist(), rel=1e-4)
+    assert first[0].token_str == f"w{first[0].token}"
+    assert first[0].sequence == f"w7 w{first[0].token} w9 {tokenizer.mask_token}"
+
+
+def test_only_tokens_that_the_tokenizer_has_are_offered(tmp_path):
+    save_peer(tmp_path, vocab_size=VOCABULARY + 8)
+    (predictions,) = fill_mask(load_model(str(tmp_path)), "[MASK]", top_k=1000)
+    assert sorted(prediction.token for prediction in predictions) == list(range(VOCABULARY))
+
+
+@pytest.mark.parametrize(
+    ("text", "top_k", "message"),
+    [("w7 w8", 5, r"Write \[MASK\]"), ("w7 " * 50 + "[MASK]", 5, "53 tokens.*takes 40"), ("[MASK]", 0, "at least one")],
+)
+def test_a_request_that_cannot_be_answered_says_why(tmp_path, text, top_k, message):
+    save_peer(tmp_path)
+    with pytest.raises(UserError, match=message):
+        fill_mask(load_model(str(tmp_path)), text, top_k)

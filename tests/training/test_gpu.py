@@ -1,0 +1,86 @@
+"""The GPU path on a real GPU. `./run.sh test --gpu` runs these."""
+
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load, save
+
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.training.device import choose_device
+from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of
+
+pytestmark = pytest.mark.gpu
+RECORDS = make_records([30, 8, 21, 13, 40, 5, 17])
+
+
+@pytest.fixture
+def gpu():
+    return choose_device("cuda")  # With no GPU these fail: they were asked for by name.
+
+
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-2), ("fp16", 2e-2), ("auto", 5e-2)])
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_the_fastest_path_is_accepted_and_matches_transformers(
+    tmp_path, gpu, caplog, family, precision, tolerance, compile
+):
+    peer = save_peer(tmp_path, family)
+    torch.compiler.reset()
+    learner = make_learner(tmp_path, gpu, recipe="stock", dropout=0.0, precision=precision, compile=compile)
+    assert "is not used" not in caplog.text
+    outcome = train(learner, RECORDS)
+    expected = run_peer(peer, RECORDS).loss
+    expected.backward()
+    assert outcome.loss == pytest.approx(expected.item(), rel=tolerance)
+    assert gradient_error(learner.model, peer) < tolerance
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("recipe", ["default", "fast"])
+def test_only_the_one_read_waits_for_the_gpu(tmp_path, gpu, recipe, dropout):
+    save_peer(tmp_path)
+    learner = make_learner(tmp_path, gpu, recipe=recipe, precision="auto", dropout=dropout)
+    train(learner, RECORDS)
+    prepared = learner.prepare(RECORDS, 7)
+    assert prepared.batches[0].batch.ids.is_pinned()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learner.accumulate(prepared)
+        learner.clip()
+        learner.update(1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("recipe", ["default", "fast"])
+def test_a_resumed_learner_repeats_the_same_dropout_and_updates(tmp_path, gpu, recipe):
+    save_peer(tmp_path)
+    first, second = (make_learner(tmp_path, gpu, recipe=recipe, dropout=0.2) for _ in range(2))
+    train(first, RECORDS)
+    second.model.network.load_state_dict(weights_of(first.model))
+    second.load_state_tensors(load(save({name: tensor.cpu() for name, tensor in first.state_tensors().items()})))
+    for position in (7, 14):
+        assert train(second, RECORDS, position).loss == pytest.approx(train(first, RECORDS, position).loss, rel=1e-3)
+
+
+def test_the_first_steps_bring_advice_on_the_batch_size(tmp_path, gpu, caplog):
+    save_peer(tmp_path)
+    learner = make_learner(tmp_path, gpu, grad_accum=16)
+    with caplog.at_level(logging.INFO, "mlm_pretrain"):
+        for _ in range(3):
+            train(learner, RECORDS * 16)
+    assert "--batch-size 112 --grad-accum 1" in caplog.text
+
+
+def test_running_out_of_gpu_memory_suggests_another_cut(tmp_path, gpu):
+    save_peer(tmp_path, vocab_size=200_000)
+    learner = make_learner(tmp_path, gpu, batch_size=1400)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved(gpu) + 2**28
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(gpu).total_memory, gpu)
+    try:
+        with pytest.raises(UserError, match="--batch-size 700 --grad-accum 2"):
+            train(learner, RECORDS * 200)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, gpu)
