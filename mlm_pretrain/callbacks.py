@@ -1,18 +1,21 @@
-"""When to take a checkpoint, and when to report. The work itself is elsewhere."""
+"""When to evaluate, take a checkpoint and report. The work itself is elsewhere."""
 
 import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bert4torch.callbacks import Callback
 from tqdm import tqdm
 
-from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.heldout import HeldOut
+from mlm_pretrain.loop import Trainer
+from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.training.checkpoints import CheckpointWriter
+from mlm_pretrain.training.evaluation import describe, evaluate
+from mlm_pretrain.training.tensorboard import Events
 
 log = logging.getLogger(__name__)
 
@@ -21,42 +24,88 @@ Logs = dict[str, Any]
 _LINE_SECONDS = 30.0
 
 
+class Evaluating(Callback):
+    """Scores the held-out sets before the first step, every so many steps, and when the data or the schedule ends."""
+
+    def __init__(self, trainer: Trainer, sets: Sequence[HeldOut], on_line: Callable[[Logs], None]) -> None:
+        super().__init__()
+        self._trainer, self._sets, self._on_line = trainer, sets, on_line
+        self._journal = trainer.history.evaluations
+        # The last step that each set was scored at. One whose data has changed is a new set.
+        self._scored = {(line["name"], line["digest"]): line["step"] for line in reversed([*self._journal.backwards()])}
+        self._best_step = next(iter(trainer.history.steps_by_merit()), None)
+
+    def is_at_its_best(self) -> bool:
+        return self._best_step == self._trainer.progress.step
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._evaluate([one for one in self._sets if (one.name, one.digest) not in self._scored], {})
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        if (
+            logs["step"] % self._trainer.config.eval_every_steps == 0
+            or logs["step"] == self._trainer.schedule.last_step
+        ):
+            self._evaluate(self._sets, logs)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        step = self._trainer.progress.step
+        self._evaluate([one for one in self._sets if self._scored.get((one.name, one.digest)) != step], logs or {})
+
+    def _evaluate(self, sets: Sequence[HeldOut], logs: Logs) -> None:
+        step = self._trainer.progress.step
+        for held_out in sets:
+            if (scores := evaluate(self._trainer.learner, held_out.records, self._trainer.is_stopping)) is None:
+                return
+            line = {"step": step, "name": held_out.name, **scores}
+            self._on_line(line)
+            self._journal.append(line | {"digest": held_out.digest, "decides": held_out is self._sets[0]})
+            self._scored[held_out.name, held_out.digest] = step
+            self._best_step = next(iter(self._trainer.history.steps_by_merit()), None)
+            logs[f"{held_out.name}_loss"] = scores["loss"]
+            log.info("step %d on %s: %s", step, held_out.name, describe(scores))
+
+
 class Checkpointing(Callback):
-    """`sound` gives the progress that is safe to save: that from before any streak of skipped steps."""
+    """It saves `trainer.sound`: a checkpoint within a streak of skipped steps would have their shards deleted."""
 
     def __init__(
-        self, writer: CheckpointWriter, config: TrainConfig, sound: Callable[[], Progress], saved_step: int | None
+        self, trainer: Trainer, writer: CheckpointWriter, saved_step: int | None, is_best: Callable[[], bool]
     ) -> None:
         super().__init__()
-        self._writer, self._config, self._sound = writer, config, sound
+        self._trainer, self._writer, self._is_best = trainer, writer, is_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
-        self._retired = self._owed = self._skipping = False
+        self._retired = self._owed = False
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        if self._is_best():
+            self._save()
 
     def on_dataloader_end(self, logs: Logs | None = None) -> None:
         self._retired = True
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        config = self._config
+        config = self._trainer.config
         by_steps = logs["step"] % config.checkpoint_every_steps == 0 or logs["step"] % config.milestone_steps == 0
-        self._owed |= by_steps or logs["samples"] < config.step_size
-        self._skipping = self._sound().step < logs["step"]
-        if self._skipping:  # A checkpoint would have the shards of the skipped steps deleted.
-            return
+        self._owed |= by_steps or logs["samples"] < config.step_size or self._is_best()
         rested = time.monotonic() - self._saved_at >= config.checkpoint_min_seconds
-        if self._owed or (not self._writer.is_busy() and self._retired and rested):
+        if self._is_sound() and (self._owed or (not self._writer.is_busy() and self._retired and rested)):
             self._save()
 
     def on_idle(self) -> None:
-        if not self._writer.is_busy() and not self._skipping and self._sound().step:
+        if not self._writer.is_busy() and self._is_sound() and self._trainer.progress.step:
             self._save()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._save()
         self._writer.wait()
 
+    def _is_sound(self) -> bool:
+        return self._trainer.sound == self._trainer.progress
+
     def _save(self) -> None:
-        progress = self._sound()
+        progress = self._trainer.sound
         if progress.step != self._saved_step:
             self._writer.save(progress)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
@@ -64,14 +113,30 @@ class Checkpointing(Callback):
 
 
 class Reporting(Callback):
-    """A progress bar on a terminal, and a plain line every half minute in a log."""
+    """A progress bar on a terminal or a line every half minute in a log; the activity; and TensorBoard's events."""
 
-    def __init__(self, first_step: int, last_step: Callable[[], int]) -> None:
+    def __init__(self, trainer: Trainer, activity: Activity) -> None:
         super().__init__()
-        self._last_step = last_step
-        self._bar = tqdm(initial=first_step, total=last_step(), unit="step", dynamic_ncols=True, disable=None)
+        done, self._last_step = trainer.progress.step, lambda: trainer.schedule.last_step
+        self._activity = activity
+        self._events = Events(trainer.run.tensorboard, done) if trainer.config.tensorboard else None
+        self._bar = tqdm(initial=done, total=self._last_step(), unit="step", dynamic_ncols=True, disable=None)
         self._unreported: list[Logs] = []
         self._reported_at = -math.inf
+
+    def on_idle(self) -> None:
+        self._activity.note("waiting")
+
+    def on_batch_begin(self, global_step: int, local_step: int, logs: Logs | None = None) -> None:
+        self._activity.note("training")
+
+    def on_train_step_end(self, logs: Logs) -> None:
+        if self._events:
+            self._events.add("train", logs)
+
+    def on_evaluation(self, line: Logs) -> None:
+        if self._events:
+            self._events.add(f"eval/{line['name']}", line)
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         if sys.stderr.isatty():
@@ -86,9 +151,11 @@ class Reporting(Callback):
     def close(self) -> None:
         self._bar.close()
         self._report()
+        if self._events:
+            self._events.close()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self.close()
+        self._report()
 
     def _report(self) -> None:
         if steps := self._unreported:

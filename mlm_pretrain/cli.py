@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlm_pretrain import files
+from mlm_pretrain import api, files
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
@@ -16,7 +16,6 @@ from mlm_pretrain.inference import extra
 from mlm_pretrain.log import REFUSED, run_program
 from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.signals import stop_requests
 
 PROGRAM = "mlm-pretrain"
 
@@ -27,13 +26,21 @@ def _demo(arguments: commands.Demo) -> int:
     return demo(arguments.out)
 
 
-def _train(config: TrainConfig) -> int:
-    with stop_requests() as stop:  # Before the seconds that torch takes to import.
-        if not launcher.is_worker() and (ranks := launcher.count_ranks(config)) > 1:
-            return launcher.launch(config, ranks, stop)
-        from mlm_pretrain.service import serve
+def _train(config: TrainConfig) -> None:
+    api.train(config)
 
-        return serve(config, [], stop)
+
+def _eval(arguments: commands.Eval) -> None:
+    from mlm_pretrain.heldout import load_sets
+    from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.service import expected_by
+    from mlm_pretrain.training.device import choose_device
+    from mlm_pretrain.training.evaluation import describe, evaluate_model
+
+    device, model = choose_device(arguments.device), load_model(arguments.model)
+    (held_out,) = load_sets([f"data={arguments.data}"], model.tokenizer, expected_by(model), arguments.max_length)
+    scores = evaluate_model(model, held_out.records, device)
+    _print(scores, describe(scores), as_json=arguments.json)
 
 
 def _stop(arguments: commands.Stop) -> None:
@@ -119,6 +126,7 @@ _COMMANDS = {
     "finish": _Command(commands.Finish, _finish, "train"),
     "release": _Command(commands.Release, _release, "train"),
     "inspect": _Command(commands.Inspect, _inspect),
+    "eval": _Command(commands.Eval, _eval),
     "fill-mask": _Command(commands.FillMask, _fill_mask),
     "serve": _Command(serving.Serve, _serve),
     "chat": _Command(serving.Chat, _chat),

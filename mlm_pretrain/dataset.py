@@ -157,9 +157,10 @@ class StepStream(Generic[Batches]):
                     sha256=claim.contents.sha256,
                     samples=len(taken),
                     tokens=sum(len(record.ids) for record in taken),
+                    labels=sum(int(np.count_nonzero(record.labels)) for record in taken),
                     retires=places.stop == len(dataset),
                 )
             )
         tokens = sum(portion.tokens for portion in portions)
-        labels = sum(int(np.count_nonzero(record.labels)) for record in records)
+        labels = sum(portion.labels for portion in portions)
         return Step(self._prepare(records, position), portions, len(records), tokens, labels)

@@ -16,7 +16,7 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.training.schedules import Schedule
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.training.step import Learner, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +70,12 @@ class Trainer:
                 hooks.on_epoch_begin(done, epoch)
             hooks.on_batch_begin(done, in_epoch)
 
-            logs = self._learn(step)
+            rate = self.schedule.rate(done)
+            outcome = self.learner.step(step.batches, rate)
             seconds = time.perf_counter() - clock
             clock += seconds
-            logs |= _timing(step.tokens, seconds, waited)
-            self._record(step, logs)
+            logs = _metrics(done + 1, step, rate, outcome, seconds, waited)
+            self._record(step, outcome, logs)
 
             hooks.on_train_step_end(logs)
             for portion in step.portions:
@@ -91,22 +92,10 @@ class Trainer:
         hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
         return hooks
 
-    def _learn(self, step: Step[Any]) -> dict[str, Any]:
-        rate = self.schedule.rate(self.progress.step)
-        outcome = self.learner.step(step.batches, rate)
-        return {
-            "step": self.progress.step + 1,
-            "loss": outcome.loss if outcome.finite else None,
-            "lr": rate,
-            "grad_norm": outcome.grad_norm if outcome.finite else None,
-            "samples": step.samples,
-            "tokens": step.tokens,
-            "labels": step.labels,
-        } | ({} if outcome.finite else {"skipped": [portion.name for portion in step.portions]})
-
-    def _record(self, step: Step[Any], logs: dict[str, Any]) -> None:
-        self.progress = self.history.record_step(self.progress, step.portions, logs, skipped="skipped" in logs)
-        if "skipped" not in logs:
+    def _record(self, step: Step[Any], outcome: Outcome, logs: dict[str, Any]) -> None:
+        losses = outcome.record_losses if outcome.finite else None
+        self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
+        if outcome.finite:
             if step.labels or not self._skipped:  # A step without labels says nothing about the weights' health.
                 self.sound, self._skipped = self.progress, 0
             return
@@ -121,10 +110,20 @@ class Trainer:
             )
 
 
-def _timing(tokens: int, seconds: float, waited: float) -> dict[str, float]:
+def _metrics(
+    number: int, step: Step[Any], rate: float, outcome: Outcome, seconds: float, waited: float
+) -> dict[str, Any]:
     return {
-        "tokens_per_second": round(tokens / seconds, 1),
+        "step": number,
+        "loss": outcome.loss if outcome.finite else None,
+        "lr": rate,
+        "grad_norm": outcome.grad_norm if outcome.finite else None,
+        "samples": step.samples,
+        "tokens": step.tokens,
+        "labels": step.labels,
+        "tokens_per_second": round(step.tokens / seconds, 1),
         "seconds": round(seconds, 6),
         "wait_seconds": round(waited, 6),
         "time": round(time.time(), 3),
+        **({} if outcome.finite else {"skipped": [portion.name for portion in step.portions]}),
     }

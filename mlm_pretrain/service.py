@@ -8,10 +8,11 @@ from functools import partial
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain.callbacks import Checkpointing, Reporting
+from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.dataset import StepStream
+from mlm_pretrain.heldout import load_sets
 from mlm_pretrain.log import counted
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
@@ -19,6 +20,7 @@ from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import is_worker
 from mlm_pretrain.ranks.worker import work
 from mlm_pretrain.run import recovery
+from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
@@ -27,7 +29,7 @@ from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Expected
 from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.text.masking import Masker
-from mlm_pretrain.training.checkpoints import CheckpointWriter, restore_optimizer
+from mlm_pretrain.training.checkpoints import CheckpointWriter, restore_optimizer, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.step import Learner
 
@@ -62,16 +64,17 @@ def _lead(
         if checkpoint:
             restore_optimizer(learner, checkpoint.folder)
 
-        history = History(run)
+        history, activity = History(run), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined)
-        with claims.owned(run.path):
+        with claims.owned(run.path), activity.running():
             progress = recovery.rewind(checkpoint, history, claims, archive=config.keep_shards)
-            Checkpoints(run).prune(config.keep_checkpoints, config.milestone_steps)
+            tidy(Checkpoints(run), history, config)
             trainer = Trainer(learner, config, run, history, progress, lambda: stop.is_set() or run.stop_requested())
             _announce(learner, config, checkpoint, claims)
             if not trainer.is_finished():
-                _fit(trainer, claims, callbacks, checkpoint, _mask_rate_warning(given, config))
-            _conclude(trainer, claims)
+                _fit(trainer, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
+                tidy(Checkpoints(run), history, config)  # The last evaluation may have come after the last checkpoint.
+            _conclude(trainer, claims, activity)
 
 
 def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Model, TrainConfig]:
@@ -91,14 +94,16 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
 def _fit(
     trainer: Trainer,
     claims: Claims,
+    activity: Activity,
     callbacks: Sequence[Callback],
     checkpoint: Checkpoint | None,
     on_claim: Callable[[Claim], None],
 ) -> None:
     learner, config, start = trainer.learner, trainer.config, trainer.progress
-    supply = Supply(claims, expected_by(learner.model), config, recovery.next_claim_number(start, trainer.history))
-    masker = Masker(learner.model.tokenizer, config.mask_rate or 0.0)
-    stream = StepStream(supply, masker, learner.prepare, config, start, on_claim)
+    tokenizer, expected = learner.model.tokenizer, expected_by(learner.model)
+    held_out = load_sets(config.eval_data, tokenizer, expected, config.max_length, config.spool)
+    supply = Supply(claims, expected, config, recovery.next_claim_number(start, trainer.history))
+    stream = StepStream(supply, Masker(tokenizer, config.mask_rate or 0.0), learner.prepare, config, start, on_claim)
     writer = CheckpointWriter(
         learner,
         Checkpoints(trainer.run),
@@ -108,12 +113,18 @@ def _fit(
         stopping=trainer.is_stopping,
         on_disk_full=supply.pause,
     )
-    checkpointing = Checkpointing(writer, config, lambda: trainer.sound, start.step if checkpoint else None)
-    reporting = Reporting(start.step, lambda: trainer.schedule.last_step)
-    steps = stream.steps(trainer.is_stopping, checkpointing.on_idle)
+    reporting = Reporting(trainer, activity)
+    evaluating = Evaluating(trainer, held_out, reporting.on_evaluation)
+    checkpointing = Checkpointing(trainer, writer, start.step if checkpoint else None, evaluating.is_at_its_best)
+
+    def on_idle() -> None:
+        reporting.on_idle()
+        checkpointing.on_idle()
+
+    steps = stream.steps(trainer.is_stopping, on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
-        # The user's callbacks come first, so that a checkpoint holds whatever they do to the model in that step.
-        trainer.fit(steps, [*callbacks, reporting, checkpointing])
+        # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
+        trainer.fit(steps, [reporting, evaluating, *callbacks, checkpointing])
 
 
 def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:
@@ -146,13 +157,15 @@ def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Cla
     return on_claim
 
 
-def _conclude(trainer: Trainer, claims: Claims) -> None:
+def _conclude(trainer: Trainer, claims: Claims, activity: Activity) -> None:
     saved = trainer.sound
     if saved.step < trainer.schedule.last_step:
+        activity.note("stopped")
         log.info("stopped at step %d. The same command resumes from %s", saved.step, trainer.run.latest)
         return
     for number in reversed(claims.numbers()):
         if number > saved.claim or not saved.tally:  # A partly trained shard stays, in case the run is extended.
             claims.give_back(number)
+    activity.note("finished")
     longer = f"remove {trainer.run.finish}" if trainer.schedule.finish else "raise --max-steps"
     log.info("finished at step %d. The model is %s; to train it further, %s", saved.step, trainer.run.latest, longer)

@@ -52,6 +52,17 @@ class Inspect:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Eval:
+    """Score a model on held-out data. Masks are fixed, so the scores of two models can be compared."""
+
+    model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
+    data: Path = setting(MISSING, "text, a shard, or a folder of either", metavar="PATH")
+    max_length: int = setting(512, "the length of the records that text is cut into", least=3)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    json: bool = setting(False, "print JSON")
+
+
+@dataclass(frozen=True, kw_only=True)
 class FillMask:
     """Show what a model predicts for each [MASK] in a text."""
 

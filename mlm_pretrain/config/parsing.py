@@ -23,7 +23,7 @@ def setting(default: Any, help: str, **details: Any) -> Any:
 
     The details are `metavar`; the bounds `least`, `above`, `most` and `below`; `positional`; `short` (a second flag);
     `flag=False` for what only the file can say; and `maybe_path` for text that may name a file, such as a model.
-    A path in the file is taken from the file's own folder.
+    A path in the file is taken from the file's own folder; `rebase(folder, value)` does that for one inside a text.
     """
     return dataclasses.field(default=default, metadata={"help": help, **details})
 
@@ -140,6 +140,8 @@ def _checked(field: dataclasses.Field[Any], given: Any, label: str, base: Path |
     value = _convert(field.type, given, label, base)
     if field.metadata.get("maybe_path") and base and (base / value).exists():
         value = str(base / value)
+    if base and "rebase" in field.metadata:
+        value = field.metadata["rebase"](base, value)
     if isinstance(value, int | float):
         limits = field.metadata
         for key, words, holds in (

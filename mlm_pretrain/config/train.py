@@ -1,5 +1,6 @@
 """The trainer's settings."""
 
+import re
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +10,17 @@ from mlm_pretrain.config.parsing import setting, validate
 
 def _seconds(default: float | None, help: str) -> Any:
     return setting(default, help, metavar="SECONDS", least=0)
+
+
+def split_name(text: str) -> tuple[str, Path]:
+    """NAME=PATH, or a PATH that gives its own name."""
+    if (named := re.fullmatch(r"([^/=]+)=(.+)", text)) and not Path(text).exists():
+        return named[1], Path(named[2]).expanduser()
+    return Path(text).absolute().stem.replace("=", "_"), Path(text).expanduser()
+
+
+def _rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{name}={base / path}" for name, path in map(split_name, sets))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +37,9 @@ class TrainConfig:
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
     )
     lowercase: bool | None = setting(None, "lowercase text, as the producer does (default: as the tokenizer says)")
+    weights: Path | None = setting(None, "start from these weights, such as the stock bert_model.ckpt", metavar="FILE")
     from_scratch: bool = setting(False, "take the model's shape and tokenizer, but not its weights")
-    max_length: int = setting(512, "the positions of a new model; no record is ever cut", least=3)
+    max_length: int = setting(512, "the positions of a new model, and the length of evaluation records", least=3)
 
     recipe: Literal["default", "stock", "fast"] = setting("default", "the optimizer, and the defaults that suit it")
     max_steps: int = setting(125_000, "optimizer steps in the whole run", least=1)
@@ -57,6 +70,15 @@ class TrainConfig:
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints to keep", least=1)
     milestone_steps: int = setting(10_000, "keep the weights of every Nth step for good", least=1)
     steps_per_epoch: int = setting(625, "what callbacks see as an epoch", least=1)
+
+    eval_data: tuple[str, ...] = setting(
+        (),
+        "held-out text or shards; repeat it for more sets, of which the first decides RUN/best",
+        metavar="[NAME=]PATH",
+        rebase=_rebase_sets,
+    )
+    eval_every_steps: int = setting(625, "how often to evaluate", least=1)
+    tensorboard: bool = setting(False, "also write TensorBoard events, to RUN/tensorboard")
 
     keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
     settle_seconds: float = _seconds(60.0, "quarantine an incomplete shard that stays unchanged this long")

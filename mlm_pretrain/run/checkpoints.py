@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Checkpoints:
             for later, damage in damaged.items():
                 log.warning("%s is damaged: %s. Falling back to %s.", later, damage, folder.name)
                 self._move(later, self._run.damaged)
-            self._point_latest_at(folder)
+            self._point(self._run.latest, folder)
             return Checkpoint(folder, read_progress(folder))
         if damaged:
             folder, damage = next(iter(damaged.items()))
@@ -71,33 +71,49 @@ class Checkpoints:
                 files.rename(staging, folder)
             finally:
                 files.remove(staging)
-        self._point_latest_at(folder)
+        self._point(self._run.latest, folder)
+
+    def mark_best(self, steps_by_merit: Sequence[int]) -> None:
+        """Point `best` at the first of these steps that has a checkpoint."""
+        folders = {step_of(folder): folder for folder in self.folders()}
+        if best := next((folders[step] for step in steps_by_merit if step in folders), None):
+            self._point(self._run.best, best)
+        elif self._run.best.is_symlink():
+            files.remove(self._run.best)
 
     def prune(self, keep: int, milestone_steps: int) -> None:
-        for folder in self.folders()[:-keep]:
-            if step_of(folder) and step_of(folder) % milestone_steps == 0:
-                self._move(folder, self._run.milestones)
-            else:
-                self._delete(folder)
-        for milestone in step_folders(self._run.milestones):
+        for folder in self._older_than(keep):
+            self._retire(folder, milestone_steps)
+        for milestone in step_folders(self._run.milestones):  # A crash may have come between the two halves of that.
             files.remove(milestone / TRAINER)
 
     def make_room(self, needed: int, milestone_steps: int) -> bool:
         """Prune the oldest checkpoint if doing without all but the newest could free `needed` bytes."""
-        older = self.folders()[:-1]
+        older = self._older_than(1)
         held = sum(path.stat().st_size for folder in older for path in folder.rglob("*"))
         if not older or shutil.disk_usage(self._run.checkpoints).free + held < needed:
             return False
         log.warning("pruning %s to make room", older[0])
-        self.prune(len(older), milestone_steps)
+        self._retire(older[0], milestone_steps)
         return True
 
-    def _point_latest_at(self, folder: Path) -> None:
-        latest, target = self._run.latest, folder.relative_to(self._run.path)
-        if latest.is_dir() and not latest.is_symlink():  # The run was copied by a tool that follows links.
-            self._delete(latest)
-        if not latest.is_symlink() or latest.readlink() != target:
-            files.link(latest, target)
+    def _older_than(self, newest: int) -> list[Path]:
+        """All but the `newest` few checkpoints and the best."""
+        return [folder for folder in self.folders()[:-newest] if folder.name != self._run.best.resolve().name]
+
+    def _retire(self, folder: Path, milestone_steps: int) -> None:
+        if step_of(folder) and step_of(folder) % milestone_steps == 0:
+            self._move(folder, self._run.milestones)
+            files.remove(self._run.milestones / folder.name / TRAINER)
+        else:
+            self._delete(folder)
+
+    def _point(self, link: Path, folder: Path) -> None:
+        target = folder.relative_to(self._run.path)
+        if link.is_dir() and not link.is_symlink():  # The run was copied by a tool that follows links.
+            self._delete(link)
+        if not link.is_symlink() or link.readlink() != target:
+            files.link(link, target)
 
     def _move(self, folder: Path, parent: Path) -> None:
         files.make_folder(parent)

@@ -1,10 +1,12 @@
-"""The metrics, a line per step, and the ledger, a line per shard."""
+"""The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from mlm_pretrain.log import counted
+from mlm_pretrain.run import outliers
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.progress import Portion, Progress, Tally
@@ -16,15 +18,25 @@ class History:
     def __init__(self, run: RunFolder) -> None:
         self.metrics = Journal(run.metrics)
         self.ledger = Journal(run.ledger)
+        self.evaluations = Journal(run.evaluations)
 
-    def record_step(self, before: Progress, portions: Sequence[Portion], metrics: Line, *, skipped: bool) -> Progress:
-        """Write a step's line, and those of the shards that it retires. Return the progress after it."""
+    def record_step(
+        self, before: Progress, portions: Sequence[Portion], metrics: Line, record_losses: Sequence[float] | None
+    ) -> Progress:
+        """Write a step's line, and those of the shards that it retires. Return the progress after it.
+
+        `record_losses` has each record's summed loss, and is None for a skipped step.
+        """
         self.metrics.append(metrics)
-        now = replace(before, step=before.step + 1)
+        now, losses = replace(before, step=before.step + 1), iter(record_losses or ())
         for portion in portions:
-            old = now.tally if now.tally and now.claim == portion.claim else Tally(first_step=now.step)
-            lost = old.lost + portion.samples * skipped
-            tally = Tally(old.first_step, old.samples + portion.samples, old.tokens + portion.tokens, lost)
+            tally = now.tally if now.tally and now.claim == portion.claim else Tally(first_step=now.step)
+            tally = replace(tally, samples=tally.samples + portion.samples, tokens=tally.tokens + portion.tokens)
+            if record_losses is None:
+                tally = replace(tally, lost=tally.lost + portion.samples)
+            else:
+                loss = sum(islice(losses, portion.samples))
+                tally = replace(tally, labels=tally.labels + portion.labels, loss=tally.loss + loss)
             now = Progress(now.step, now.records + portion.samples, portion.claim, tally)
             if portion.retires:
                 self._record_trained(portion, tally, now.step)
@@ -38,8 +50,8 @@ class History:
         self.ledger.sync()
 
     def sync(self) -> None:
-        self.metrics.sync()
-        self.ledger.sync()
+        for journal in (self.metrics, self.ledger, self.evaluations):
+            journal.sync()
 
     def rewind(self, to: Progress, held: Collection[int]) -> None:
         """Forget what came after a checkpoint, as it will happen again, given the claims that are still `held`.
@@ -58,7 +70,8 @@ class History:
             lost.append(line["samples"] - tally.samples)
             return line | {"first_step": tally.first_step, "last_step": to.step, "lost": tally.lost + lost[-1]}
 
-        self.metrics.rewind(lambda line: line["step"] <= to.step, lambda line: None)
+        for journal in (self.metrics, self.evaluations):
+            journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
         self.ledger.rewind(lambda line: line["outcome"] == "trained" and line["last_step"] <= to.step, revise)
         if lost:
             log.warning(
@@ -71,9 +84,20 @@ class History:
     def last_trained_claim(self) -> int:
         return next((line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained"), 0)
 
+    def steps_by_merit(self) -> list[int]:
+        """The evaluated steps, from the lowest loss up, on the set that decides and as that set is now."""
+        lines = [line for line in self.evaluations.backwards() if line["decides"]]
+        lines = [line for line in lines if line["digest"] == lines[0]["digest"] and line["loss"] is not None]
+        return [line["step"] for line in sorted(lines, key=lambda line: (line["loss"], line["step"]))]
+
     def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
         if self.ledger.mentions(shard.sha256):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
+        loss, flagged = tally.loss / tally.labels if tally.labels else None, None
+        if loss is not None:
+            earlier = (line["loss"] for line in self.ledger.backwards() if line.get("loss") is not None)
+            if flagged := outliers.remark_on(loss, tally.labels, list(islice(earlier, outliers.NEIGHBOURS))):
+                log.warning("flagged %s: %s", shard.name, flagged)
         self.ledger.append(
             {
                 "name": shard.name,
@@ -81,6 +105,9 @@ class History:
                 "outcome": "trained",
                 "samples": tally.samples,
                 "tokens": tally.tokens,
+                "labels": tally.labels,
+                "loss": loss,
+                "flagged": flagged,
                 "lost": tally.lost,
                 "first_step": tally.first_step,
                 "last_step": step,

@@ -34,6 +34,8 @@ class Journal:
     def sync(self) -> None:
         """Make every line so far durable, or raise."""
         with self._lock:
+            if not self._unwritten and not self.path.exists():
+                return
             self._write()
         files.sync(self.path)
 

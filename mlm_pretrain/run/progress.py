@@ -12,6 +12,8 @@ class Tally:
     samples: int = 0
     tokens: int = 0
     lost: int = 0  # records that were in skipped steps
+    labels: int = 0  # in the other steps
+    loss: float = 0.0  # summed over those labels
 
 
 @dataclass(frozen=True)
@@ -36,4 +38,5 @@ class Portion(NamedTuple):
     sha256: str
     samples: int
     tokens: int
+    labels: int
     retires: bool  # whether it has the shard's last record

@@ -19,7 +19,7 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("model", "tokenizer", "lowercase", "from_scratch", "recipe", "seed")
+_FIXED = ("model", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
 _MAYBE_PATHS = ("model", "tokenizer")
 
 
@@ -85,8 +85,11 @@ class Settings:
 def _values(config: TrainConfig) -> dict[str, Any]:
     """Paths are made absolute, so that the same run is recognised from any directory."""
     values = dataclasses.asdict(config)
-    for name in ("spool", "out"):
-        values[name] = str(values[name].resolve())
+    for name, value in values.items():
+        if isinstance(value, Path):
+            values[name] = str(value.resolve())
+        elif isinstance(value, tuple):
+            values[name] = list(value)
     for name in _MAYBE_PATHS:
         if values[name] and os.path.exists(values[name]):
             values[name] = os.path.abspath(values[name])

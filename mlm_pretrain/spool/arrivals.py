@@ -75,7 +75,7 @@ class Arrivals:
     def _look(self, name: str) -> _Candidate | None:
         stem, suffixes = self._spool / name, format.data_suffixes(self.names, name)
         try:
-            if format.DATA not in suffixes and not format.shelve_kind(format.part(stem, suffixes[0])):
+            if not format.holds_shelve(stem, self.names):
                 return None
             stats = [format.part(stem, suffix).stat() for suffix in (format.MANIFEST, *suffixes)]
         except OSError:  # Another trainer has claimed it.

@@ -51,6 +51,12 @@ def shelve_kind(path: Path) -> str | None:
     return None
 
 
+def holds_shelve(stem: Path, names: set[str]) -> bool:
+    """Whether a candidate is more than two files with like names, such as `data` and `data.json`."""
+    suffixes = data_suffixes(names, stem.name)
+    return DATA in suffixes or bool(shelve_kind(part(stem, suffixes[0])))
+
+
 def candidates(names: set[str]) -> list[str]:
     """The stems that have a manifest beside their data, sorted. Hidden files are somebody's work in progress."""
     stems = (name.removesuffix(MANIFEST) for name in names if name.endswith(MANIFEST) and not name.startswith("."))

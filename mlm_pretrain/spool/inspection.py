@@ -36,6 +36,14 @@ def describe(report: Report) -> Iterator[str]:
         yield f"{ready} ready, with {_totals(report)}; {report['claimed']} claimed; {report['quarantined']} quarantined"
 
 
+def find_stems(path: Path) -> list[Path]:
+    """The shards in a folder, or the one that `path` is the stem or a file of. None, for anything else."""
+    folder = path if path.is_dir() else path.parent
+    names = format.file_names(folder) if folder.is_dir() else set()
+    stems = [folder / name for name in format.candidates(names) if format.holds_shelve(folder / name, names)]
+    return [stem for stem in stems if path.is_dir() or path in (stem, *(format.part(stem, end) for end in _SUFFIXES))]
+
+
 def _totals(report: Report) -> str:
     return ", ".join(counted(report[key], key.removesuffix("s")) for key in _TOTALS)
 

@@ -30,6 +30,11 @@ def restore_optimizer(learner: Learner, folder: Path) -> None:
     learner.load_state_tensors(load_file(folder / _OPTIMIZER))
 
 
+def tidy(checkpoints: Checkpoints, history: History, config: TrainConfig) -> None:
+    checkpoints.mark_best(history.steps_by_merit())
+    checkpoints.prune(config.keep_checkpoints, config.milestone_steps)
+
+
 class CheckpointWriter:
     """Writes one checkpoint at a time. `on_disk_full` is told when that starts and stops holding it up."""
 
@@ -77,7 +82,7 @@ class CheckpointWriter:
         self._history.sync()
         self._checkpoints.add(progress, snapshot.write)
         self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
-        self._checkpoints.prune(self._config.keep_checkpoints, self._config.milestone_steps)
+        tidy(self._checkpoints, self._history, self._config)
 
     def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
         step, delay = progress.step, 0.5

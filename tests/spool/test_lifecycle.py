@@ -59,9 +59,9 @@ class Run:
         shard, offset = Shard(self.claims.stem(number)), self.progress.offset
         self.weights.append(serial_of(shard[offset].ids))
         shard.close()
-        portion = Portion(number, shard.stem.name, None, f"#{self.weights[-1]}#", 1, 1, offset + 1 == len(shard))
+        portion = Portion(number, shard.stem.name, None, f"#{self.weights[-1]}#", 1, 1, 1, offset + 1 == len(shard))
         metrics = {"step": self.progress.step + 1}
-        self.progress = self.history.record_step(self.progress, [portion], metrics, skipped=False)
+        self.progress = self.history.record_step(self.progress, [portion], metrics, [1.0])
 
     def checkpoint(self):
         Checkpoints(self.folder).add(self.progress, lambda to: (to / "weights").write_bytes(bytes(self.weights)))

@@ -1,0 +1,38 @@
+"""Training from Python."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlm_pretrain import log
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
+from mlm_pretrain.ranks import launcher
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.signals import stop_requests
+
+if TYPE_CHECKING:
+    from bert4torch.callbacks import Callback
+
+
+def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
+    """Do what `mlm-pretrain train` does, and return the path of the newest checkpoint.
+
+    It raises UserError where the command would exit 2. With several ranks, which report their own errors, a failure
+    raises SystemExit with the command's status.
+    """
+    if not logging.getLogger("mlm_pretrain").hasHandlers():
+        log.setup()
+    with stop_requests() as stop:  # Before the seconds that torch takes to import.
+        if not launcher.is_worker() and (ranks := launcher.count_ranks(config)) > 1:
+            if callbacks:
+                raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
+            status = launcher.launch(config, ranks, stop)
+        else:
+            from mlm_pretrain.service import serve
+
+            status = serve(config, callbacks, stop)
+    if status:
+        raise SystemExit(status)
+    return RunFolder(config.out).latest
