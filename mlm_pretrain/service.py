@@ -86,7 +86,7 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
     else:
         model = start_model(config)
         pretrained = model.pretrained
-    config = recipes.resolve(config, pretrained)
+    config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
     settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
     return model, config
 

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import ROOT, Processes
 from tests.trainers import Job
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and spinning threads slow each other tenfold.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

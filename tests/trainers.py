@@ -1,5 +1,6 @@
 """Real trainer processes that start in milliseconds: each is forked from a server that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -9,7 +10,7 @@ from tests.shards import POSITIONS, write_model
 from tests.support import Watched, read_lines
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["mlm_pretrain.cli", "mlm_pretrain.service", "torch._dynamo"])
+_FORKS.set_forkserver_preload(["mlm_pretrain.cli", "mlm_pretrain.service", "torch._dynamo", "numpy.ma", "tests.faults"])
 
 
 class Fork(Watched):
@@ -39,6 +40,7 @@ class Fork(Watched):
 
 
 def _main(words, out, log, before):
+    gc.freeze()  # Or the first full collection would copy every page that the fork shares.
     import torch
 
     from mlm_pretrain.cli import main

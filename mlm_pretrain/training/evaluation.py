@@ -40,4 +40,5 @@ def evaluate_model(model: Model, records: Sequence[Record], device: torch.device
 
 def describe(scores: dict[str, Any]) -> str:
     loss, perplexity = (math.inf if scores[key] is None else scores[key] for key in ("loss", "perplexity"))
-    return f"loss {loss:.4f}, perplexity {perplexity:,.2f}, accuracy {scores['accuracy']:.1%} on {scores['labels']:,} labels"
+    accuracy = f"accuracy {scores['accuracy']:.1%} on {scores['labels']:,} labels"
+    return f"loss {loss:.4f}, perplexity {perplexity:,.2f}, {accuracy}"
