@@ -28,7 +28,7 @@ from producer.state import Mark, State
 
 log = logging.getLogger(__name__)
 
-BATCH = 1 << 19  # characters
+BATCH = 1 << 19  # bytes of UTF-8, which are about as many tokens in any language
 PIPE = Signature(inode=0, size=0, modified=0)  # Whatever comes through a pipe is new, so its marks are never used.
 
 
@@ -146,7 +146,7 @@ class Reader:
             batch.counts[fate] += 1
         if fate == "documents":
             batch.sections.append(section)
-            batch.size += section.end - section.start + 8  # Very short documents cost more than their characters.
+            batch.size += len(section.text.encode()) + 8  # Very short documents cost more than their text.
         elif fate == "held_out" and (text := section.body.strip()):
             batch.held_out.append(text)
             batch.size += len(text)

@@ -1,6 +1,7 @@
 """mlm-produce: arguments in, exit status out."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -23,12 +24,14 @@ def _produce(arguments: Sequence[str]) -> None:
     # Workers are the parallelism. Threads of the libraries would only compete with them, and with the trainer.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # The offset of each token is a tuple, and none of them is in a cycle.
     with stop_requests() as stop:
         from producer.accounts import in_words
         from producer.pipeline import produce
 
         summary = produce(config, stop, _step_size(arguments))
-    print(json.dumps(summary) if config.json else in_words(summary))
+    text, encoding = json.dumps(summary) if config.json else in_words(summary), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # A source's name may not fit the locale.
 
 
 def _step_size(arguments: Sequence[str]) -> int:

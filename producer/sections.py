@@ -31,11 +31,20 @@ class Section(NamedTuple):
         return self.end == len(self.text)
 
 
-def sections(document: str | Iterable[str]) -> Iterator[Section]:
+def sections(document: str | Iterable[str]) -> Iterable[Section]:
     """Cut a text, without the white space around it. The cuts do not depend on the fragments that it comes in."""
+    if not isinstance(document, str):
+        return _sections(document)
+    if len(document) > SECTION:
+        return _sections([document])
+    text = document.strip()
+    return [Section(text, 0, len(text))] if text else []
+
+
+def _sections(fragments: Iterable[str]) -> Iterator[Section]:
     parts: list[str] = []
     size = start = 0
-    for fragment in [document] if isinstance(document, str) else document:
+    for fragment in fragments:
         parts.append(fragment if size else fragment.lstrip())
         size += len(parts[-1])
         if size - start > SECTION + CONTEXT:

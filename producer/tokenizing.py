@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ _SENTENCE_END = re.compile(
     )""",
     re.VERBOSE,
 )
+_HAN_BLOCK = range(0x4E00, 0xA000)
 _JOINER = "\n\n"
 
 
@@ -43,6 +45,7 @@ class TextTokenizer:
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
         self._backend, self._unk_id, self._segmenter = tokenizer.plain, tokenizer.unk_id, segmenter
         self._kinds = np.zeros(0x110000, dtype=np.uint8)
+        self._han_ids = _han_ids(tokenizer)
         self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
         if prefix := getattr(self._backend.model, "continuing_subword_prefix", None):
             vocabulary = self._backend.get_vocab().items()
@@ -54,34 +57,51 @@ class TextTokenizer:
         return Tokens(np.concatenate(ids), np.concatenate(levels), list(itertools.chain(*lengths)))
 
     def _tokenize(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
-        texts = [section.text for section in sections]
+        # Offsets are into all the texts together, so that each step is one call however short they are.
+        text = _JOINER.join(section.text for section in sections) + _JOINER
+        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        kinds = self._kinds_of(codes)
+        edges = np.cumsum([0, *(len(section.text) + len(_JOINER) for section in sections)])
+        if self._han_ids is not None and (han := self._han_ids.take(codes, mode="clip")).any():
+            ids, starts = self._encode_around(han, codes, edges)
+        else:
+            ids, starts = self._encode(text, edges)
+        levels = self._levels(text, codes, kinds, ids, starts)
+        for index in np.flatnonzero(ids == self._unk_id)[:50]:
+            end = starts[index + 1] if index + 1 < len(starts) else len(text)
+            unknown[text[starts[index] : end].strip()[:20]] += 1
+
+        counts = np.diff(starts.searchsorted(edges))
+        if any(end - start < len(whole) for whole, start, end in sections):
+            first, last = np.repeat(np.array([section[1:] for section in sections]).T + edges[:-1], counts, axis=1)
+            own = (starts >= first) & (starts < last)
+            ids, levels, counts = ids[own], levels[own], np.diff(starts[own].searchsorted(edges))
+        return Tokens(ids, levels, counts.tolist())
+
+    def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The ids of the texts between `edges`, and where each token starts."""
+        texts = [text[start : end - len(_JOINER)] for start, end in itertools.pairwise(edges.tolist())]
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         counts = np.fromiter(map(len, encodings), np.intp)
         flatten, total = itertools.chain.from_iterable, int(counts.sum())
         ids = np.fromiter(flatten(encoding.ids for encoding in encodings), np.int32, total)
-        offsets = np.fromiter(flatten(flatten(encoding.offsets for encoding in encodings)), np.intp, 2 * total)
+        starts = np.fromiter(map(itemgetter(0), flatten(encoding.offsets for encoding in encodings)), np.intp, total)
+        return ids, starts + np.repeat(edges[:-1], counts)
 
-        # From here on the texts are one, so that each step is one call however short they are.
-        text = _JOINER.join(texts) + _JOINER
-        sizes = np.fromiter(map(len, texts), np.intp) + len(_JOINER)
-        shift = np.repeat(sizes.cumsum() - sizes, counts)
-        starts, ends = offsets[::2] + shift, offsets[1::2] + shift
-        levels = self._levels(text, ids, starts, ends)
-        for index in np.flatnonzero(ids == self._unk_id)[:50]:
-            unknown[text[starts[index] : ends[index]][:20]] += 1
+    def _encode_around(
+        self, han: NDArray[Any], codes: NDArray[Any], edges: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """BERT puts spaces around a Chinese character, so a table gives its id, and the rest sees only a space."""
+        ids, starts = self._encode(np.where(han, np.uint32(ord(" ")), codes).tobytes().decode("utf-32-le"), edges)
+        places = np.flatnonzero(han)
+        order = np.argsort(starts := np.concatenate([starts, places]), kind="stable")
+        return np.concatenate([ids, han[places]])[order], starts[order]
 
-        if any(section.start or not section.is_last for section in sections):
-            owner = np.repeat(np.arange(len(sections)), counts)
-            first, last = np.array([section[1:] for section in sections]).T
-            own = (offsets[::2] >= first[owner]) & (offsets[::2] < last[owner])
-            ids, levels, counts = ids[own], levels[own], np.bincount(owner[own], minlength=len(sections))
-        return Tokens(ids, levels, counts.tolist())
-
-    def _levels(self, text: str, ids: NDArray[Any], starts: NDArray[Any], ends: NDArray[Any]) -> NDArray[np.uint8]:
-        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        kinds = self._kinds_of(codes)
+    def _levels(
+        self, text: str, codes: NDArray[Any], kinds: NDArray[Any], ids: NDArray[Any], starts: NDArray[Any]
+    ) -> NDArray[np.uint8]:
         inside = self._continues[ids] | ((kinds[starts] == _LETTER) & (kinds[starts - 1] == _LETTER))
-        inside[1:] |= starts[1:] < ends[:-1]  # Byte-level tokens that share a character.
+        inside[1:] |= starts[1:] == starts[:-1]  # Byte-level tokens that share a character.
         if self._segmenter and (han := kinds == _HAN).any():
             inside |= self._segmenter.inside_words(codes, han)[starts]
 
@@ -98,6 +118,20 @@ class TextTokenizer:
         for code in set(codes[kinds == _UNSEEN].tolist()):
             self._kinds[code] = _kind(chr(code))
         return self._kinds.take(codes)
+
+
+def _han_ids(tokenizer: Tokenizer) -> NDArray[np.int32] | None:
+    """By code point, the id of each Chinese character that is sure to be a token of its own, and else 0."""
+    backend = tokenizer.plain
+    if (
+        not tokenizer.is_standard_bert
+        or not backend.normalizer.handle_chinese_chars
+        or backend.get_added_tokens_decoder()
+    ):
+        return None
+    table = np.zeros(_HAN_BLOCK.stop + 1, dtype=np.int32)
+    table[_HAN_BLOCK] = [backend.token_to_id(chr(code)) or 0 for code in _HAN_BLOCK]
+    return table
 
 
 def _kind(character: str) -> int:

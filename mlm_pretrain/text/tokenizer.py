@@ -120,7 +120,7 @@ class Tokenizer:
         if "model_max_length" in self._settings:
             settings["model_max_length"] = self._settings["model_max_length"]
         # The named classes of transformers rebuild the pipeline from their settings. The generic one takes it as it is.
-        if self._is_standard_bert():
+        if self.is_standard_bert:
             settings["tokenizer_class"] = "BertTokenizer"
             settings["strip_accents"] = self.backend.normalizer.strip_accents
             settings["tokenize_chinese_chars"] = self.backend.normalizer.handle_chinese_chars
@@ -134,7 +134,8 @@ class Tokenizer:
             files["vocab.txt"] = "".join(f"{token}\n" for token in tokens)
         return {name: text.encode() for name, text in files.items()}
 
-    def _is_standard_bert(self) -> bool:
+    @property
+    def is_standard_bert(self) -> bool:
         return (
             isinstance(self.backend.model, models.WordPiece)
             and isinstance(self.backend.normalizer, normalizers.BertNormalizer)

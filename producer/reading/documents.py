@@ -69,16 +69,14 @@ def read(
 
     for document, place_after in _documents(stream, name, reading, place, reject_new, finished):
         for section in sections(document):
-            if behind or not (place_after and section.is_last):
-                count, check = count + 1, zlib.crc32(section.body.encode(), check)
-            if behind:
-                behind -= 1
-                if not behind and check != start.check:
-                    raise Rewritten
-                continue
-            if place_after and section.is_last:
+            if place_after and not behind and section.is_last:
                 place, count, check = place_after(), 0, 0
-            yield section, Cursor(place, count, check)
+            else:
+                count, check = count + 1, zlib.crc32(section.body.encode(), check)
+            if not behind:
+                yield section, Cursor(place, count, check)
+            elif not (behind := behind - 1) and check != start.check:
+                raise Rewritten
     if behind:
         raise Rewritten
 

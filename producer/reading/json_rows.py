@@ -14,7 +14,9 @@ from producer.reading.streams import CHUNK
 # Not strict: scrapers leave raw tabs in strings. Numbers stay unconverted floats, so that no size of one is an error.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 _BETWEEN = re.compile(r"[\s,]*")
-_NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")')  # No string can hold this, since its quotes are escaped.
+# Where to go on after an error. No string can hold these, since its quotes and line ends are escaped.
+_NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")|\n(?=\[)')
+_NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n\s*(?=["\]])')
 
 
 def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
@@ -46,7 +48,7 @@ def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
 def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
     """The texts of an array's elements, parsed one at a time. After a broken one, go on at the next that has text."""
     window = _Window(lines)
-    in_array = lost = False
+    in_array = of_strings = lost = False
     count = 0
 
     def reject_element(reason: str, line: int, message: str) -> None:
@@ -54,28 +56,29 @@ def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
 
     while character := window.next_character():
         if character == "]" or (character == "[" and not in_array):
-            in_array, window.position = character == "[", window.position + 1
+            in_array, lost, window.position = character == "[", False, window.position + 1
             continue
-        number, count = window.line(), count + (not lost)
+        number, count = window.line(), count + 1
+        of_strings = in_array and (character == '"' or (of_strings and character != "{"))
         try:
             value = window.parse()
         except (ValueError, RecursionError, OverflowError) as error:
             if window.ended and not lines.finished():
                 return
-            if isinstance(error, OverflowError):
-                reject_element("too_large", number, TOO_LARGE)
-            elif not lost or window.starts_line():
-                reject_element("bad_json", number, _not_json(error))
-            lost = True
-            window.skip_to_object()
+            reason = ("too_large", TOO_LARGE) if isinstance(error, OverflowError) else ("bad_json", _not_json(error))
+            reject_element(reason[0], number, reason[1])
+            lost = not of_strings
+            window.skip_to(_NEXT_STRING if of_strings else _NEXT_OBJECT)
             continue
         if lost and not (isinstance(value, dict) and look_up(value, field) is not ABSENT):
-            continue  # The remains of the broken element.
-        lost, count = False, count + lost
+            count -= 1  # It is a part of the broken element.
+            window.skip_to(_NEXT_OBJECT)
+            continue
+        lost = False
         for row in [value] if in_array else _rows_in(value, field):
             if text := text_of(row, field, number, reject_element, lines):
                 yield text
-    if in_array and not lost and lines.finished():
+    if in_array and not (lost or window.ended) and lines.finished():
         reject("bad_json", window.line(), "the array is never closed. Is the file cut short?")
 
 
@@ -107,9 +110,6 @@ class _Window:
         self._counted = self.position
         return self._line
 
-    def starts_line(self) -> bool:
-        return self._text[max(0, self.position - 8) : self.position].rstrip(" \t").endswith("\n")
-
     def next_character(self) -> str:
         while True:
             if between := _BETWEEN.match(self._text, self.position):
@@ -135,8 +135,8 @@ class _Window:
                 self.position = end
                 return value
 
-    def skip_to_object(self) -> None:
-        while not (found := _NEXT_OBJECT.search(self._text, self.position)):
+    def skip_to(self, pattern: re.Pattern[str]) -> None:
+        while not (found := pattern.search(self._text, self.position)):
             self.position = max(self.position, len(self._text) - 256)
             if not self._extend():
                 self.position = len(self._text)

@@ -92,6 +92,21 @@ def test_every_bad_element_of_a_one_line_array_is_counted(tmp_path, produce):
     assert "a.json:1: element 3: " in result.log
 
 
+@pytest.mark.parametrize(
+    ("contents", "rejected"),
+    [
+        ('["Ba.", "No \\q.", "Da."]', 1),
+        ('// A comment\n[\n "Ba.",\n oops,\n "Da."\n]', 2),
+        ('[{"text": "Ba."}, {"text": oops}, {"text": oops, "a": [{"b": 1}], "c": 2}, {"text": "Da."}]', 2),
+        ('[{"text": "Ba."}, {"text": "Da."}', 1),
+    ],
+)
+def test_an_array_goes_on_after_broken_elements(tmp_path, produce, contents, rejected):
+    result = produce(write(tmp_path / "a.json", contents))
+    assert tokens_in(result.records) == tokens_of(["Ba.", "Da."])
+    assert result.summary["rejected"] == {"bad_json": rejected}
+
+
 def test_many_bad_lines_are_listed_in_a_file(tmp_path, produce):
     result = produce(write(tmp_path / "a.jsonl", jsonl(GOOD) + "oops\n" * 100))
     [listing] = result.spool.glob(".producers/*/rejected.txt")

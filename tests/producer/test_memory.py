@@ -4,10 +4,10 @@ import json
 import sys
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.producer.shards import jsonl, write
 from tests.producer.test_formats import parquet
-from tests.support import PRODUCER
 from tests.text.samples import documents
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")]
@@ -17,11 +17,16 @@ MEASURED = "import sys, producer.cli as c; status = c.main(); print(open('/proc/
 
 
 @pytest.fixture
-def peak(processes, command):
-    """The summary, and the most megabytes that the producer held."""
+def peak(tmp_path, processes):
+    """The summary, and the most megabytes that the producer held. The tokenizer is the quickest there is."""
+    words = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    command = [sys.executable, "-c", MEASURED, "--spool", tmp_path / "spool", "--tokenizer", tmp_path, "--json"]
 
     def run(*arguments):
-        out = processes.run(sys.executable, "-c", MEASURED, *command[len(PRODUCER) :], "--workers", 1, *arguments).out
+        out = processes.run(*command, "--workers", 1, *arguments).out
         return json.loads(out.splitlines()[0]), int(out.split("VmHWM:")[1].split()[0]) / 1000
 
     return run
@@ -39,7 +44,7 @@ def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, peak, name, save):
 
 
 def test_one_line_of_200_megabytes(tmp_path, peak):
-    block = ("a" * 150 + " ") * 6000 + " ".join(documents(500)) + " "  # Mostly words too long to take any time.
+    block = ("a" * 99 + " ") * 10_000
     small_summary, small = peak(write(tmp_path / "small.txt", block * 4))
     summary, large = peak(write(tmp_path / "large.txt", block * 204))
     assert (tmp_path / "large.txt").stat().st_size > 200e6

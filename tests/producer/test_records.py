@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from collections import Counter
 from functools import partial
 
@@ -93,6 +94,24 @@ def test_a_long_document_has_the_ids_of_the_whole_text(tmp_path, produce, kind, 
     result = produce(write(tmp_path / "a.txt", text), kind=kind)
     assert tokens_in(result.records, kind) == tokens_of([text], kind)
     assert result.summary["documents"] == 1
+
+
+@pytest.mark.network
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["google-bert/bert-base-chinese", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
+def test_ids_are_those_of_transformers(tmp_path, produce, name):
+    from transformers import AutoTokenizer
+
+    rng = random.Random(0)
+    characters = [*map(chr, range(0x4E00, 0xA000)), *"abcXYZ 12,。é\u0301\u200b\uf900😀" * 500]
+    texts = ["".join(rng.choices(characters, k=size)).strip() for size in [100_000, *range(1, 100)]]
+    result = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--tokenizer", name)
+    theirs = AutoTokenizer.from_pretrained(name)
+    frame = {theirs.cls_token_id, theirs.sep_token_id, theirs.pad_token_id}
+    found = Counter(token for record in result.records for token in original(record) if token not in frame)
+    assert found == Counter(itertools.chain(*theirs(texts, add_special_tokens=False).input_ids))
 
 
 @given(st.integers(1, 100_000))
