@@ -28,9 +28,10 @@ def parse_arguments():
     parser.add_argument("--name", default="corpus", help="what the report calls it")
     parser.add_argument("--vocabulary", type=int, default=4096, help="of the tokenizer that is trained on the corpus")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--fast-steps", nargs="+", type=int, default=[50, 100, 200])
-    parser.add_argument("--default-steps", nargs="+", type=int, default=[100, 300])
+    parser.add_argument("--fast-steps", nargs="+", type=int, default=[50, 100])
+    parser.add_argument("--default-steps", nargs="+", type=int, default=[60, 120])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--data", type=Path, help="a folder to keep this corpus's shards in, for later calls")
     parser.add_argument("--results", type=Path, help="a JSONL file to add to; the report covers all of it")
     parser.add_argument("--plot", type=Path, help="an SVG file to draw the curves in (needs matplotlib)")
     return parser.parse_args()
@@ -44,6 +45,7 @@ def produce(folder, spool, *inputs, **options):
 
 def prepare(folder, options):
     """A tokenizer, held-out records with fixed 15% masks, and the rest in two spools: masked, and not yet masked."""
+    folder.mkdir(parents=True, exist_ok=True)
     held_out = {"held_out": HELD_OUT_SHARE, "held_out_file": folder / "held-out.jsonl"}
     once = produce(folder, "once", *options.texts, train_tokenizer=options.vocabulary, **held_out)
     produce(folder, "held-out", folder / "held-out.jsonl")
@@ -83,8 +85,9 @@ def our_point(folder, recipe, steps, seed, options):
 
 def measure(options):
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        prepare(folder, options)
+        folder = options.data or Path(temporary)
+        if not (folder / "unlabelled").exists():
+            prepare(folder, options)
         for seed in options.seeds:
             curves = {"stock": stock_curve(folder, seed, options)}
             for recipe, lengths in (("fast", options.fast_steps), ("default", options.default_steps)):

@@ -40,7 +40,7 @@ class Muon(Optimizer):
     """
 
     def __init__(self, matrices: list[Parameter], rest: Optimizer, weight_decay: float, dtype: torch.dtype) -> None:
-        own = {"params": matrices, "weight_decay": weight_decay, "momentum": 0.95}
+        own = {"params": matrices, "weight_decay": weight_decay, "momentum": 0.9}
         super().__init__([*rest.param_groups, own], {"lr": rest.defaults["lr"]})
         self.rest, self.dtype = rest, dtype
         rest.state = self.state
