@@ -69,6 +69,28 @@ def _release(arguments: commands.Release) -> None:
     print(release(arguments.out))
 
 
+def _status(arguments: commands.Status) -> None:
+    from mlm_pretrain.results.status import describe, read_status
+
+    status = read_status(RunFolder.existing(arguments.out))
+    _print(dataclasses.asdict(status), "\n".join(describe(status, arguments.out)), as_json=arguments.json)
+
+
+def _report(arguments: commands.Report) -> None:
+    from mlm_pretrain.results.report import write_report
+
+    target = arguments.to or arguments.out / "report.html"
+    write_report(RunFolder.existing(arguments.out), target)
+    print(f"Wrote {target}. Open it in a browser.")
+
+
+def _export(arguments: commands.Export) -> None:
+    from mlm_pretrain.results.export import export
+
+    step = export(RunFolder.existing(arguments.out), arguments.to, arguments.checkpoint, bf16=arguments.bf16)
+    print(f"Exported step {step} to {arguments.to}.")
+
+
 def _inspect(arguments: commands.Inspect) -> int:
     from mlm_pretrain.spool import inspection
 
@@ -122,6 +144,9 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "demo": _Command(commands.Demo, _demo),
     "train": _Command(TrainConfig, _train, "train"),
+    "status": _Command(commands.Status, _status, "train"),
+    "report": _Command(commands.Report, _report, "train"),
+    "export": _Command(commands.Export, _export, "train"),
     "stop": _Command(commands.Stop, _stop, "train"),
     "finish": _Command(commands.Finish, _finish, "train"),
     "release": _Command(commands.Release, _release, "train"),

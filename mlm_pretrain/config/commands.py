@@ -2,7 +2,7 @@
 
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mlm_pretrain.config.parsing import setting
 
@@ -38,6 +38,34 @@ class Release:
     """Give a stopped run's shards back to the spool, and say how many records will repeat."""
 
     out: Path = _run()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """Say whether a run is alive, how it is learning, and whether it has enough data."""
+
+    out: Path = _run()
+    json: bool = setting(False, "print JSON")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Draw a run's curves and shards in one HTML file, which works offline."""
+
+    out: Path = _run()
+    to: Path | None = setting(None, "the file to write (default: RUN/report.html)", metavar="FILE.html")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a checkpoint as a clean model folder, with a model card. The trainer may be running."""
+
+    out: Path = _run()
+    to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
+    checkpoint: int | Literal["latest", "best"] = setting(
+        "latest", "which checkpoint or milestone", metavar="latest|best|STEP", least=0
+    )
+    bf16: bool = setting(False, "store the weights in bfloat16, at half the size")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,23 @@
+"""Numbers and names, for people."""
+
+import itertools
+
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, as in `2 h 5 min`."""
+    whole = round(seconds)
+    for (unit, size), (smaller, part) in itertools.pairwise(_UNITS):
+        if whole >= size:
+            return f"{whole // size:,} {unit} {whole % size // part} {smaller}"
+    return f"{whole} s"
+
+
+def loss(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4f}"
+
+
+def printable(text: str) -> str:
+    """Whoever makes a shard chooses its name, which must not break a line or steer a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
