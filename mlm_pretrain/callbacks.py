@@ -39,6 +39,8 @@ class Evaluating(Callback):
         return self._best_step == self._trainer.progress.step
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        if self._trainer.progress.step % self._trainer.config.eval_every_steps == 0:  # A stop may have cut it short.
+            self._catch_up({})
         self._evaluate([one for one in self._sets if (one.name, one.digest) not in self._scored], {})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
@@ -46,11 +48,14 @@ class Evaluating(Callback):
             logs["step"] % self._trainer.config.eval_every_steps == 0
             or logs["step"] == self._trainer.schedule.last_step
         ):
-            self._evaluate(self._sets, logs)
+            self._catch_up(logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
+        self._catch_up(logs or {})
+
+    def _catch_up(self, logs: Logs) -> None:
         step = self._trainer.progress.step
-        self._evaluate([one for one in self._sets if self._scored.get((one.name, one.digest)) != step], logs or {})
+        self._evaluate([one for one in self._sets if self._scored.get((one.name, one.digest)) != step], logs)
 
     def _evaluate(self, sets: Sequence[HeldOut], logs: Logs) -> None:
         step = self._trainer.progress.step

@@ -1,6 +1,7 @@
 """Find the folder that a model's name stands for."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,7 +29,10 @@ def locate(name: str, patterns: Sequence[str]) -> Path:
 
 def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # Which HTTP library raises depends on huggingface_hub's version.

@@ -105,7 +105,7 @@ class Leader(RankLearner):
     """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to."""
 
     def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
-        team.mail.send_to_all(Start(config, Snapshot.of(model)))
+        team.mail.broadcast(Start(config, Snapshot.of(model)))
         with together():
             super().__init__(model, config, team)
 
@@ -116,7 +116,7 @@ class Leader(RankLearner):
         return f"{ranks} ranks like {super().describe()}; {division}"
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
-        self._team.mail.send_to_all(Restore(tensors))
+        self._team.mail.broadcast(Restore(tensors))
         super().load_state_tensors(tensors)
 
     def prepare(self, records: Sequence[Record], position: int, first_slot: int = 0) -> Prepared:

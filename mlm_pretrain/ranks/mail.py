@@ -16,6 +16,7 @@ from mlm_pretrain.log import CRASHED
 log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.5
+_BROADCAST = "a broadcast follows"
 
 
 class Mail:
@@ -35,11 +36,22 @@ class Mail:
     def send_to_all(self, message: object) -> None:
         self.send([message] * (dist.get_world_size() - 1))
 
+    def broadcast(self, message: object) -> None:
+        """As `send_to_all`, for a message so large that there must not be a copy of it for each rank."""
+        with self._lock:
+            self._exchange([_BROADCAST] * dist.get_world_size())
+            with _or_exit():
+                dist.broadcast_object_list([message], src=0, group=self._group)
+
     def receive(self) -> Any:
         """On the other ranks: block until there is a message."""
-        while (message := self._exchange(None)) is None:
-            pass
-        return message
+        received: list[Any] = [None]
+        while received[0] is None:
+            received[0] = self._exchange(None)
+        if received[0] == _BROADCAST:
+            with _or_exit():
+                dist.broadcast_object_list(received, src=0, group=self._group)
+        return received[0]
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
@@ -63,14 +75,20 @@ class Mail:
             _give_up("its launcher is gone")
         received: list[Any] = [None]
         stopping = torch.tensor([self._stop.is_set()], dtype=torch.int32)
-        try:
+        with _or_exit():
             dist.scatter_object_list(received, messages, src=0, group=self._group)
             dist.all_reduce(stopping, group=self._group)
-        except RuntimeError as error:
-            _give_up(f"it has lost another rank ({str(error).partition('. ')[0]})")
         if stopping.item():
             self._stop.set()
         return received[0]
+
+
+@contextmanager
+def _or_exit() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        _give_up(f"it has lost another rank ({str(error).partition('. ')[0]})")
 
 
 def _give_up(reason: str) -> NoReturn:

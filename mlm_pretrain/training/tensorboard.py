@@ -1,10 +1,14 @@
 """TensorBoard events."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Events:
@@ -18,12 +22,19 @@ class Events:
             ) from None
         # The steps after a checkpoint happen again, and `purge_step` has TensorBoard drop their first values.
         self._writer = SummaryWriter(str(folder), purge_step=done + 1 if done else 0, flush_secs=30)
+        self._broken = False
 
     def add(self, prefix: str, line: Mapping[str, Any]) -> None:
         """Every number in a line of metrics or of evaluations."""
-        for key, value in line.items():
-            if key not in ("step", "time") and isinstance(value, int | float):
-                self._writer.add_scalar(f"{prefix}/{key}", value, line["step"])
+        try:
+            for key, value in line.items():
+                if key not in ("step", "time") and isinstance(value, int | float) and not self._broken:
+                    self._writer.add_scalar(f"{prefix}/{key}", value, line["step"])
+        except OSError as error:  # Its thread has died, of a full disk for one. That must not end the run.
+            log.warning("no more TensorBoard events until the next start: %s", error)
+            self._broken = True
 
     def close(self) -> None:
-        self._writer.close()
+        with suppress(OSError):
+            if not self._broken:
+                self._writer.close()

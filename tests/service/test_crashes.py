@@ -19,10 +19,10 @@ PARTS = 4
 
 def eventful(processes, folder):
     """A short run with dropout, masking by the trainer, a quarantine, pruning, a milestone and a claim given back."""
-    job = Job(processes, folder, max_steps=3, checkpoint_every_steps=1, keep_checkpoints=1, milestone_steps=2)
+    job = Job(processes, folder, max_steps=3, checkpoint_every_steps=1, keep_checkpoints=1, exit_when_idle=0)
     fill(job.spool, [5, 5, 5, 5], labelled=False)
     write_shard(job.spool / "train_000002", [record(1), {"input_ids": [2, 9999, 3]}])
-    job.settings["seed"] = 1  # which reaches the bad shard
+    job.settings |= {"milestone_steps": 2, "seed": 1}  # This seed reaches the bad shard.
     return job
 
 
@@ -58,7 +58,7 @@ def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
 def test_dying_while_resuming_is_safe_too(processes, tmp_path):
     def interrupted(name):
         job = eventful(processes, tmp_path / name)
-        job.settings["checkpoint_every_steps"] = job.settings["milestone_steps"] = 100
+        job.settings |= {"checkpoint_every_steps": 100, "milestone_steps": 100}
         return job
 
     calm = interrupted("calm")
