@@ -13,6 +13,7 @@ from mlm_pretrain.config.serving import Chat, Decoding
 from mlm_pretrain.errors import UserError
 from mlm_pretrain.inference.causal import CausalModel
 from mlm_pretrain.inference.conversation import Conversation
+from mlm_pretrain.inference.low_memory import return_freed_memory
 from mlm_pretrain.inference.masked import MaskedModel
 from mlm_pretrain.inference.source import Source
 from mlm_pretrain.inference.streaming import TextStream, printable
@@ -85,6 +86,8 @@ def chat(config: Chat) -> int:
         except UserError as error:
             print(f"error: {error}", file=sys.stderr)
             refused = True
+        if config.low_memory:
+            return_freed_memory()
     return REFUSED if refused and not sys.stdin.isatty() else 0  # A script has no other way to notice.
 
 

@@ -1,6 +1,5 @@
 """Load a model through transformers, and make sure that it is whole and that it runs."""
 
-import gc
 import json
 import os
 from pathlib import Path
@@ -25,11 +24,15 @@ def dtype_for(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def set_up_transformers(*, progress_bars: bool) -> None:
+    transformers.logging.set_verbosity_error()  # Its advice is for programmers. What users must know is checked here.
+    if not progress_bars:
+        transformers.logging.disable_progress_bar()
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or it asks the hub to convert a .bin model.
+
+
 def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bool, small: bool = False) -> Model:
     """`name` is a hub name or a folder, and `folder` has its config. `small` asks for the low-memory form."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or it asks the hub to convert a .bin model.
     try:
         model = _build(name, folder, device, trust_remote_code, small)
         _try_out(name, model)
@@ -47,7 +50,6 @@ def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bo
             "files are whole."
         ) from error
     if small:
-        gc.collect()
         low_memory.return_freed_memory()
     return model
 
@@ -74,7 +76,8 @@ def _build(name: str, folder: Path, device: torch.device, trust: bool, small: bo
     context = _context(network, tokenizer)
     if small:
         low_memory.shrink(network, dtype_for(device))
-        copy_weights(network, dtype_for(device))
+        network.config.dtype = dtype_for(device)
+        copy_weights(network, network.config.dtype)
     return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)
 
 

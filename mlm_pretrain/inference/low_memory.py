@@ -1,6 +1,7 @@
 """Keep a model's matrices as 8-bit integers, with a scale for each row. Activations keep their precision."""
 
 import ctypes
+import gc
 import mmap
 import platform
 from collections import defaultdict
@@ -85,7 +86,8 @@ def shrink(network: nn.Module, dtype: torch.dtype) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what Python has freed, such as the tens of megabytes that reading a tokenizer takes."""
+    """glibc keeps what Python has freed, such as an answer's key-value cache, or what reading a tokenizer took."""
+    gc.collect()
     if _LIBC:
         _LIBC.malloc_trim(0)
 

@@ -4,6 +4,7 @@ import dataclasses
 import ipaddress
 import logging
 import os
+import signal
 import socket
 import threading
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from mlm_pretrain.config.serving import TOKEN_VARIABLE, Serve
 from mlm_pretrain.errors import UserError
 from mlm_pretrain.inference.api import make_app
 from mlm_pretrain.inference.source import Source
-from mlm_pretrain.inference.worker import Worker
+from mlm_pretrain.inference.worker import Worker, on_passing_thread
 from mlm_pretrain.signals import stop_requests
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ _GRACE_SECONDS = 5  # for clients that are still sending when the server stops
 def serve(flags: Serve) -> None:
     flags = with_environment(flags)
     with listen(flags) as listener:  # Before the model, so that a port in use is known at once.
-        source = Source(flags.model, flags)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for a download on that thread.
+        source = on_passing_thread(lambda: Source(flags.model, flags))
         with stop_requests() as stop:
             run(source, flags, listener, stop)
 

@@ -1,6 +1,7 @@
 """The model that a name stands for. For a run folder that is its newest checkpoint, which keeps changing."""
 
 import logging
+import sys
 import threading
 import time
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import NamedTuple
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.errors import UserError
 from mlm_pretrain.hub import locate
-from mlm_pretrain.inference.loading import Model, copy_weights, load
+from mlm_pretrain.inference.loading import Model, copy_weights, load, set_up_transformers
+from mlm_pretrain.inference.worker import on_passing_thread
 from mlm_pretrain.models.architecture import CONFIG_FILES
 from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder
@@ -36,6 +38,7 @@ class Source:
         self._tried: tuple[Path, int] | None = None
         if self._path.is_file():
             raise UserError(f"{name} is a file, but a model is a folder. Give the folder that holds its weights.")
+        set_up_transformers(progress_bars=not self._is_local and sys.stderr.isatty())
         _wait_for_first_checkpoint(RunFolder(self._path))
         while not (loaded := self._load_if_new()):
             self._tried = None
@@ -52,7 +55,7 @@ class Source:
         reported = None
         while self._is_local and not stop.wait(POLL_SECONDS):
             try:
-                if loaded := self._load_if_new():
+                if loaded := on_passing_thread(self._load_if_new):
                     self.current, reported = loaded, None
                     log.info("now serving %s", self.describe())
             except Exception as error:  # Whatever it is, requests still have a model.
@@ -86,7 +89,7 @@ class Source:
 
 
 def _wait_for_first_checkpoint(run: RunFolder) -> None:
-    if run.checkpoints.is_dir() and not run.latest.exists() and run.is_live():
+    if not run.latest.exists() and run.is_live():
         log.info("waiting for the first checkpoint of %s", run.path)
         while not run.latest.exists() and run.is_live():
             time.sleep(POLL_SECONDS)

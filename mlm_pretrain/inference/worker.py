@@ -16,6 +16,16 @@ class Unavailable(Exception):
     """The request is fine, but cannot be served now."""
 
 
+def on_passing_thread(work: Callable[[], Result]) -> Result:
+    """For all of a server's use of torch that is not a job.
+
+    A thread that has computed keeps a team of OpenMP threads until it ends. With two teams there are more threads than
+    cores, so libgomp has them sleep between operations, which slows a small model's generation by as much as a third.
+    """
+    with ThreadPoolExecutor(1, thread_name_prefix="load") as thread:
+        return thread.submit(work).result()
+
+
 class Worker:
     """For use from one event loop. `stop` ends the running job and refuses the others."""
 

@@ -3,12 +3,16 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
+import torch
 
 from mlm_pretrain.cli import main
 from mlm_pretrain.config.serving import MAX_WAITING, Serve
 from mlm_pretrain.inference import server
+from mlm_pretrain.inference.worker import on_passing_thread
 from tests.inference.servers import client_of, question, serving, start_server
+from tests.support import wait_until
 
 FOR_EVER = 10**6
 
@@ -107,6 +111,25 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys, words,
     monkeypatch.setitem(sys.modules, package, None)
     assert main(words) == 2
     assert f"lacks {package}. In the project's folder, run `pip install '.[serve]'`" in capsys.readouterr().err
+
+
+def test_work_on_a_passing_thread_leaves_no_openmp_team_behind():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def compute():
+        torch.set_num_threads(2)
+        before = threads()
+        torch.ones(10**6).exp()
+        return threads() - before
+
+    usual = torch.get_num_threads()
+    try:
+        team = on_passing_thread(compute)
+    finally:
+        torch.set_num_threads(usual)
+    assert team
+    wait_until(lambda: team.isdisjoint(threads()), "the team to end")
 
 
 def test_a_signal_ends_a_generation_and_the_server_cleanly(processes, endless):
