@@ -1,5 +1,6 @@
 """From what the user calls a model to a Model."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,40 +16,57 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 
 def start_model(config: TrainConfig) -> Model:
     """The model that a new run starts from. The same settings give the same weights."""
-    if config.model in SIZES:
-        return _from_size(config)
-    path = locate(config.model, CONFIG_FILES)
-    if path.is_file() or config.from_scratch:
-        return _from_config(config, path)
-    return _pretrained(config.model, path, config.tokenizer, config.lowercase, dropout_for(config), config.seed)
+    if config.weights and config.from_scratch:
+        raise UserError("--weights starts from a file's weights, and --from-scratch from new ones. Drop one of them.")
+    dropout = dropout_for(config)
+    path = None if config.model in SIZES else locate(config.model, CONFIG_FILES)
+    architecture, tokenizer = _shape(config, path)
+    if config.weights:
+        return _with_weights(str(config.weights), config.weights, architecture, tokenizer, dropout, config.seed)
+    if path and path.is_dir() and not config.from_scratch:
+        folder = _fetch_weights(config.model, path)
+        return _with_weights(config.model, folder, architecture, tokenizer, dropout, config.seed)
+
+    # The default length cannot be told from no choice, so it never takes away positions that a config asks for.
+    length = config.max_length
+    if length == TrainConfig.max_length:
+        length = max(length, architecture.max_position_embeddings - architecture.first_position)
+    architecture = replace(architecture, pad_token_id=tokenizer.pad_id)
+    architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
+    _check_vocabulary(config.model, architecture, tokenizer)
+    return Model(build_network(architecture, dropout, config.seed), architecture, tokenizer, pretrained=False)
 
 
-def load_model(name_or_path: str, dropout: float | None = None) -> Model:
+def load_model(name_or_path: str | os.PathLike[str], dropout: float | None = None) -> Model:
     """A model with its weights, from a hub name, a model folder or a run folder. It is in evaluation mode."""
-    folder = locate(name_or_path, CONFIG_FILES)
+    name = os.fspath(name_or_path)
+    folder = locate(name, CONFIG_FILES)
     if folder.is_file():
-        raise UserError(f"{name_or_path} is a file, but a model is a folder. Give the folder that holds its weights.")
-    # A live run's `latest` may move on, so the folder stands in for a local name from here.
-    model = _pretrained(str(folder) if Path(name_or_path).exists() else name_or_path, folder, dropout=dropout)
+        raise UserError(f"{name} is a file, but a model is a folder. Give the folder that holds its weights.")
+    if Path(name).exists():
+        name = str(folder)  # A live run's `latest` may move on.
+    architecture = read_config(find_config(folder))
+    model = _with_weights(name, _fetch_weights(name, folder), architecture, Tokenizer.load(name), dropout)
     model.network.eval()
     return model
 
 
-def _from_size(config: TrainConfig) -> Model:
-    if config.tokenizer is None:
-        raise UserError(f"--model {config.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
-    tokenizer = Tokenizer.load(config.tokenizer, config.lowercase)
-    return _new(config, of_size(config.model, tokenizer.vocab_size), tokenizer)
-
-
-def _from_config(config: TrainConfig, path: Path) -> Model:
-    """New weights in the shape of a config file, or of the model whose folder `path` is."""
+def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokenizer]:
+    """The architecture and tokenizer of a model folder or a config file, or with no `path`, of a size."""
+    if path is None:
+        if config.tokenizer is None:
+            raise UserError(f"--model {config.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
+        tokenizer = Tokenizer.load(config.tokenizer, config.lowercase)
+        architecture = of_size(config.model, tokenizer.vocab_size)
+        return replace(
+            architecture, max_position_embeddings=config.max_length, pad_token_id=tokenizer.pad_id
+        ), tokenizer
     if path.is_dir():
         architecture = read_config(find_config(path))
         tokenizer = Tokenizer.load(config.tokenizer or config.model, config.lowercase)
-        if config.tokenizer:
+        if config.from_scratch and config.tokenizer:
             architecture = replace(architecture, vocab_size=tokenizer.vocab_size)
-        return _new(config, architecture, tokenizer)
+        return architecture, tokenizer
     try:
         tokenizer = Tokenizer.load(config.tokenizer or str(Path(config.model).expanduser().parent), config.lowercase)
     except UserError as error:
@@ -56,43 +74,26 @@ def _from_config(config: TrainConfig, path: Path) -> Model:
             raise
         read_config(path, vocab_size=2**31)  # If this is no config at all, that is the thing to say.
         raise UserError(f"{config.model} has no usable tokenizer beside it. Add --tokenizer.") from error
-    return _new(config, read_config(path, tokenizer.vocab_size), tokenizer)
+    return read_config(path, tokenizer.vocab_size), tokenizer
 
 
-def _new(config: TrainConfig, architecture: Architecture, tokenizer: Tokenizer) -> Model:
-    # The default length cannot be told from no choice, so it never takes positions away that a config asks for.
-    length, stated = config.max_length, architecture.max_position_embeddings - architecture.first_position
-    if length == TrainConfig.max_length:
-        length = max(length, stated)
-    architecture = replace(architecture, pad_token_id=tokenizer.pad_id)
-    architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
-    _check_vocabulary(config.model, architecture, tokenizer)
-    network = build_network(architecture, dropout_for(config), config.seed)
-    return Model(network, architecture, tokenizer, pretrained=False)
-
-
-def _pretrained(
-    name: str,
-    folder: Path,
-    tokenizer_name: str | None = None,
-    lowercase: bool | None = None,
-    dropout: float | None = None,
-    seed: int = 0,
-) -> Model:
-    architecture = read_config(find_config(folder))
-    family = architecture.family
-    # Only now that the architecture is known to be supported, and in one format, since a hub model often has both.
+def _fetch_weights(name: str, folder: Path) -> Path:
+    """Download a hub model's weights, in one format although it may have both."""
     for patterns in (weights.SAFETENSORS, weights.PICKLES):
         if not weights.weight_files(folder):
             folder = locate(name, patterns)
-    tensors = weights.read_weights(folder, family)
-    if weights.has_own_decoder(tensors, family):
-        architecture = replace(architecture, tie_word_embeddings=False)
+    return folder
 
-    tokenizer = Tokenizer.load(tokenizer_name or name, lowercase)
+
+def _with_weights(
+    name: str, path: Path, architecture: Architecture, tokenizer: Tokenizer, dropout: float | None, seed: int = 0
+) -> Model:
     _check_vocabulary(name, architecture, tokenizer)
+    tensors = weights.read_weights(path, architecture.family)
+    if weights.has_own_decoder(tensors, architecture.family):
+        architecture = replace(architecture, tie_word_embeddings=False)
     network = build_network(architecture, dropout, seed)
-    weights.fill(network, tensors, family, name)
+    weights.fill(network, tensors, architecture.family, name)
     return Model(network, architecture, tokenizer, pretrained=True)
 
 

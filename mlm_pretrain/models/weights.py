@@ -1,4 +1,4 @@
-"""Read a folder's weights, and put them into a network strictly."""
+"""Read weights, and put them into a network strictly."""
 
 import json
 import logging
@@ -40,18 +40,26 @@ def _indexed_files(index: Path) -> list[Path]:
         raise UserError(f"{index} is not an index of weights ({error}). Copy or download the model again.") from None
 
 
-def read_weights(folder: Path, family: Family) -> dict[str, Tensor]:
-    """The folder's tensors, under the names that transformers uses today."""
-    files = weight_files(folder)
+def read_weights(path: Path, family: Family) -> dict[str, Tensor]:
+    """The tensors of a file or a model folder, under bert4torch's names or those that transformers uses today."""
+    files = weight_files(path) if path.is_dir() else [path]
     if not files:
         remedy = "Add one, or pass --from-scratch to start from new weights."
-        if any(folder.glob("*.ckpt.index")):
+        if any(path.glob("*.ckpt.index")):
             remedy = "Its TensorFlow checkpoint cannot be read here: convert that to pytorch_model.bin first."
-        raise UserError(f"{folder} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
-    return {_modern(name, family): tensor for path in files for name, tensor in _read(path).items()}
+        raise UserError(f"{path} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
+    tensors = {name: tensor for file in files for name, tensor in _read(file).items()}
+    return tensors if _is_native(tensors) else {_modern(name, family): tensor for name, tensor in tensors.items()}
+
+
+def _is_native(tensors: dict[str, Tensor]) -> bool:
+    """Whether these have bert4torch's own names, as in the stock trainer's bert_model.ckpt."""
+    return any(name.startswith("encoderLayer.") for name in tensors)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Check the path.")
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -74,14 +82,20 @@ def _modern(name: str, family: Family) -> str:
 
 
 def has_own_decoder(tensors: dict[str, Tensor], family: Family) -> bool:
-    decoder = tensors.get(f"{family.head['mlmDecoder']}.weight")
-    embeddings = tensors.get(f"{family.prefix}.embeddings.word_embeddings.weight")
+    head, prefix = ("mlmDecoder", "") if _is_native(tensors) else (family.head["mlmDecoder"], f"{family.prefix}.")
+    decoder, embeddings = tensors.get(f"{head}.weight"), tensors.get(f"{prefix}embeddings.word_embeddings.weight")
     return decoder is not None and embeddings is not None and not torch.equal(decoder, embeddings)
 
 
 def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: str) -> None:
     """Load every parameter. Only a whole MLM head or pooler may be missing, and keeps its new weights."""
     names = family.weight_names(network)
+    if _is_native(tensors):
+        # The stock trainer has no token types. Zeros compute the same, and fine-tuning can then train them.
+        no_types = {
+            "embeddings.segment_embeddings.weight": torch.zeros_like(network.embeddings.segment_embeddings.weight)
+        }
+        tensors = {names.get(name, name): tensor for name, tensor in (no_types | tensors).items()}
     # One bias has two names. Where they differ, which an untied model allows, transformers computes with the decoder's.
     if names["mlmDecoder.bias"] in tensors:
         tensors = tensors | {names["mlmBias"]: tensors[names["mlmDecoder.bias"]]}
@@ -110,7 +124,7 @@ def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: s
 
     if head <= new:
         log.warning("%s has no MLM head, so it gets a new one. Expect a high loss at first.", source)
-    if unused := sorted(name for name in tensors.keys() - names.values() if ".encoder." in name):
+    if unused := sorted(name for name in tensors.keys() - names.values() if "encoder" in name):
         log.warning("%s: the config has no place for %s, which training leaves out.", source, _some(unused))
 
 

@@ -182,18 +182,14 @@ class Learner:
 
     @torch.no_grad()
     def score(self, records: Sequence[Record]) -> Score:
-        """How well the model predicts the records' labels, in fp32 and without dropout. Training is not affected."""
-        forward = plain_path(self._forward, self.device)
-        totals, labels = torch.zeros(2, dtype=torch.float64, device=self.device), 0
+        """How well the model predicts the labels, as one batch in fp32 without dropout. Training is not affected."""
+        if not (useful := [record for record in records if record.labels.any()]):
+            return Score(0.0, 0, 0)
         with evaluating(self.model.network), explaining_out_of_memory(self.config, self.device):
-            for chosen in self._cut(records):
-                batch = Batch.of([records[index] for index in chosen], self.model.architecture).to(self.device)
-                logits = forward(batch)
-                totals[0] += F.cross_entropy(logits, batch.labels, reduction="sum")
-                totals[1] += (logits.argmax(-1) == batch.labels).sum()
-                labels += len(batch.labels)
-        loss_sum, correct = totals.tolist()
-        return Score(loss_sum, labels, int(correct))
+            batch = Batch.of(useful, self.model.architecture).to(self.device)
+            logits = plain_path(self._forward, self.device)(batch)
+            loss_sum = F.cross_entropy(logits, batch.labels, reduction="sum").item()
+        return Score(loss_sum, len(batch.labels), int((logits.argmax(-1) == batch.labels).sum()))
 
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from bert4torch.models import build_transformer_model
 from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.errors import UserError
@@ -58,12 +59,12 @@ def test_weights_in_several_files_load(tmp_path, peer):
     (tmp_path / "model.safetensors").unlink()
     peer.save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert_same_logits(load_model(str(tmp_path)), peer)
+    assert_same_logits(load_model(tmp_path), peer)
 
 
 def test_half_precision_weights_load_as_fp32(tmp_path, peer):
     peer.half().save_pretrained(tmp_path)
-    assert_same_logits(load_model(str(tmp_path)), peer.float())
+    assert_same_logits(load_model(tmp_path), peer.float())
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "bert_model.bin"])
@@ -77,13 +78,13 @@ def test_a_google_style_folder_loads(tmp_path, peer, name):
     (tmp_path / "config.json").unlink()
     kept = {key: value for key, value in config.items() if re.search("size|^num_|hidden|max_position", key)}
     (tmp_path / "bert_config.json").write_text(json.dumps(kept))
-    assert_same_logits(load_model(str(tmp_path)), peer)
+    assert_same_logits(load_model(tmp_path), peer)
 
 
 def test_a_decoder_that_differs_from_the_embeddings_stays_untied_whatever_the_config_says(tmp_path):
     peer = save_peer(tmp_path, tie_word_embeddings=False)
     edit_config(tmp_path, tie_word_embeddings=True)
-    model = load_model(str(tmp_path))
+    model = load_model(tmp_path)
     assert not model.architecture.tie_word_embeddings
     assert_same_logits(model, peer)
 
@@ -99,10 +100,10 @@ def test_a_bare_encoder_gets_a_new_head_with_a_warning(tmp_path, family, caplog)
 
 
 def test_a_missing_pooler_is_made_in_silence_and_one_that_is_there_is_kept(tmp_path, peer, caplog):
-    load_model(str(tmp_path))
+    load_model(tmp_path)
     pooler = {"bert.pooler.dense.weight": torch.randn(32, 32), "bert.pooler.dense.bias": torch.randn(32)}
     edit_weights(tmp_path, lambda tensors: tensors | pooler)
-    assert torch.equal(load_model(str(tmp_path)).network.pooler.weight, pooler["bert.pooler.dense.weight"])
+    assert torch.equal(load_model(tmp_path).network.pooler.weight, pooler["bert.pooler.dense.weight"])
     assert not caplog.records
 
 
@@ -118,12 +119,12 @@ def test_a_missing_pooler_is_made_in_silence_and_one_that_is_there_is_kept(tmp_p
 def test_a_parameter_that_would_stay_random_is_named(tmp_path, peer, name):
     edit_weights(tmp_path, lambda tensors: {key: value for key, value in tensors.items() if key != name})
     with pytest.raises(UserError, match=f"no weights for {name},"):
-        load_model(str(tmp_path))
+        load_model(tmp_path)
 
 
 def test_layers_that_the_config_leaves_out_are_reported(tmp_path, peer, caplog):
     edit_config(tmp_path, num_hidden_layers=1)
-    load_model(str(tmp_path))
+    load_model(tmp_path)
     assert "no place for bert.encoder.layer.1." in caplog.text
 
 
@@ -157,7 +158,7 @@ def test_a_truncated_file_is_named(tmp_path, peer, name):
         as_bin(tmp_path, peer.state_dict())
     os.truncate(tmp_path / name, (tmp_path / name).stat().st_size // 2)
     with pytest.raises(UserError, match=name):
-        load_model(str(tmp_path))
+        load_model(tmp_path)
 
 
 def test_a_bin_file_never_runs_code(tmp_path, peer):
@@ -167,7 +168,7 @@ def test_a_bin_file_never_runs_code(tmp_path, peer):
 
     as_bin(tmp_path, {"weight": MakesAFolder()})
     with pytest.raises(UserError, match="could run code"):
-        load_model(str(tmp_path))
+        load_model(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -213,3 +214,39 @@ def test_from_scratch_with_another_tokenizer_takes_its_vocabulary(tmp_path, peer
     other = write_vocabulary(tmp_path / "other", "roberta", size=300)
     model = start_model(settings(tmp_path, from_scratch=True, tokenizer=str(other)))
     assert (model.vocab_size, model.architecture.pad_token_id, model.network.hidden_size) == (300, 1, 32)
+
+
+@pytest.mark.parametrize("shape", ["size", "config file", "folder"])
+def test_the_stock_trainers_checkpoint_stays_untied_and_gives_the_same_logits(tmp_path, shape):
+    config = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"intermediate_size": 512, "hidden_act": "gelu", "max_position_embeddings": POSITIONS}
+    config_file = write_vocabulary(tmp_path) / "bert4torch_config.json"
+    config_file.write_text(json.dumps(config))
+    stock = build_transformer_model(str(config_file), segment_vocab_size=0, with_mlm=True, add_trainer=True)
+    for parameter in stock.parameters():
+        parameter.detach().add_(torch.randn_like(parameter), alpha=0.05)
+    stock.save_weights(str(tmp_path / "bert_model.ckpt"))
+
+    name = {"size": "tiny", "config file": config_file, "folder": tmp_path}[shape]
+    length = {"max_length": POSITIONS} if shape == "size" else {}
+    model = start_model(settings(name, weights=tmp_path / "bert_model.ckpt", tokenizer=str(tmp_path), **length))
+    assert model.pretrained
+    assert not model.architecture.tie_word_embeddings
+    ids = torch.randint(5, VOCABULARY, (2, 20))
+    found = model.network.eval()([ids, torch.zeros_like(ids)])[-1]
+    torch.testing.assert_close(found, stock.eval()([ids])[-1], atol=1e-4, rtol=0)
+
+
+def test_weights_may_be_any_file_that_fits_the_model(tmp_path, peer):
+    other = save_peer(tmp_path / "other", tie_word_embeddings=False)
+    file = tmp_path / "other" / "model.safetensors"
+    assert_same_logits(start_model(settings(tmp_path, weights=file)), other)
+    for options, message in [
+        ({"weights": file, "from_scratch": True}, "Drop one"),
+        ({"weights": tmp_path / "absent.ckpt"}, "absent.ckpt: no such file"),
+        ({"weights": tmp_path / "vocab.txt"}, "vocab.txt"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            start_model(settings(tmp_path, **options))
+    with pytest.raises(UserError, match="has shape"):
+        start_model(settings("tiny", tokenizer=str(tmp_path), weights=file))

@@ -194,6 +194,7 @@ def test_scoring_matches_transformers_and_leaves_training_alone(tmp_path, peer):
     assert 0 < correct < labels
 
     learner, undisturbed = (make_learner(tmp_path, precision="bf16", batch_size=2, grad_accum=4) for _ in range(2))
+    assert learner.score(unlabelled(RECORDS)) == (0, 0, 0)
     score = learner.score(records + unlabelled(RECORDS))
     assert score == pytest.approx((output.loss.item() * labels, labels, correct), rel=1e-5)
     assert train(learner, RECORDS) == train(undisturbed, RECORDS)
