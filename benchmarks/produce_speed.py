@@ -15,7 +15,6 @@ import logging
 import math
 import os
 import random
-import re
 import resource
 import shelve
 import statistics
@@ -96,7 +95,7 @@ def measure(language, paths, tokens, rounds, folder):
     for name, data in tokenizer.files().items():
         (folder / name).write_bytes(data)
     stock = StockTokenizer(str(folder / "vocab.txt"), do_lower_case=True)
-    lines = [line for path in paths for line in re.split("\n", path.read_text("utf-8"))] or default_text(language)
+    lines = [line for path in paths for line in path.read_text("utf-8").splitlines()] or default_text(language)
     texts = [line.strip() for line in lines if line.strip()]
     texts *= math.ceil(tokens / sum(map(len, tokenizer.plain.encode_batch(texts))))
     (folder / "corpus.txt").write_text("\n".join(texts), "utf-8")
@@ -126,7 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for language in TOKENIZERS:
         parser.add_argument(f"--{language}", nargs="+", type=Path, default=[], metavar="FILE", help="UTF-8 text")
-    parser.add_argument("--tokens", type=int, default=8_000_000, help="the size of each corpus")
+    parser.add_argument("--tokens", type=int, default=6_000_000, help="the size of each corpus")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

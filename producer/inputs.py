@@ -50,6 +50,10 @@ class Source:
     def pipes(self) -> list[Path]:
         return [path for path in self.inputs if is_pipe(path)]
 
+    @property
+    def only_pipes(self) -> bool:
+        return len(self.pipes) == len(self.inputs)
+
     def files(self, unreadable: Callable[[OSError], None] = lambda _: None) -> dict[Path, Signature]:
         """Each regular file once, however many names it has, sorted by path."""
         found: dict[tuple[int, int], tuple[Path, Signature]] = {}

@@ -36,6 +36,8 @@ class Feed:
         self.position = Position(**state.get(f"source {self.source.name}", {}))
         self._records = state.pending(self.source.name)  # The next one is last.
         self._records_saved = True
+        if self.source.only_pipes:  # What came through a pipe in an earlier run says nothing of this one.
+            self.position = Position(self.position.batches, clock=self.position.clock, has_text=bool(self._records))
         self.rewind()
 
     def rewind(self) -> None:

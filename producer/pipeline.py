@@ -48,7 +48,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
                 source.copy_pipes(config.spool, stop)
         tokenizer = tokenizer_for(config, sources, stop)
         name = identity.name_of(config, sources, tokenizer)
-        only_pipes = not config.name and all(len(source.pipes) == len(source.inputs) for source in sources)
+        only_pipes = not config.name and all(source.only_pipes for source in sources)
         with (
             working(Recorder(tokenizer, dictionary, config), config.workers or _default_workers()) as workers,
             identity.own_folder(config.spool, name, only_pipes) as folder,
@@ -80,7 +80,7 @@ class _Producer:
         self._prepare()
         resumed = any(state.get(f"source {source.name}", {}).get("batches") for source in self.sources)
         if resumed and not pipes:
-            log.info("these inputs were produced before, so only what is new is taken. --again takes everything.")
+            log.info("going on from the last run on these inputs, with only what is new. --again starts over.")
         if config.passes == "forever":
             log.info("passing over the inputs for ever, with fresh masks and a fresh order each time")
         while True:

@@ -5,7 +5,6 @@ import random
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain import files
@@ -28,7 +27,7 @@ SAMPLE = 50_000_000  # characters
 def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
     name = config.tokenizer or config.model or ""
     if config.train_tokenizer:
-        folder = Path(name).expanduser()
+        folder = Path(name).expanduser().resolve()
         if (folder / "tokenizer.json").is_file():
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:
@@ -52,8 +51,10 @@ def _train(folder: Path, size: int, config: ProduceConfig, sources: Sequence[Sou
     try:
         for name, data in tokenizer.files().items():
             files.write(aside / name, data)
-        with suppress(OSError):  # Another producer of the same corpus was first, and its tokenizer is the one to use.
-            files.rename(aside, folder)
+        files.rename(aside, folder)
+    except OSError:
+        if not (folder / "tokenizer.json").is_file():  # If it is, another producer of this corpus was first.
+            raise
     finally:
         files.remove(aside)
     log.info("saved a tokenizer of %s tokens in %s", f"{tokenizer.vocab_size:,}", folder)

@@ -24,12 +24,14 @@ class InputWatcher:
         # Each look ends in a short record, so a trickle of text is left to gather.
         self._enough = min(config.shard_records, 100) * config.max_length
         self._files: dict[Path, tuple[Signature, float]] = {}  # with the time of the last change, on our own clock
-        self._changed = time.monotonic()
-        self._grown = 0
+        self._changed = self._next_scan = time.monotonic()
+        self._grown = self._enough
         self._scan()
 
     def finished(self, path: Path) -> bool:
         """Whether a file has stayed unchanged for so long that its end can be taken as it is."""
+        if time.monotonic() >= self._next_scan:  # Endless passes never come back to `looks`.
+            self._scan()
         signature, since = self._files.get(path, (None, time.monotonic()))
         try:
             return time.monotonic() - since >= self._settle and Signature.of(os.stat(path)) == signature
@@ -39,22 +41,18 @@ class InputWatcher:
     def looks(self) -> Iterator[bool]:
         """Yield when it is time to read, and whether all is quiet, so that a partly filled shard should go out."""
         log.info("watching for new files and appended lines")
-        deadlines = [self._quiet, self._settle]
-        pause, self._grown = _POLL_SECONDS, self._enough
+        looked = 0.0
         while True:
-            silence = time.monotonic() - self._changed
-            quiet = bool(deadlines) and silence >= deadlines[0]
+            now = time.monotonic()
+            quiet = any(looked < self._changed + seconds <= now for seconds in (self._quiet, self._settle))
             if quiet or self._grown >= self._enough:
-                deadlines, self._grown = [seconds for seconds in deadlines if seconds > silence], 0
+                looked, self._grown = now, 0
                 yield quiet
-            if self._stop.wait(pause):
+            if self._stop.wait(self._next_scan - time.monotonic()):
                 raise Stopped
-            started = time.monotonic()
-            if self._scan():
-                deadlines = [self._quiet, self._settle]
-            pause = max(_POLL_SECONDS, 50 * (time.monotonic() - started))  # A large tree is polled less often.
+            self._scan()
 
-    def _scan(self) -> bool:
+    def _scan(self) -> None:
         before, self._files, now = self._files, {}, time.monotonic()
         for source in self._sources:
             for path, signature in source.files().items():
@@ -63,4 +61,4 @@ class InputWatcher:
                     since = self._changed = now
                     self._grown += abs(signature.size - old.size)
                 self._files[path] = signature, since
-        return self._changed == now
+        self._next_scan = now + max(_POLL_SECONDS, 50 * (time.monotonic() - now))  # A large tree is polled less often.

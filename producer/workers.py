@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import queue
 import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -31,7 +30,7 @@ def working(recorder: Recorder, count: int) -> Iterator[Workers]:
     if count == 1:
         yield Workers(lambda sections, seed: functools.partial(recorder, sections, seed), 1)
         return
-    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("fork")  # So that the tokenizer is loaded once.
     ours: list[Connection] = []
     processes = []
     for _ in range(count):

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import re
+from collections.abc import Callable
 
 from producer.reading.problems import Unreadable
 
@@ -45,7 +46,8 @@ def detect_utf16(head: bytes) -> str | None:
 
 
 def refuse_binary(head: bytes) -> None:
-    if _CONTAINERS.match(head) or (_control_share(head) > 0.05 and _control_share(head) * len(head) > 2):
+    noisy = _control_share(head) > 0.05 and not _few_lines(head, _control_share)
+    if noisy or _CONTAINERS.match(head):
         raise Unreadable("binary_file", "it is not text. Unpack or convert it; if it is text, give --encoding.")
 
 
@@ -62,11 +64,17 @@ def detect(sample: bytes) -> str | None:
     (second, _), (best, name) = sorted((_everyday_share(_decode(sample, name)), name) for name in _CHINESE)
     if best >= 0.8 and best - second >= 0.12:
         return name
-    if best < 0.8 and (bad < 0.1 * len(text) or bad <= 8):
+    if _few_lines(sample, lambda line: BAD in _decode(line, "utf-8")) or (best < 0.8 and bad < max(9, len(text) / 10)):
         return None
     likely = "gb18030 or big5" if second >= 0.8 and bad < 200 else _guess(sample)
     hint = f"; it may be {likely}" if likely else ""
     raise Unreadable("unknown_encoding", f"its encoding is in doubt: it is not UTF-8{hint}. Name it with --encoding.")
+
+
+def _few_lines(sample: bytes, is_bad: Callable[[bytes], object]) -> bool:
+    """Whether the fault is in a third of the lines at most, so that the others are worth reading."""
+    lines = [line for line in sample.splitlines() if line.strip()]
+    return 3 * sum(bool(is_bad(line)) for line in lines) <= len(lines)
 
 
 def _decode(sample: bytes, name: str) -> str:

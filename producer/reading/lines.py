@@ -128,7 +128,8 @@ class Lines:
             if ended or not more:
                 yield text + "\n"
                 return
-            yield text
+            if text:
+                yield text
 
     def _encoding_of(self, unread: bytes) -> str:
         """A file can be ASCII for a long way, so the encoding stays open until some bytes show it."""

@@ -17,6 +17,7 @@ csv.field_size_limit(MAX_RECORD)
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # With nothing to separate, a comma belongs to the text whether it is quoted or not.
 _TITLE_LINES = 50
+_VALUE = re.compile(r"^[-+]?[\d.,:/-]+$|[.!?。！？，]$|(?:\S+\s+){4}|.{40}")  # a number, a date or a sentence
 
 
 class Header(NamedTuple):
@@ -36,10 +37,15 @@ def find_header(head: str, field: str) -> Header:
         if names and (len(names) > 1 or delimiter == _ONE_COLUMN or lines[number].rstrip(" \n").endswith(delimiter)):
             fits = [len(_trimmed(row)) <= len(names) <= len(row) for row in itertools.islice(rows, 10)]
             headers.append(Header(number + 1, delimiter, names, sum(fits) / len(fits) if fits else 1.0))
-    named = [header for header in headers if len(matching(header.names, field)) == 1]
-    if best := max(named or headers, key=_plausibility, default=None):
-        return best
-    return Header(0, _ONE_COLUMN, [], 0.0)
+    named = [header for header in headers if len(matching(header.names, field)) == 1 and not _is_data(header, headers)]
+    return max(named or headers, key=_plausibility, default=Header(0, _ONE_COLUMN, [], 0.0))
+
+
+def _is_data(row: Header, others: list[Header]) -> bool:
+    """A cell may happen to say `text`, as in a column of types. Its row has values, and a row as wide above it."""
+    shape = row.delimiter, len(row.names)
+    is_below = any(other.line < row.line and (other.delimiter, len(other.names)) == shape for other in others)
+    return is_below and any(_VALUE.search(cell.strip()) for cell in row.names)
 
 
 def _plausibility(header: Header) -> tuple[bool, bool, int]:

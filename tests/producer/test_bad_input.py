@@ -33,6 +33,7 @@ def around(suffix, bad):
     ("suffix", "bad", "reason"),
     [
         ("txt", b"Bad \xff byte.", "bad_bytes"),
+        ("txt", bytes([*range(8), *range(0x80, 0xA0)]), "bad_bytes"),
         ("jsonl", b'{"text": "Bad \xff byte."}', "bad_bytes"),
         ("jsonl", b'{"text": "Half \\ud83d a pair."}', "bad_bytes"),
         ("jsonl", b'{"text": "Cut sho', "bad_json"),
@@ -162,6 +163,7 @@ def test_an_encoding_in_doubt_is_not_guessed(tmp_path, produce, text, encoding):
         ("a.jsonl", '{"title": "Ba.", "body": "Da."}\n'),
         ("a.json", '[{"title": "Ba.", "body": "Da."}]'),
         ("a.csv", "Exported today\ntitle;body\nBa.;Da.\n"),
+        ("a.csv", "title,body,type\nBa.,Da.,text\nKi.,Mo.,video\n"),
     ],
 )
 def test_without_a_text_field_the_fields_are_listed(tmp_path, produce, name, contents):

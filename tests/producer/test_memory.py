@@ -36,11 +36,11 @@ def peak(tmp_path, processes):
     ("name", "save"), [("a.jsonl", jsonl), ("a.json", json.dumps), ("a.parquet", lambda texts: parquet(text=texts))]
 )
 def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, peak, name, save):
-    texts = documents(100_000)
-    _, small = peak(write(tmp_path / "small" / name, save(texts[:10_000])), "--deduplicate")
+    texts = documents(60_000)
+    _, small = peak(write(tmp_path / "small" / name, save(texts[:6000])), "--deduplicate")
     summary, large = peak(write(tmp_path / "large" / name, save(texts)), "--deduplicate")
     assert summary["documents"] == len(set(texts))
-    assert large < small + 15
+    assert large < small + 10
 
 
 def test_one_line_of_200_megabytes(tmp_path, peak):
@@ -49,4 +49,4 @@ def test_one_line_of_200_megabytes(tmp_path, peak):
     summary, large = peak(write(tmp_path / "large.txt", block * 204))
     assert (tmp_path / "large.txt").stat().st_size > 200e6
     assert (summary["documents"], summary["tokens"]) == (1, small_summary["tokens"] * 51)
-    assert large < small + 15
+    assert large < small + 10

@@ -70,6 +70,24 @@ def test_watch_takes_a_last_line_with_no_end_in_time(tmp_path, processes, comman
     assert tokens_in(read_records(tmp_path / "spool")) == tokens_of(["Ba da."])
 
 
+@pytest.mark.slow
+def test_endless_passes_with_watch_take_up_a_new_file(tmp_path, processes, command):
+    folder, spool = write(tmp_path / "texts" / "a.txt", "Ba.\n").parent, tmp_path / "spool"
+    arguments = ["--watch", "--quiet-seconds", 0, "--passes", "forever", "--shard-records", 2, "--max-ready", 1]
+    process = processes.start(*command, folder, *arguments)
+    process.wait_for("paused")
+    write(folder / "b.txt", "Ki mo")
+
+    def trained_on_it():
+        for stem in stems(spool):
+            if tokens_of(["Ki mo"]) <= tokens_in(read_shard(stem)):
+                return True
+            move(stem, tmp_path / "claimed")
+        return False
+
+    process.wait_for(trained_on_it)
+
+
 def test_watch_publishes_full_shards_without_waiting_for_quiet(tmp_path, processes, command):
     path = write(tmp_path / "a.jsonl", "")
     process = processes.start(*command, path, "--watch", "--quiet-seconds", 9999, "--shard-records", 5)
@@ -161,6 +179,7 @@ def test_two_pipes_at_once_and_a_stop_while_one_is_silent(tmp_path, processes, c
         other = processes.start(*command, "-", stdin=subprocess.PIPE)
         other.communicate(b"Ba da.")
         other.finish()
+    assert "no text" in processes.run(*command, "-", status=2).log
     silent.terminate()
     silent.finish().stdin.close()
     assert tokens_in(read_records(tmp_path / "spool")) == tokens_of(["Ba da."] * 2)
