@@ -107,9 +107,8 @@ def noticing(bench: Bench) -> None:
             wait(lambda: not any(spool.glob(f"*{MANIFEST}")), trainer, tick=0.001)
             delays.append(time.perf_counter() - began)
             time.sleep(0.1)
-    print(
-        f"Idle: {idle:.1f}% of a core. A new shard is claimed in {statistics.median(delays):.3f} s, at most {max(delays):.3f}"
-    )
+    print(f"Idle: {idle:.1f}% of a core")
+    print(f"A new shard is claimed in {statistics.median(delays):.3f} s, and at most {max(delays):.3f} s")
 
 
 def scaling(bench: Bench) -> None:
@@ -123,9 +122,8 @@ def scaling(bench: Bench) -> None:
         steps = bench.metrics(name)[10:110]
         seconds, tokens, waited = (sum(step[key] for step in steps) for key in ("seconds", "tokens", "wait_seconds"))
         changes = 110 * 7 // records - 10 * 7 // records
-        print(
-            f"{shards:>6} × {records:<7,} {tokens / seconds:>10,.0f} {waited / seconds:>9.2%} {memory:>13,.0f} {changes:>15}"
-        )
+        figures = f"{tokens / seconds:>10,.0f} {waited / seconds:>9.2%} {memory:>13,.0f} {changes:>15}"
+        print(f"{shards:>6} × {records:<7,} {figures}")
 
 
 def resuming(bench: Bench) -> None:
@@ -175,8 +173,8 @@ def checkpointing(bench: Bench) -> None:
             began = time.perf_counter()
             size = sum(copy.nbytes for copy in [tensor.detach().clone() for tensor in state])
             print(
-                f"A checkpoint of {size / 1e9:.1f} GB stalls training for {stalled - self.ended:.2f} s; a bare copy takes "
-                f"{time.perf_counter() - began:.2f} s, and writing goes on for {written - stalled:.1f} s"
+                f"A checkpoint of {size / 1e9:.1f} GB stalls training for {stalled - self.ended:.2f} s; "
+                f"a bare copy takes {time.perf_counter() - began:.2f} s, and writing goes on for {written - stalled:.1f} s"
             )
 
     bench.fill("checkpoint", 1, 100)

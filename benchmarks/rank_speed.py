@@ -26,9 +26,8 @@ def speed_up(bench: Bench) -> None:
             steps = bench.metrics(name)[1:]
             measured.append(sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps))
     for ranks, measured in rates.items():
-        print(
-            f"{ranks} × one thread: {statistics.median(measured):,.0f} tokens/s ({min(measured):,.0f} to {max(measured):,.0f})"
-        )
+        spread = f"{min(measured):,.0f} to {max(measured):,.0f}"
+        print(f"{ranks} × one thread: {statistics.median(measured):,.0f} tokens/s ({spread})")
     print(f"Two ranks are {statistics.median(rates[2]) / statistics.median(rates[1]):.2f}× one")
 
 

@@ -146,13 +146,13 @@ def test_gpus_under_nohup_run_sh_restarts_after_a_kill_and_stops_with_one_checkp
 
     train_ranks(calm, 2)
     for one in (calm, job):
-        fill(one.spool, [10], labelled=False, first=40)
+        fill(one.spool, [8], labelled=False, first=40)
     script.wait_for(lambda: len(job.metrics) == 12)
     script.signal_group(signal.SIGTERM)
     log = script.finish().log
     assert log.count("checkpoint of step 12 written") == 1 and log.count("Restarting") == 2
-    train_ranks(calm, 2, max_steps=1000, exit_when_idle=0)
-    assert losses(job) == losses(calm)[:12]
+    train_ranks(calm, 2)
+    assert job.history() == calm.history()
 
 
 @pytest.mark.slow
@@ -203,7 +203,7 @@ def test_two_nodes_share_no_folder_and_survive_a_killed_rank(processes, tmp_path
     os.kill(nodes[0].pid, signal.SIGTERM)
     nodes[0].wait(60)
     assert "stopped at step 6" in nodes[0].log
-    nodes[1].finish()
+    assert nodes[1].wait(60) == 0
 
     nodes = start_nodes()
     feed(24)
