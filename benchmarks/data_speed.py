@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -114,14 +116,14 @@ def noticing(bench: Bench) -> None:
 def scaling(bench: Bench) -> None:
     """Short steps of a tiny model, so that a cost of the data has nowhere to hide."""
     print("Shards × records   tokens/s   waiting   resident MB   shard changes")
-    for shards, records in ((40, 50), (400, 50), (40, 2000), (40, 20_000)):
-        bench.fill(name := f"{shards}x{records}", shards, records)
+    for run, (shards, records) in enumerate([(20, 50), (200, 50), (20, 2000), (20, 20_000)] * 2):
+        bench.fill(name := f"scaling-{run}", shards, records)
         with bench.trainer(name, "--grad-accum=1") as trainer:
-            wait(lambda: len(bench.metrics(name)) >= 110, trainer, tick=0.5)
+            wait(lambda: len(bench.metrics(name)) >= 60, trainer, tick=0.5)
             memory = trainer.memory_info().rss / 1e6
-        steps = bench.metrics(name)[10:110]
+        steps = bench.metrics(name)[20:60]
         seconds, tokens, waited = (sum(step[key] for step in steps) for key in ("seconds", "tokens", "wait_seconds"))
-        changes = 110 * 7 // records - 10 * 7 // records
+        changes = 60 * 7 // records - 20 * 7 // records
         figures = f"{tokens / seconds:>10,.0f} {waited / seconds:>9.2%} {memory:>13,.0f} {changes:>15}"
         print(f"{shards:>6} × {records:<7,} {figures}")
 
@@ -140,11 +142,13 @@ def resuming(bench: Bench) -> None:
         assert checkpoint
         Checkpoints(run).add(
             dataclasses.replace(checkpoint.progress, step=depth),
-            lambda folder: subprocess.run(["cp", "-r", f"{checkpoint.folder}/.", folder], check=True),  # noqa: B023
+            partial(
+                shutil.copytree, checkpoint.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("SHA256SUMS")
+            ),
         )
         run.metrics.write_text("".join(json.dumps(line | {"step": step + 1}) + "\n" for step in range(depth)))
         began = time.time()
-        with bench.trainer("resume", "--grad-accum=1", f"--max-steps={depth + 1}") as trainer:
+        with bench.trainer("resume", "--grad-accum=1", f"--max-steps={depth + 1}", "--exit-when-idle=0") as trainer:
             trainer.wait()
         seconds[depth] = bench.metrics("resume")[depth]["time"] - began
     print(
@@ -174,7 +178,8 @@ def checkpointing(bench: Bench) -> None:
             size = sum(copy.nbytes for copy in [tensor.detach().clone() for tensor in state])
             print(
                 f"A checkpoint of {size / 1e9:.1f} GB stalls training for {stalled - self.ended:.2f} s; "
-                f"a bare copy takes {time.perf_counter() - began:.2f} s, and writing goes on for {written - stalled:.1f} s"
+                f"a bare copy takes {time.perf_counter() - began:.2f} s, "
+                f"and writing goes on for {written - stalled:.1f} s"
             )
 
     bench.fill("checkpoint", 1, 100)

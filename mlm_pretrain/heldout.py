@@ -36,7 +36,7 @@ def load_sets(
     given: Sequence[str], tokenizer: Tokenizer, expected: Expected, max_length: int, spool: Path | None = None
 ) -> list[HeldOut]:
     """Each of `given` is PATH or NAME=PATH. Text is cut into records of `max_length`, or what the model can take."""
-    sets = []
+    sets: list[HeldOut] = []
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")

@@ -30,6 +30,7 @@ FORBIDDEN = {
     "mlm_pretrain/text": (*HEAVY, *ours("models", "training", "spool", "run")),
     "mlm_pretrain/spool": (*HEAVY, *ours("models", "training", "text", "run")),
     "mlm_pretrain/run": (*HEAVY, *ours("models", "training", "inference")),
+    "mlm_pretrain/results": ("bert4torch", "transformers", *ours("inference", "loop", "service")),
     "mlm_pretrain/models": ("transformers", *ours("spool", "run", "training", "inference")),
     "mlm_pretrain/training": ("transformers", *ours("inference", "ranks", "loop", "service")),
     "mlm_pretrain/ranks": ("transformers", *ours("inference", "spool", "loop", "service")),

@@ -156,7 +156,7 @@ def _checked(field: dataclasses.Field[Any], given: Any, label: str, base: Path |
 
 
 def _convert(hint: Any, value: Any, label: str, base: Path | None) -> Any:
-    expected = []
+    expected: list[str] = []
     for one in _alternatives(hint):
         if typing.get_origin(one) is tuple:
             items = value if isinstance(value, list | tuple) else [value]

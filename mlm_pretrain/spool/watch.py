@@ -1,6 +1,7 @@
 """Notice when files come into a folder or leave it."""
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,22 @@ _CHANGES: list[type[events.FileSystemEvent]] = [
 ]
 
 
+def pair_no_moves() -> bool:
+    """When a file leaves, as at each claim, watchdog holds all events back for 0.5 s in case it turns up again.
+
+    Turn that off, and say whether there was such a thing to turn off.
+    """
+    for module, name in (
+        ("inotify_move_event_grouper", "InotifyMoveEventGrouper"),
+        ("inotify_buffer", "InotifyBuffer"),
+    ):
+        queue = getattr(sys.modules.get(f"watchdog.observers.{module}"), name, None)
+        if queue and hasattr(queue, "delay"):
+            queue.delay = 0.0
+            return True
+    return False
+
+
 class _Bell(events.FileSystemEventHandler):
     def __init__(self, changed: threading.Event) -> None:
         self._changed = changed
@@ -31,6 +48,7 @@ class _Bell(events.FileSystemEventHandler):
 @contextmanager
 def watching(folder: Path, changed: threading.Event) -> Iterator[None]:
     """Set `changed` at each change. Wait on it with a timeout: network file systems send no events."""
+    pair_no_moves()
     observer = Observer()
     observer.schedule(_Bell(changed), str(folder), event_filter=_CHANGES)
     try:
