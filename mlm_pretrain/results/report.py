@@ -79,7 +79,7 @@ def _curves(steps: Sequence[Line]) -> dict[str, Any]:
     with np.errstate(invalid="ignore", divide="ignore"):
         return {
             "first": numbers[::size],
-            "last": [numbers[min(start + size, len(steps)) - 1] for start in starts],
+            "last": [numbers[min(start + size, len(steps)) - 1] for start in range(0, len(steps), size)],
             "loss": curve(column("loss"), column("labels")),
             "lr": curve(column("lr")),
             "gradNorm": curve(column("grad_norm")),

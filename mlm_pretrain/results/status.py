@@ -53,7 +53,7 @@ def read_status(run: RunFolder) -> Status:
     state, error = _state(run)
     settings = read_json(run.settings) or {}
     recent = journals.parsed(journals.raw_lines(run.metrics, _TAIL_BYTES)[-_PACE_STEPS:])
-    newest = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
+    newest: Line = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
     step, last_step = newest["step"], _last_step(run, settings, newest["step"])
 
     seconds, waited = (sum(line[key] for line in recent) for key in ("seconds", "wait_seconds"))

@@ -1,0 +1,1 @@
+from tests.browser import page  # noqa: F401
