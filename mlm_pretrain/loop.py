@@ -51,7 +51,8 @@ class Trainer:
         return self.progress.step >= self.schedule.last_step
 
     def is_stopping(self) -> bool:
-        self.stop_training = self.stop_training or self._stop_requested()
+        if self._stop_requested():  # Other threads ask too, and must never write a stale False.
+            self.stop_training = True
         return self.stop_training
 
     def fit(self, steps: Iterator[Step[Any]], callbacks: Sequence[Callback]) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from bert4torch.callbacks import Callback
 
+from mlm_pretrain import files
 from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import TrainConfig
@@ -59,6 +60,11 @@ def _lead(
         settings = Settings(run)
         settings.check_spool(given.spool)
         checkpoint = Checkpoints(run).recover()
+        if checkpoint and not checkpoint.progress.step and not settings.fits(given):
+            log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
+            files.remove(run.evaluations)
+            Checkpoints(run).clear()
+            checkpoint = None
         model, config = _load(given, settings, checkpoint)
         learner = make_learner(model, config)
         if checkpoint:
@@ -66,7 +72,7 @@ def _lead(
 
         history, activity = History(run), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined)
-        with claims.owned(run.path), activity.running():
+        with recovery.holding(run, claims), activity.running():
             progress = recovery.rewind(checkpoint, history, claims, archive=config.keep_shards)
             tidy(Checkpoints(run), history, config)
             trainer = Trainer(learner, config, run, history, progress, lambda: stop.is_set() or run.stop_requested())
@@ -135,6 +141,8 @@ def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | No
         f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
         *(config.out, config.max_steps, config.batch_size, config.grad_accum, config.lr, config.warmup_steps),
     )
+    if (config.warmup_steps or 0) >= config.max_steps:
+        log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
     for other in Claims.of_all_runs(claims.spool):
         if other.folder != claims.folder and (held := other.numbers()):
             advice = "is running" if other.is_live() else f"has stopped. {other.how_to_release()}"

@@ -1,5 +1,6 @@
 """Things to do inside a trainer's process before it starts. Each returns a function that can be sent there."""
 
+import errno
 import functools
 import itertools
 import json
@@ -148,3 +149,50 @@ def out_of_memory():
         return take()
 
     _around_steps(wrapper)
+
+
+@_later
+def out_of_memory_in_the_update():
+    import torch
+
+    from mlm_pretrain.training.step import Learner
+
+    Learner.update = lambda *_: torch.empty(1 << 55)
+
+
+def _before_writing_checkpoints(check):
+    from mlm_pretrain.training.snapshot import Snapshot
+
+    write = Snapshot.write
+
+    def checked(self, folder):
+        if number := check(folder):
+            raise OSError(number, os.strerror(number))
+        write(self, folder)
+
+    Snapshot.write = checked
+
+
+@_later
+def room_for_checkpoints(count):
+    _before_writing_checkpoints(lambda folder: len(list(folder.parent.glob("step-*"))) >= count and errno.ENOSPC)
+
+
+@_later
+def failing_checkpoints(numbers):
+    _before_writing_checkpoints(lambda _: numbers and numbers.pop(0))
+
+
+@_later
+def note_reductions(path):
+    """Write the size of each all_reduce."""
+    import torch.distributed as dist
+
+    all_reduce = dist.all_reduce
+
+    def noting(tensor, **options):
+        with path.open("a") as file:
+            print(tensor.numel(), file=file)
+        return all_reduce(tensor, **options)
+
+    dist.all_reduce = noting

@@ -4,9 +4,12 @@ import dbm.dumb
 import itertools
 import json
 import os
+import pickle
 import random
 import shelve
+import sqlite3
 from collections import OrderedDict
+from contextlib import closing
 from pathlib import Path
 
 VOCABULARY, POSITIONS = 120, 24
@@ -43,6 +46,18 @@ def write_shard(stem, records, protocol=None, **manifest):
         for index, value in enumerate(records):
             shelf[str(index)] = value
     file(stem, ".json").write_text(json.dumps({"filename": str(stem), "samples_num": len(records)} | manifest))
+    return stem
+
+
+def write_sqlite(stem, records):
+    """As `dbm.sqlite3` of Python 3.13 does."""
+    with closing(sqlite3.connect(stem, isolation_level=None)) as database:
+        database.execute("PRAGMA journal_mode = wal")
+        database.execute("CREATE TABLE Dict (key BLOB UNIQUE NOT NULL, value BLOB NOT NULL)")
+        database.executemany(
+            "INSERT INTO Dict VALUES (?, ?)", [(b"%d" % n, pickle.dumps(r)) for n, r in enumerate(records)]
+        )
+    file(stem, ".json").write_text(json.dumps({"samples_num": len(records)}))
     return stem
 
 

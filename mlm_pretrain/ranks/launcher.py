@@ -49,7 +49,8 @@ def count_ranks(config: TrainConfig) -> int:
 
     from mlm_pretrain.training.device import choose_device
 
-    if choose_device(config.device).type != "cuda":
+    if config.device == "cpu" or not torch.cuda.is_available():  # This much takes none of a GPU's memory.
+        choose_device(config.device)
         if config.gpus != "all" and config.device == "auto":
             log.warning("there is no GPU here, so --gpus %s starts that many processes on the CPU", config.gpus)
         return 1 if config.gpus == "all" else config.gpus
@@ -74,10 +75,7 @@ def launch(config: TrainConfig, ranks: int, stop: threading.Event) -> int:
                     (folder / _STOP).touch()
                 with suppress(subprocess.TimeoutExpired):
                     job.wait(0.2)
-        try:
-            return int((folder / _STATUS).read_text())
-        except (FileNotFoundError, ValueError):
-            return CRASHED
+        return max((int(path.suffix[1:]) for path in folder.glob(f"{_STATUS}.*")), default=CRASHED)
 
 
 class Launcher:
@@ -98,6 +96,5 @@ class Launcher:
         """Return the status to exit with: 0 if `launch` has been told, to spare the user torchrun's traceback."""
         if not self._folder:
             return status
-        if os.environ["RANK"] == "0":
-            (self._folder / _STATUS).write_text(str(status))
+        (self._folder / f"{_STATUS}.{status}").touch()
         return 0

@@ -47,6 +47,10 @@ class Team(NamedTuple):
     mail: Mail
 
 
+class SharedRefusal(UserError):
+    """Every rank has raised it."""
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """All ranks run the block. If any must refuse, all raise its error, so that rank 0 can report it once."""
@@ -59,7 +63,7 @@ def together() -> Iterator[None]:
     dist.all_gather_object(refusals, refusal)
     for rank, refusal in enumerate(refusals):
         if refusal:
-            raise UserError(f"rank {rank}: {refusal}" if rank else refusal)
+            raise SharedRefusal(f"rank {rank}: {refusal}" if rank else refusal)
 
 
 def divide(records: int, ranks: int) -> list[range]:
@@ -73,7 +77,7 @@ class RankLearner(Learner):
     def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
         super().__init__(model, config, team.device)
         self._team = team
-        self._refusal: UserError | None = None
+        self._refusal: str | None = None  # The exception itself would keep the activations in memory.
 
     def prepare_slice(self, part: Slice) -> Prepared:
         prepared = super().prepare(part.records, part.position + part.first, part.first)
@@ -84,7 +88,7 @@ class RankLearner(Learner):
             with explaining_out_of_memory(self.config, self.device):
                 super().accumulate(prepared)
         except UserError as error:  # The others are waiting in the reduction, and a NaN tells them.
-            self._refusal = error
+            self._refusal = str(error)
             self.totals.fill_(torch.nan)
         dist.all_reduce(self.totals, group=self._team.gradients)
 
@@ -93,7 +97,7 @@ class RankLearner(Learner):
         if not outcome.finite:
             with together():
                 if self._refusal:
-                    raise self._refusal
+                    raise UserError(self._refusal)
         return outcome
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:

@@ -23,7 +23,7 @@ from mlm_pretrain.log import REFUSED, run_program
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import Launcher
-from mlm_pretrain.ranks.learners import Go, Leader, RankLearner, Restore, Slice, Start, Team, together
+from mlm_pretrain.ranks.learners import Go, Leader, RankLearner, Restore, SharedRefusal, Slice, Start, Team, together
 from mlm_pretrain.ranks.mail import Mail
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.step import Learner, Prepared
@@ -50,13 +50,21 @@ def work(
         dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
     else:
         if dist.get_rank():
-            status = _Follower(team).follow()
+            status = _follow(team, launcher)
         else:
             with team.mail.heartbeat():
                 status = run_program(lambda: lead(partial(Leader, team=team)))
             team.mail.send_to_all(End(status))  # This fails if a rank has died, which is then no clean stop.
     dist.destroy_process_group()
     return launcher.report(status)
+
+
+def _follow(team: Team, launcher: Launcher) -> int:
+    try:
+        return _Follower(team).follow()
+    except UserError as error:  # This rank's alone, as when memory runs out in the update. The others will miss it.
+        launcher.report(run_program(partial(_raise, UserError(f"rank {dist.get_rank()}: {error}"))))
+        os._exit(REFUSED)
 
 
 def _raise(error: Exception) -> None:
@@ -72,14 +80,14 @@ def _meet() -> None:
 
 def _form_team(config: TrainConfig, stop: threading.Event, launcher: Launcher) -> Team:
     with together():
-        device = choose_device(config.device)
+        if ":" in config.device:
+            raise UserError(f"--device {config.device} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
+        device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
-            if ":" in config.device:
-                raise UserError(f"--device {config.device} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
-            device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
             torch.cuda.set_device(device)
     timeout = timedelta(seconds=config.collective_timeout)
     gradients = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    dist.all_reduce(torch.zeros(1, device=device), group=gradients)  # NCCL takes its memory now, while there is some.
     return Team(device, gradients, Mail(timeout, stop, launcher.is_gone))
 
 
@@ -96,7 +104,7 @@ class _Follower:
     def follow(self) -> int:
         threading.Thread(target=self._take_mail, name="mail", daemon=True).start()
         while not isinstance(order := self._orders.get(), End):
-            with suppress(UserError):  # Rank 0 has the same one, and will end the job.
+            with suppress(SharedRefusal):  # Rank 0 has the same one, and will end the job.
                 self._obey(order)
         return order.status
 

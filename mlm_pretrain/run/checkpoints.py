@@ -1,6 +1,7 @@
 """The checkpoint folders of a run: adding one atomically, finding the newest whole one, and pruning."""
 
 import dataclasses
+import errno
 import hashlib
 import json
 import logging
@@ -72,6 +73,11 @@ class Checkpoints:
             finally:
                 files.remove(staging)
         self._point(self._run.latest, folder)
+
+    def clear(self) -> None:
+        for folder in self.folders():
+            self._delete(folder)
+        files.remove(self._run.latest)
 
     def mark_best(self, steps_by_merit: Sequence[int]) -> None:
         """Point `best` at the first of these steps that has a checkpoint."""
@@ -156,6 +162,10 @@ def _find_damage(folder: Path) -> str | None:
         return next((f"{name} has changed" for digest, name in listed if _sha256(folder / name) != digest), None)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
+    except OSError as error:
+        if error.errno not in (errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)):
+            raise
+        return f"it cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{_STATE} or {_CHECKSUMS} cannot be parsed"
 

@@ -28,6 +28,7 @@ class RunFolder:
         self.damaged = self.path / "damaged"
         self.latest = self.path / "latest"
         self.best = self.path / "best"
+        self.holding = self.path / ".holding"  # there from before the first claim until after the last
         self._trainer_lock = self.path / ".trainer.lock"
         self._supervisor_lock = self.path / ".supervisor.lock"
         self._stop_lock = self.path / ".stop.lock"

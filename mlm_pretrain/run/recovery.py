@@ -1,14 +1,31 @@
 """Bring a run's history and claims back into line with its newest whole checkpoint."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+from mlm_pretrain import files
 from mlm_pretrain.run.checkpoints import Checkpoint
+from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def holding(run: RunFolder, claims: Claims) -> Iterator[None]:
+    """Own the run's claims, and keep a note in the run folder for as long as there may be any."""
+    with claims.owned(run.path):
+        if not run.holding.exists():
+            files.write(run.holding, b"")
+            files.sync(run.path)
+        yield
+        if not claims.numbers():
+            files.remove(run.holding)
+            files.sync(run.path)
 
 
 def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims, *, archive: bool) -> Progress:

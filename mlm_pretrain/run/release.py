@@ -26,8 +26,9 @@ def release(path: Path) -> str:
         settings, history = Settings(run), History(run)
         claims = Claims(Path(settings.stored["spool"]), settings.run_id, history.record_quarantined)
         if not claims.spool.is_dir():
-            raise UserError(f"{path} took its shards from {claims.spool}, which is not there. Is it mounted?")
-        with claims.owned(run.path):
+            raise UserError(f"the spool {claims.spool} is not there. Mount it, or if it is lost, make an empty one.")
+        settings.check_owner(claims)
+        with recovery.holding(run, claims):
             progress = recovery.rewind(
                 Checkpoints(run).recover(), history, claims, archive=settings.stored["keep_shards"]
             )

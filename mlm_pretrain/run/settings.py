@@ -34,12 +34,40 @@ class Settings:
         self.run_id: str = self.stored.get("run_id") or secrets.token_hex(6)
 
     def check_spool(self, spool: Path) -> None:
-        old = Path(self.stored.get("spool", spool))
-        if old.resolve() != spool.resolve() and Claims(old, self.run_id).numbers():
+        """Refuse to go on where that would strand, or later delete, shards that are claimed and not yet trained."""
+        old, new = Claims(Path(self.stored.get("spool", spool)), self.run_id), Claims(spool, self.run_id)
+        release = f"`mlm-pretrain release {self._run.path}`"
+        if self._run.holding.exists() and not old.folder.is_dir() and not new.folder.is_dir():
             raise UserError(
-                f"{self._run.path} still holds shards in {old}, but --spool is now {spool}. Resume with the old "
-                f"spool, or first give them back with `mlm-pretrain release {self._run.path}`."
+                f"{self._run.path} has shards claimed in {old.folder}, which is not there. Is the spool mounted? "
+                f"If they are gone for good, {release} lets the run go on without them."
             )
+        if old.spool.resolve() != spool.resolve() and old.numbers() and not self._twin(old):
+            raise UserError(
+                f"{self._run.path} still holds shards in {old.spool}, but --spool is now {spool}. Resume with the "
+                f"old spool, or first give them back with {release}."
+            )
+        self.check_owner(new)
+
+    def check_owner(self, claims: Claims) -> None:
+        if claims.numbers() and (twin := self._twin(claims)):
+            raise UserError(
+                f"{self._run.path} and {twin} are copies of one run, and that one holds shards in {claims.spool}. "
+                f"Give this one its own --spool, or first run `mlm-pretrain release {twin}`."
+            )
+
+    def _twin(self, claims: Claims) -> Path | None:
+        """The owner of these claims, if that is another folder with this run's id."""
+        owner = Path(claims.owner() or self._run.path)
+        with suppress(UserError, OSError):
+            if not owner.samefile(self._run.path) and Settings(RunFolder(owner)).run_id == self.run_id:
+                return owner
+        return None
+
+    def fits(self, config: TrainConfig) -> bool:
+        with suppress(UserError):
+            return bool(self.resume(config))
+        return False
 
     def resume(self, config: TrainConfig) -> TrainConfig:
         """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
@@ -110,8 +138,10 @@ def _fingerprints(config: TrainConfig) -> dict[str, str]:
 
 
 def _same(name: str, given: Any, stored: Any) -> bool:
-    """A model's folder need not outlive the first checkpoint, which has everything."""
-    return given == stored or bool(name in _MAYBE_PATHS and given and os.path.abspath(given) == stored)
+    """What a run started from may have been removed since, or moved along with the whole project."""
+    if given == stored or name not in (*_MAYBE_PATHS, "weights") or not given or not stored:
+        return bool(given == stored)
+    return os.path.isabs(stored) and not os.path.exists(stored) and Path(given).name == Path(stored).name
 
 
 def _shown(value: object) -> str:

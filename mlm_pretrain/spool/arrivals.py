@@ -70,6 +70,8 @@ class Arrivals:
             remarks.append(f"{_listed(text)}: raw text is not a shard. Turn it into shards with mlm-produce.")
         if others := sorted(set(strangers) - set(text)):
             remarks.append(f"{_listed(others)}: not part of a shard, which needs STEM.json, STEM.dat and STEM.dir.")
+        if folders := sorted(path.name for path in self._spool.glob("[!.]*/") if path.name != format.QUARANTINE):
+            remarks.append(f"{_listed(folders)}: folders are not looked into. Put shards in the spool itself.")
         return remarks
 
     def _look(self, name: str) -> _Candidate | None:

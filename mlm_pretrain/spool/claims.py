@@ -77,7 +77,8 @@ class Claims:
         return _numbers(self.folder)
 
     def stem(self, number: int) -> Path:
-        (manifest,) = self._claim(number).glob(_MANIFESTS)
+        # The longest, since the data of a one-file shelve may be named `corpus.json` too.
+        manifest = max(self._claim(number).glob(_MANIFESTS), key=lambda path: len(path.name))
         return manifest.with_name(manifest.name.removesuffix(format.MANIFEST))
 
     def take(self, name: str, number: int) -> bool:
@@ -133,6 +134,7 @@ class Claims:
     def _fetch_data(self, number: int) -> None:
         """Bring the data after the manifest. Once it is here, files of that name in the root are a new shard's."""
         stem = self.stem(number)
+        self._anchor_links(stem.parent)
         here = format.file_names(stem.parent)
         if format.data_suffixes(here, stem.name):
             return
@@ -142,6 +144,13 @@ class Claims:
             if stem.name + suffix in there - here:
                 with suppress(FileNotFoundError):
                     files.rename(part(self.spool / stem.name, suffix), part(stem, suffix))
+        self._anchor_links(stem.parent)
+
+    def _anchor_links(self, claim: Path) -> None:
+        """A relative link meant a place as seen from the spool's root."""
+        for path in list(claim.glob("[!.]*")):
+            if path.is_symlink() and not path.readlink().is_absolute():
+                files.link(path, self.spool.absolute() / path.readlink())
 
     def _send(self, number: int, folder: str, note: QuarantineNote) -> None:
         name = stem = self.stem(number).name

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,5 +59,5 @@ def publish(stem: Path, target: Path) -> None:
     """Move a shard's files to the stem `target`. Called again after a crash, it moves those that are left."""
     # Manifest last: its arrival is what makes the shard ready.
     for suffix in (*PARTS, MANIFEST):
-        if part(stem, suffix).is_file():
+        if os.path.lexists(part(stem, suffix)):
             files.rename(part(stem, suffix), part(target, suffix))

@@ -61,6 +61,7 @@ class CheckpointWriter:
         self.wait()
         snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._model_files)
         self._writing = self._thread.submit(self._commit_when_there_is_room, snapshot, progress)
+        self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
     def is_busy(self) -> bool:
         """Whether a checkpoint is being written. Raises the error of one that has failed."""
@@ -81,7 +82,12 @@ class CheckpointWriter:
         """The order that keeps every record: its history, then the checkpoint, and only then its shards go."""
         self._history.sync()
         self._checkpoints.add(progress, snapshot.write)
-        self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
+        try:
+            self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", self._claims.spool)
         tidy(self._checkpoints, self._history, self._config)
 
     def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
@@ -107,5 +113,4 @@ class CheckpointWriter:
             deadline = time.monotonic() + delay
             while time.monotonic() < deadline and not (self._closing or self._stopping()):
                 time.sleep(0.1)
-        self._on_disk_full(False)
         log.info("checkpoint of step %d written", step)

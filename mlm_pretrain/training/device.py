@@ -12,13 +12,14 @@ from mlm_pretrain.models import cpu
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, index: int = 0) -> torch.device:
+    """`index` is the GPU to take if `name` does not say."""
     if name == "cpu":
         return torch.device("cpu")
     if not re.fullmatch(r"auto|cuda(:\d+)?", name):
         raise UserError(f"--device {name} is not known. Use auto, cpu, cuda or cuda:N.")
     if torch.cuda.is_available():
-        return _usable_gpu(int(name.partition(":")[2] or 0))
+        return _usable_gpu(int(name.partition(":")[2] or index))
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # The usual way to ask for the CPU.
     if not hidden and (gpu := _gpu_that_the_driver_sees()):
         raise UserError(f"nvidia-smi shows a GPU ({gpu}), but torch cannot use it. {_remedy()}")

@@ -10,7 +10,7 @@ import pytest
 
 from tests import faults
 from tests.shards import fill, record, shard_files, write_shard
-from tests.support import TRAINER, wait_until
+from tests.support import TRAINER, read_lines, wait_until
 from tests.trainers import Job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -130,6 +130,19 @@ def test_one_ranks_trouble_is_everyones_and_is_reported_once(job):
         assert [rank.log.count("error: ") for rank in train_ranks(job, 2, status=2, **changes)] == [1, 0]
 
 
+def test_a_rank_that_cannot_update_does_not_go_on_with_old_weights(job):
+    fill(job.spool, [16])
+    leader, follower = start_ranks(job, 2, faults.out_of_memory_in_the_update(), only=1)
+    assert "rank 1: " in follower.finish(2).log
+    assert leader.wait(60) == 1 and len(job.metrics) <= 1
+
+
+def test_gradients_are_reduced_once_a_step(job, tmp_path):
+    fill(job.spool, [24])
+    train_ranks(job, 2, faults.note_reductions(tmp_path / "sizes"), only=0, batch_size=1, grad_accum=8)
+    assert sum(size > 1 for size in read_lines(tmp_path / "sizes")) == len(job.metrics) == 3
+
+
 @pytest.mark.slow
 def test_gpus_under_nohup_run_sh_restarts_after_a_kill_and_stops_with_one_checkpoint(processes, run_sh, tmp_path):
     calm, job = (Job(processes, tmp_path / name) for name in ("calm", "job"))
@@ -157,6 +170,7 @@ def test_gpus_under_nohup_run_sh_restarts_after_a_kill_and_stops_with_one_checkp
 
 @pytest.mark.slow
 def test_a_refusal_is_printed_once_and_not_restarted(job, processes, run_sh):
+    fill(job.spool, [4])
     job.train()
     log = processes.run(*run_sh, "train", *job.flags(gpus=2, seed=3), status=2).log
     assert log.count("error: ") == 1 and "Restarting" not in log

@@ -66,6 +66,7 @@ def test_a_callback_hears_its_hooks_and_can_stop_the_run(job, tmp_path):
 
 
 def test_a_refusal_is_an_exception_and_leaves_the_run_usable(job):
+    fill(job.spool, [4])
     mlm_pretrain.train(mlm_pretrain.TrainConfig(**job.settings, exit_when_idle=0))
     with pytest.raises(mlm_pretrain.UserError, match="--seed"):
         mlm_pretrain.train(mlm_pretrain.TrainConfig(**job.settings, seed=1))

@@ -13,7 +13,7 @@ import pytest
 
 from tests import faults
 from tests.bad_shards import BAD, RECORDS
-from tests.shards import POSITIONS, SUFFIXES, file, fill, record, shard_files, write_shard
+from tests.shards import POSITIONS, SUFFIXES, file, fill, record, shard_files, write_shard, write_sqlite
 from tests.support import PRODUCER, read_lines, wait_until
 from tests.trainers import Job
 
@@ -47,7 +47,9 @@ def test_files_in_any_order_with_any_names(processes, tmp_path, by):
     assert [line["outcome"] for line in job.ledger] == ["trained"] * 24
 
 
-@pytest.mark.parametrize("tool", [["cp", "-p"], ["mv"], ["rsync", "-a"], ["rsync", "--inplace"], ["ln", "-s"]])
+@pytest.mark.parametrize(
+    "tool", [["cp", "-p"], ["mv"], ["rsync", "-a"], ["rsync", "--inplace"], ["ln", "-s"], ["ln", "-sr"]]
+)
 def test_real_tools(job, tmp_path, tool):
     if not shutil.which(tool[0]):
         pytest.skip(f"{tool[0]} is not installed")
@@ -83,13 +85,21 @@ def test_a_name_used_again_is_a_new_shard_and_repeated_content_gets_a_warning(jo
     assert ["same content" in log for log in logs] == [False, False, True]
 
 
+def test_a_one_file_shelve_may_be_named_like_a_manifest(job):
+    write_sqlite(job.spool / "corpus.json", RECORDS)
+    job.train()
+    assert trained(job) == ["corpus.json"]
+
+
 def test_while_it_waits_it_says_what_for(job):
     (job.spool / "book.txt").write_text("raw text")
+    (job.spool / "my_shards").mkdir()
     lonely, torn = fill(job.spool, [4, 4])
     file(lonely, ".json").unlink()
     os.truncate(file(torn, ".dat"), 9)
     before = sorted(job.spool.iterdir())
     log = job.train().log
+    assert "my_shards: folders are not looked into" in log
     assert re.search(r"book.txt: raw text.*mlm-produce", log)
     assert re.search(r"train_000000.dat.*not part of a shard", log)
     assert re.search(r"train_000004 is not whole yet.*truncated", log)

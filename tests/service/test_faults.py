@@ -1,5 +1,6 @@
 """A full disk, a damaged checkpoint, numbers that are not finite, and settings that do not fit."""
 
+import errno
 import functools
 import json
 import os
@@ -201,7 +202,62 @@ def test_resuming_with_settings_that_do_not_fit_is_refused(job, tmp_path):
     assert job.history() == before
 
 
+def test_a_run_that_has_trained_nothing_takes_new_settings(job, tmp_path):
+    job.train()
+    fill(job.spool, [4])
+    assert "starts afresh" in job.train(model=write_model(tmp_path / "other", hidden_size=32)).log
+    assert json.loads((job.run / "latest/config.json").read_text())["hidden_size"] == 32
+
+
+def test_a_project_that_was_moved_resumes(processes, job, tmp_path):
+    fill(job.spool, [12])
+    job.train(max_steps=1)
+    moved = Job(processes, job.folder.rename(tmp_path / "moved"))
+    moved.train()
+    assert [(line["samples"], line["first_step"], line["last_step"]) for line in moved.ledger] == [(12, 1, 3)]
+
+
+def test_a_spool_that_is_not_mounted_is_refused_until_it_is_back_or_given_up(job, tmp_path):
+    fill(job.spool, [12])
+    job.train(max_steps=1)
+    job.spool.rename(tmp_path / "unmounted")
+    job.spool.mkdir()
+    assert "Is the spool mounted?" in job.train(status=2).log
+    (tmp_path / "unmounted").rename(job.spool)
+    job.train(max_steps=2)
+
+    shutil.rmtree(job.spool / ".claimed")
+    job.command("release", job.run).finish()
+    fill(job.spool, [4], first=12)
+    job.train()
+    assert [(line["name"], line["samples"]) for line in job.ledger] == [("train_000012", 4)]
+
+
+def test_a_copy_of_a_run_does_not_take_the_originals_claims(job, tmp_path):
+    fill(job.spool, [12])
+    job.train(max_steps=1)
+    copy = shutil.copytree(job.run, tmp_path / "copy", symlinks=True)
+    assert "copies of one run" in job.train(out=copy, status=2).log
+    assert "copies of one run" in job.command("release", copy).finish(2).log
+    job.train(out=copy, spool=tmp_path / "its own")
+    job.train()
+    assert [line["samples"] for line in job.ledger] == [12]
+
+
+def test_older_checkpoints_are_pruned_one_at_a_time_to_make_room(job):
+    fill(job.spool, [20])
+    job.train(faults.room_for_checkpoints(3), checkpoint_every_steps=1, keep_checkpoints=9)
+    assert job.checkpoints == [3, 4, 5]
+
+
+def test_another_error_after_a_full_disk_is_a_crash_and_no_hang(job):
+    fill(job.spool, [4] * 20)
+    log = job.train(faults.failing_checkpoints([errno.ENOSPC, errno.EIO]), status=1).log
+    assert "Input/output error" in log and len(shard_files(job.spool)) == 80
+
+
 def test_a_tokenizer_that_changed_under_its_name_is_refused(job):
+    fill(job.spool, [4])
     job.train(tokenizer=job.model.parent)
     vocabulary = job.model.with_name("vocab.txt")
     vocabulary.write_text(vocabulary.read_text().replace("w7\n", "seven\n"))

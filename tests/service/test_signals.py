@@ -98,12 +98,13 @@ def test_run_sh_under_nohup_outlives_its_terminal_and_a_crash(job, processes, ru
 
 
 def test_run_sh_passes_on_a_signal_sent_to_it_alone_and_does_not_restart_a_refusal(job, processes, run_sh):
+    fill(job.spool, [4])
     script = processes.start(*run_sh, "train", *job.flags())
-    script.wait_for("steps of warm-up")
+    script.wait_for(lambda: job.metrics)
     assert "in use by another trainer" in processes.run(*run_sh, "train", *job.flags(), status=2).log
     script.terminate()
     script.finish()
-    assert job.checkpoints == [0]
+    assert job.checkpoints == [1]
     assert processes.run(*run_sh, "train", *job.flags(seed=7), status=2).log.count("error: ") == 1
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shelve
-import sqlite3
 import tracemalloc
 from contextlib import closing, suppress
 
@@ -20,7 +19,7 @@ from mlm_pretrain.spool import format, plain_data
 from mlm_pretrain.spool.reader import Expected, Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from tests.bad_shards import BAD, RECORDS
-from tests.shards import POSITIONS, VOCABULARY, file, write_shard
+from tests.shards import POSITIONS, VOCABULARY, file, write_shard, write_sqlite
 from tests.support import SHARED, needs_shared
 
 EXPECTED = Expected(VOCABULARY, POSITIONS, pad_id=0, tokenizer_fingerprint="ours")
@@ -38,18 +37,6 @@ def write_ours(stem):
     for record in RECORDS:
         writer.add(encode(dict(record)))
     writer.finish(objective="mlm", tokenizer_fingerprint="ours")
-    return stem
-
-
-def write_sqlite(stem):
-    """As `dbm.sqlite3` of Python 3.13 does."""
-    with closing(sqlite3.connect(stem, isolation_level=None)) as database:
-        database.execute("PRAGMA journal_mode = wal")
-        database.execute("CREATE TABLE Dict (key BLOB UNIQUE NOT NULL, value BLOB NOT NULL)")
-        database.executemany(
-            "INSERT INTO Dict VALUES (?, ?)", [(b"%d" % n, pickle.dumps(r)) for n, r in enumerate(RECORDS)]
-        )
-    file(stem, ".json").write_text(json.dumps({"samples_num": len(RECORDS)}))
     return stem
 
 
@@ -73,7 +60,7 @@ def test_a_shard_from_windows(tmp_path, encoding):
 
 
 def test_an_sqlite_shelve_is_read_without_side_files(tmp_path):
-    assert read(write_sqlite(tmp_path / "a b?#")) == UNPADDED
+    assert read(write_sqlite(tmp_path / "a b?#", RECORDS)) == UNPADDED
     assert sorted(os.listdir(tmp_path)) == ["a b?#", "a b?#.json"]
     os.truncate(tmp_path / "a b?#", (tmp_path / "a b?#").stat().st_size - 1)
     with pytest.raises(BadShard, match="truncated"):
@@ -168,7 +155,7 @@ def test_a_small_pickle_cannot_ask_for_much(data):
 def originals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("originals")
     write_shard(folder / "numpy", [{key: np.array(value) for key, value in record.items()} for record in RECORDS])
-    write_shard(folder / "stock", RECORDS), write_ours(folder / "ours"), write_sqlite(folder / "sqlite")
+    write_shard(folder / "stock", RECORDS), write_ours(folder / "ours"), write_sqlite(folder / "sqlite", RECORDS)
     return {path: path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix != ".bak"}
 
 
