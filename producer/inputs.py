@@ -19,8 +19,7 @@ from producer.reading.streams import CHUNK, Stream
 STDIN = Path("-")
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
 # Files that people call GBK or Big5 often use later extensions. A byte-order mark decides for itself.
-_WIDER = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "utf-8-sig": "utf-8"}
-_WIDER |= {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+_WIDER = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "utf-8-sig": "utf-8", "utf-32": "utf-32-le"}
 
 
 class Signature(NamedTuple):
@@ -58,13 +57,14 @@ class Source:
         """Each regular file once, however many names it has, sorted by path."""
         found: dict[tuple[int, int], tuple[Path, Signature]] = {}
         folders: set[tuple[int, int]] = set()
-        waiting = [match for path in self.inputs if not is_pipe(path) for match in _matches(path)]
+        own = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.excluded))}
+        waiting = [match for path in self.inputs if not is_pipe(path) for match in _matches(path, self.excluded)]
         while waiting:
             path = waiting.pop()
             try:
                 status = path.stat()
                 identity = status.st_dev, status.st_ino
-                if path in self.excluded:
+                if identity in own:  # Not by path, since a link may lead there.
                     continue
                 if stat.S_ISREG(status.st_mode):
                     entry = path, Signature.of(status)
@@ -106,11 +106,11 @@ def sources_of(config: ProduceConfig) -> list[Source]:
     """Inputs on the command line replace the mixture of the file, as any flag overrides it."""
     described = [SourceConfig(inputs=config.inputs, weight=1)] if config.inputs else config.sources
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
-    excluded = frozenset(Path(path).expanduser().resolve() for path in own if isinstance(path, str | Path))
+    excluded = frozenset(_real(Path(path).expanduser()) for path in own if isinstance(path, str | Path))
     total = sum(source.weight for source in described)
     sources: list[Source] = []
     for source in described:
-        inputs = tuple(sorted({path if is_pipe(path) else path.resolve() for path in source.inputs}))
+        inputs = tuple(sorted(set(map(_absolute, source.inputs))))
         for path in inputs:
             _check(path, config, excluded)
         keys = (field.name for field in dataclasses.fields(Reading))
@@ -123,13 +123,24 @@ def sources_of(config: ProduceConfig) -> list[Source]:
     return sources
 
 
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links.
+
+
+def _absolute(path: Path) -> Path:
+    """A link to a file keeps its name, which tells the format. In the hub's cache, its target's name is a hash."""
+    if is_pipe(path):
+        return path
+    return _real(path.parent) / path.name if path.suffix and path.is_file() else _real(path)
+
+
 def _check(path: Path, config: ProduceConfig, excluded: frozenset[Path]) -> None:
-    if path in excluded:
+    if _real(path) in excluded:
         raise UserError(f"{path} is an input, and also the spool or another of the producer's files. Keep them apart.")
     if is_pipe(path):
         if config.watch:
             raise UserError(f"--watch cannot follow {label(path)}. Append the text to a file, and watch that.")
-    elif not any(_matches(path)) and not (config.watch and glob.has_magic(str(path))):
+    elif not any(_matches(path, excluded)) and not (config.watch and glob.has_magic(str(path))):
         raise UserError(f"{path}: no such file or folder. Check the path.")
 
 
@@ -144,11 +155,16 @@ def _codec(encoding: str | None) -> str | None:
     return _WIDER.get(name, name)
 
 
-def _matches(path: Path) -> Iterator[Path]:
+def _matches(path: Path, excluded: frozenset[Path]) -> Iterator[Path]:
+    """A path, or what it matches as a glob. A wide glob also reaches into the spool, whose files are not text."""
     if os.path.lexists(path):
         yield path
-    else:
-        yield from map(Path, sorted(glob.iglob(str(path), recursive=True)))
+        return
+    root = next(filter(os.path.isdir, path.parents))  # The brackets in a folder such as `news [2024]` are no pattern.
+    avoided = [own for own in excluded if not root.is_relative_to(own)]
+    for name in sorted(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True)):
+        if not any(map(_real((root / name).parent).is_relative_to, avoided)):
+            yield root / name
 
 
 def _entries(folder: Path) -> Iterator[Path]:

@@ -117,6 +117,10 @@ def _format_by_contents(head: str, field: str) -> Format:
     if re.search(rf'(?im)(^|[,;\t"]){re.escape(field)}($|[,;\t"])', head[:1000]):
         header = tables.find_header(head, field)
         labels = all(re.fullmatch(r"[\w.#-]{0,30}( \w+)?", name) for name in header.names)
-        if matching(header.names, field) and labels and len(header.names) > 1 and header.agreement >= 0.8:
+        shaped = labels and len(header.names) > 1 and header.agreement >= 0.8
+        # What is above a header is left out as its title, so it must not be most of the file.
+        filled = [bool(line.strip()) for line in head.split("\n")]
+        has_rows = sum(filled[header.line :]) >= max(1, sum(filled[: header.line - 1]))
+        if matching(header.names, field) and shaped and has_rows:
             return "csv"
     return "text"

@@ -22,12 +22,23 @@ _MARKS = {
 _CHINESE = ("gb18030", "cp950")  # cp950 is Big5 as Windows writes it.
 _CONTROLS = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _CONTAINERS = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|.{257}ustar[\0 ]", re.DOTALL)
+_SURELY_UTF8 = 8  # characters beyond ASCII. So many of another encoding are UTF-8 too about once in a million times.
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 
 def marked(head: bytes) -> str | None:
     """The encoding that a byte-order mark declares."""
     return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+
+
+def overruled(head: bytes, named: str) -> str:
+    """The encoding of a file under --encoding. One folder may also hold UTF-8, or files that are not text."""
+    if not named.startswith(("utf-16", "utf-32")) and (b"\0" in head or _CONTAINERS.match(head)):
+        refuse_binary(head)
+    good, bad = _utf8_counts(_decode(head, "utf-8"))
+    if good >= _SURELY_UTF8 * (1 + bad):
+        return "utf-8"
+    return detect_utf16(head) or "utf-16-le" if named == "utf-16" else named  # That name leaves the byte order open.
 
 
 def detect_utf16(head: bytes) -> str | None:
@@ -54,8 +65,7 @@ def refuse_binary(head: bytes) -> None:
 def detect(sample: bytes) -> str | None:
     """UTF-8, GB18030 or Big5. None if the sample is ASCII but for a few stray bytes, which cost only their lines."""
     text = _decode(sample, "utf-8")
-    bad = text.count(BAD)
-    good = len(text) - len(text.encode("ascii", "ignore")) - bad
+    good, bad = _utf8_counts(text)
     if good > bad:
         return "utf-8"
     if not bad:
@@ -69,6 +79,12 @@ def detect(sample: bytes) -> str | None:
     likely = "gb18030 or big5" if second >= 0.8 and bad < 200 else _guess(sample)
     hint = f"; it may be {likely}" if likely else ""
     raise Unreadable("unknown_encoding", f"its encoding is in doubt: it is not UTF-8{hint}. Name it with --encoding.")
+
+
+def _utf8_counts(text: str) -> tuple[int, int]:
+    """The characters beyond ASCII that decoded, and those that did not."""
+    bad = text.count(BAD)
+    return len(text) - len(text.encode("ascii", "ignore")) - bad, bad
 
 
 def _few_lines(sample: bytes, is_bad: Callable[[bytes], object]) -> bool:

@@ -36,7 +36,9 @@ class Lines:
         self._chunks = stream.chunks()
         self._buffer, self._base = b"", 0  # The buffer starts at the offset `_base`.
         self._fill(CHUNK)
-        self._encoding = encodings.marked(self._buffer) or encoding or encodings.detect_utf16(self._buffer)
+        self._encoding = encodings.marked(self._buffer) or (
+            encodings.overruled(self._buffer, encoding) if encoding else encodings.detect_utf16(self._buffer)
+        )
         self._can_jump = stream.can_jump
         if not self._encoding:
             encodings.refuse_binary(self._buffer)

@@ -97,7 +97,7 @@ class _Rows:
             if not self._taken or (self._ran_out and not self._lines.finished()):
                 return
             number, line = self._taken[0]
-            if row is None or not self._fits(row):
+            if row is None or not self._fits(row) or self._swallowed_rows():
                 self.again.extendleft(reversed(self._taken[1:]))
                 row = self._rescue(number, line, row)
             if row:
@@ -115,6 +115,12 @@ class _Rows:
     def _fits(self, row: list[str]) -> bool:
         used = len(_trimmed(row))
         return not used or used <= len(self._header.names) <= len(row)
+
+    def _swallowed_rows(self) -> bool:
+        """In TSV with no quoting, speech may open in one row and close in a later one. Each line is then a full row."""
+        if self._header.delimiter != "\t" or len(self._taken) == 1 or len(self._header.names) == 1:
+            return False
+        return all(self._fits((line or "").rstrip("\n").split("\t")) for _, line in self._taken)
 
     def _rescue(self, number: int, line: str | None, row: list[str] | None) -> list[str] | None:
         """Much TSV is written with no quoting at all, so a quote there may be part of the text."""

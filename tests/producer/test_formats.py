@@ -158,6 +158,64 @@ def test_tsv_without_quoting_keeps_its_quotes(tmp_path, produce):
     assert sorted(spans(produce(path).records)) == sorted(map(ids_of, texts))
 
 
+@pytest.mark.parametrize(("header", "row"), [("id\ttext", "7\t{}"), ("text\tid", "{}\t7")])
+def test_speech_over_several_rows_of_unquoted_tsv(tmp_path, produce, header, row):
+    texts = ['"Ba da.', "Ki mo.", 'Nu pa."', "So."]
+    path = write(tmp_path / "a.tsv", "\n".join([header, *map(row.format, texts)]))
+    assert sorted(spans(produce(path).records)) == sorted(map(ids_of, texts))
+
+
 def test_format_overrides_the_name_and_the_contents(tmp_path, produce):
     line = '{"text": "Ba."}'
     assert spans(produce(write(tmp_path / "a.jsonl", line), "--format", "text").records) == [ids_of(line)]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+@pytest.mark.parametrize("linked", [False, True])
+def test_its_own_shards_never_come_back_as_text(tmp_path, produce, pattern, linked):
+    folder = write(tmp_path / "texts" / "a.txt", "Ba da.").parent
+    if linked:
+        (tmp_path / "large disk").mkdir()
+        (folder / "spool").symlink_to(tmp_path / "large disk")
+    result = produce(folder / pattern, "--passes", 3, "--shard-records", 1, spool=folder / "spool")
+    assert spans(result.records) == [ids_of("Ba da.")] * 3 and result.summary["rejected"] == {}
+
+
+def test_a_glob_in_a_folder_with_brackets(tmp_path, produce, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "news [2024]" / "a.txt", "Ba da.").parent)
+    assert spans(produce("*.txt").records) == [ids_of("Ba da.")]
+
+
+def test_a_link_has_the_format_of_its_own_name(tmp_path, produce):
+    (tmp_path / "a.json").symlink_to(write(tmp_path / "blobs" / "5f3a", '["Ba da."]'))
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    result = produce(tmp_path / "a.json", tmp_path / "loop")
+    assert spans(result.records) == [ids_of("Ba da.")] and result.summary["rejected"] == {"unreadable_file": 1}
+
+
+def test_an_encoding_for_one_file_does_not_spoil_the_others(tmp_path, produce):
+    texts = documents(3, 4, chinese)
+    write(tmp_path / "texts" / "in doubt.txt", "北京".encode("gbk"))
+    write(tmp_path / "texts" / "utf-8.txt", "\n\n".join(texts))
+    write(tmp_path / "texts" / "paper.pdf", "%PDF-1.4\n1 0 obj\n")
+    write(tmp_path / "texts" / "numbers.npy", b"\1\0\0\0" * 100)
+    result = produce(tmp_path / "texts", "--encoding", "gbk", kind="byte-level")
+    assert tokens_in(result.records, "byte-level") == tokens_of(["北京", *texts], "byte-level")
+    assert result.summary["rejected"] == {"binary_file": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_by_name_has_either_byte_order(tmp_path, produce, encoding):
+    path = write(tmp_path / "a.txt", "Ba da.".encode(encoding))
+    assert spans(produce(path, "--encoding", "utf-16").records) == [ids_of("Ba da.")]
+
+
+def test_an_encoding_lets_text_with_many_control_codes_in(tmp_path, produce):
+    path = write(tmp_path / "a.txt", "Ba\1da\1ki.")
+    assert "--encoding" in produce(path, status=2).log
+    assert produce(path, "--encoding", "utf-8").summary["documents"] == 1
+
+
+@pytest.mark.parametrize("text", ["Text, images", "Ba da.\nKi mo.\nText, images", "Ba.\nDa.\nText, images\nKi, mo."])
+def test_prose_that_ends_like_a_table_stays_prose(tmp_path, produce, text):
+    assert tokens_in(produce(write(tmp_path / "a.txt", text)).records) == tokens_of([text])
