@@ -118,6 +118,8 @@ class Accounts:
         tokens = self.totals["tokens"] + self._open["tokens"]
         self._bar.set_postfix_str(f"{tokens:,} tokens, {counted(self.totals['shards'], 'shard')}", refresh=False)
         self._bar.update(0)
+        if self._config.passes == "forever" and not self._said_steps:
+            self._say_steps()
 
     def add_record(self, source: str, record: Finished) -> None:
         self._open["records"] += 1
@@ -134,9 +136,6 @@ class Accounts:
         self._by_source += self._open_by_source
         self.rollback()
         self._warn_of_unknown()
-        if self._config.passes == "forever" and not self._said_steps and self.steps_per_pass():
-            self._said_steps = True
-            log.info("%s", _steps_sentence(self.steps_per_pass(), self._step_size))
 
     def rollback(self) -> None:
         self._open, self._open_by_source = Counter(), Counter()
@@ -170,6 +169,16 @@ class Accounts:
         passes = min(self._passes.values())
         return passes % 1 if self._config.passes == "forever" else min(1.0, passes / self._config.passes)
 
+    def _say_steps(self) -> None:
+        """An endless run has no summary to say it in, and a small corpus takes many passes to fill its first shard."""
+        steps = self.steps_per_pass()
+        if steps is None or not any(position.pass_records for position in self.positions.values()):
+            return
+        self._said_steps = True
+        log.info("%s", _steps_sentence(steps, self._step_size))
+        if steps < 1:
+            log.warning("every step will repeat the same text, which a model learns by heart. Add text, or --passes N.")
+
     def _warn_of_unknown(self) -> None:
         rate = self.totals["unknown"] / max(1, self.totals["tokens"])
         if self._warned or rate <= MANY_UNKNOWN:
@@ -184,8 +193,9 @@ class Accounts:
         log.warning("%.1f%% of the tokens are unknown to the tokenizer, such as %s. %s", 100 * rate, examples, remedy)
 
 
-def _steps_sentence(steps: float | None, step_size: int) -> str:
-    return f"One pass feeds {steps:,.1f} steps of {counted(step_size, 'record')}."
+def _steps_sentence(steps: float, step_size: int) -> str:
+    amount = "less than one step" if steps < 1 else f"{steps:,.1f} steps"
+    return f"One pass feeds {amount} of {counted(step_size, 'record')}."
 
 
 def in_words(summary: Mapping[str, Any]) -> str:

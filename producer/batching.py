@@ -98,7 +98,8 @@ class Reader:
 
     def _is_done(self, path: Path, signature: Signature, marks: list[Mark], number: int) -> bool:
         failed = self._failed.get(path) == (number, signature)  # The next run tries it again, but this one need not.
-        return failed or any(mark.done and mark.signature == signature for mark in marks)
+        # Under another name it may be another file: inodes are used again, and archives give their files one time.
+        return failed or any(mark.done and (mark.path, mark.signature) == (path, signature) for mark in marks)
 
     def _read(
         self, path: Path, signature: Signature, marks: list[Mark], number: int

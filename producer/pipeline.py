@@ -81,6 +81,8 @@ class _Producer:
         resumed = any(state.get(f"source {source.name}", {}).get("batches") for source in self.sources)
         if resumed and not pipes:
             log.info("going on from the last run on these inputs, with only what is new. --again starts over.")
+        elif not pipes and not config.again and len(os.listdir(self.folder.parent)) > 1:
+            log.info("starting from the beginning: this spool's other producers had other inputs or settings")
         if config.passes == "forever":
             log.info("passing over the inputs for ever, with fresh masks and a fresh order each time")
         while True:
@@ -88,9 +90,10 @@ class _Producer:
                 self._attempt()
                 break
             except Stopped:
-                log.info(
-                    "stopped. %s", f"What was left of {pipes[0]} is lost." if pipes else "The same command resumes."
-                )
+                if pipes:
+                    log.warning("stopped. What came from %s and is in no shard yet may be lost.", pipes[0])
+                else:
+                    log.info("stopped. The same command resumes.")
                 raise
             except Exception as error:
                 if not is_disk_full(error):

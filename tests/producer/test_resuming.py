@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import signal
 import sqlite3
@@ -158,3 +159,20 @@ def test_state_that_is_newer_or_damaged_is_refused(tmp_path, produce):
     assert "Upgrade" in produce(path, spool=spool, status=2).log
     state.write_bytes(b"x" * 5000)
     assert "damaged" in produce(path, spool=spool, status=2).log
+
+
+def test_a_new_file_with_the_inode_size_and_time_of_an_old_one_is_new(tmp_path, produce):
+    path = write(tmp_path / "texts" / "a.txt", "Ba da.\n")
+    spool, old = produce(path.parent).spool, path.stat()
+    path = write(path.rename(path.with_name("b.txt")), "Ki mo.\n")
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(["Ba da.", "Ki mo."])
+    path.rename(path.with_name("c.txt"))
+    assert produce(path.parent, spool=spool).summary["documents"] == 0
+
+
+def test_it_says_when_other_settings_make_it_start_from_the_beginning(tmp_path, produce):
+    path = write(tmp_path / "a.txt", "Ba da.")
+    first = produce(path)
+    changed, same = (produce(path, "--text-field", "body", spool=first.spool) for _ in range(2))
+    assert ["from the beginning" in result.log for result in (first, changed, same)] == [False, True, False]

@@ -182,6 +182,7 @@ def test_two_pipes_at_once_and_a_stop_while_one_is_silent(tmp_path, processes, c
     assert "no text" in processes.run(*command, "-", status=2).log
     silent.terminate()
     silent.finish().stdin.close()
+    assert "is in no shard yet may be lost" in silent.log
     assert tokens_in(read_records(tmp_path / "spool")) == tokens_of(["Ba da."] * 2)
 
 
@@ -253,6 +254,14 @@ def test_the_settings_file_and_the_summary_in_words(tmp_path, processes, tokeniz
     assert f"600 documents, {tokens_of(TEXTS).total():,} tokens, {count:,} records, 1 shard." in process.out
     assert f"One pass feeds {count / 10:.1f} steps of 10 records." in process.out
     assert "\r" not in process.log
+
+
+def test_endless_passes_over_very_little_text_get_a_warning_before_the_first_shard(tmp_path, processes, command):
+    path = write(tmp_path / "a.txt", "Ba da.")
+    process = processes.start(*command, path, "--passes", "forever", "--shard-records", 5_000_000)
+    process.wait_for("every step will repeat the same text")
+    process.terminate()
+    assert process.finish().log.count("One pass feeds less than one step of 112 records.") == 1
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, processes, command):
