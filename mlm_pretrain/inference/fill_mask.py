@@ -28,6 +28,8 @@ def fill_mask(model: Model, text: str, top_k: int = 5) -> list[list[Prediction]]
         raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
     if tokenizer.mask_token not in text:  # Few people know which of the two a model uses.
         text = text.replace("[MASK]", tokenizer.mask_token).replace("<mask>", tokenizer.mask_token)
+    if any("\ud800" <= character <= "\udfff" for character in text):  # How Python passes on an argument's bad bytes.
+        raise UserError("The text has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
     ids = np.array(tokenizer.encode_masked(text), dtype=np.int64)
     masked = ids == tokenizer.mask_id
     if not masked.any():
