@@ -5,13 +5,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.lookup import Lookup
 from producer.sections import SECTION, Section
 from producer.segmenting import Segmenter
 
@@ -29,7 +29,6 @@ _SENTENCE_END = re.compile(
     )""",
     re.VERBOSE,
 )
-_HAN_BLOCK = range(0x4E00, 0xA000)
 _JOINER = "\n\n"
 
 
@@ -40,15 +39,14 @@ class Tokens(NamedTuple):
 
 
 class TextTokenizer:
-    """Tokenizes each text once, as a whole, and maps its words onto the tokens by their offsets."""
+    """Gives each text the ids that it has as a whole, and maps its words onto them by their offsets."""
 
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
-        self._backend, self._unk_id, self._segmenter = tokenizer.plain, tokenizer.unk_id, segmenter
+        self._lookup, self._unk_id, self._segmenter = Lookup(tokenizer), tokenizer.unk_id, segmenter
         self._kinds = np.zeros(0x110000, dtype=np.uint8)
-        self._han_ids = _han_ids(tokenizer)
         self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
-        if prefix := getattr(self._backend.model, "continuing_subword_prefix", None):
-            vocabulary = self._backend.get_vocab().items()
+        if prefix := getattr(tokenizer.plain.model, "continuing_subword_prefix", None):
+            vocabulary = tokenizer.plain.get_vocab().items()
             self._continues[[number for token, number in vocabulary if token.startswith(prefix)]] = True
 
     def __call__(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
@@ -62,7 +60,7 @@ class TextTokenizer:
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         kinds = self._kinds_of(codes)
         edges = np.cumsum([0, *(len(section.text) + len(_JOINER) for section in sections)])
-        if self._han_ids is not None and (han := self._han_ids.take(codes, mode="clip")).any():
+        if (han := self._lookup.character_ids.take(codes, mode="clip")).any():
             ids, starts = self._encode_around(han, codes, edges)
         else:
             ids, starts = self._encode(text, edges)
@@ -81,11 +79,7 @@ class TextTokenizer:
     def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The ids of the texts between `edges`, and where each token starts."""
         texts = [text[start : end - len(_JOINER)] for start, end in itertools.pairwise(edges.tolist())]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        counts = np.fromiter(map(len, encodings), np.intp)
-        flatten, total = itertools.chain.from_iterable, int(counts.sum())
-        ids = np.fromiter(flatten(encoding.ids for encoding in encodings), np.int32, total)
-        starts = np.fromiter(map(itemgetter(0), flatten(encoding.offsets for encoding in encodings)), np.intp, total)
+        ids, starts, counts = self._lookup.encode(texts)
         return ids, starts + np.repeat(edges[:-1], counts)
 
     def _encode_around(
@@ -118,20 +112,6 @@ class TextTokenizer:
         for code in set(codes[kinds == _UNSEEN].tolist()):
             self._kinds[code] = _kind(chr(code))
         return self._kinds.take(codes)
-
-
-def _han_ids(tokenizer: Tokenizer) -> NDArray[np.int32] | None:
-    """By code point, the id of each Chinese character that is sure to be a token of its own, and else 0."""
-    backend = tokenizer.plain
-    if (
-        not tokenizer.is_standard_bert
-        or not backend.normalizer.handle_chinese_chars
-        or backend.get_added_tokens_decoder()
-    ):
-        return None
-    table = np.zeros(_HAN_BLOCK.stop + 1, dtype=np.int32)
-    table[_HAN_BLOCK] = [backend.token_to_id(chr(code)) or 0 for code in _HAN_BLOCK]
-    return table
 
 
 def _kind(character: str) -> int:
