@@ -116,7 +116,7 @@ def noticing(bench: Bench) -> None:
 def scaling(bench: Bench) -> None:
     """Short steps of a tiny model, so that a cost of the data has nowhere to hide."""
     print("Shards × records   tokens/s   waiting   resident MB   shard changes")
-    for run, (shards, records) in enumerate([(20, 50), (200, 50), (20, 2000), (20, 20_000)] * 2):
+    for run, (shards, records) in enumerate([(20, 50), (200, 50), (20, 2000), (20, 20_000), (20, 50)]):
         bench.fill(name := f"scaling-{run}", shards, records)
         with bench.trainer(name, "--grad-accum=1") as trainer:
             wait(lambda: len(bench.metrics(name)) >= 60, trainer, tick=0.5)
@@ -137,7 +137,7 @@ def resuming(bench: Bench) -> None:
     from mlm_pretrain.run.folder import RunFolder
 
     run, seconds = RunFolder(bench.folder / "resume/run"), {}
-    for depth in (10, 125_000):
+    for depth in (10, 20, 124_990, 125_000):
         checkpoint, line = Checkpoints(run).recover(), bench.metrics("resume")[0]
         assert checkpoint
         Checkpoints(run).add(

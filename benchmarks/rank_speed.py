@@ -11,16 +11,17 @@ from pathlib import Path
 
 from data_speed import LENGTH, VOCABULARY, Bench
 
-ROUNDS, STEPS = 3, 5
+ROUNDS, STEPS = 3, 2
 
 
 def speed_up(bench: Bench) -> None:
+    """At the default step of 7 × 16 records. The first step is left out."""
     os.environ["OMP_NUM_THREADS"] = "1"
     rates: dict[int, list[float]] = {1: [], 2: []}
     for number in range(ROUNDS):
         for ranks, measured in rates.items():
-            bench.fill(name := f"{ranks}-{number}", 1, 200)
-            flags = ["--model=mini", "--device=cpu", f"--gpus={ranks}", "--grad-accum=2", f"--max-steps={STEPS + 1}"]
+            bench.fill(name := f"{ranks}-{number}", 1, 112 * (STEPS + 1))
+            flags = ["--model=mini", "--device=cpu", f"--gpus={ranks}", f"--max-steps={STEPS + 1}"]
             with bench.trainer(name, *flags) as trainer:
                 trainer.wait()
             steps = bench.metrics(name)[1:]
