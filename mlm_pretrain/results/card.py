@@ -59,9 +59,9 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> 
 
 
 def _training(settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
-    model = _without_folders(settings["model"])
+    model = words.short_paths(settings["model"])
     if settings["weights"]:
-        yield ["Base model", f"{model}, with the weights of {_without_folders(settings['weights'])}"]
+        yield ["Base model", f"{model}, with the weights of {words.short_paths(settings['weights'])}"]
     else:
         yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
     size = settings["batch_size"] * settings["grad_accum"]
@@ -83,7 +83,7 @@ def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step:
         shards.append(part | {"source": source, "loss": None})
     sources = journals.by_source(shards)
     for total in sources[:_MOST_SOURCES]:
-        source = _without_folders(total["source"] or "not named")
+        source = words.short_paths(total["source"] or "not named")
         yield [source, *(f"{total[key]:,}" for key in ("shards", "samples", "tokens"))]
     if rest := sources[_MOST_SOURCES:]:
         sums = (f"{sum(total[key] for total in rest):,}" for key in ("shards", "samples", "tokens"))
@@ -107,11 +107,6 @@ def _held_out(run: RunFolder, step: int) -> str:
         losses = (f"{words.loss(line['loss'])} at step {line['step']:,}" for line in (lines[0], lines[-1]))
         rows.append([name, *losses, f"{lines[-1]['accuracy']:.1%}", f"{lines[-1]['labels']:,}"])
     return _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
-
-
-def _without_folders(text: str) -> str:
-    """A card is for sharing, so an absolute path keeps only its last two parts."""
-    return re.sub(r"(?<!\S)/(?:[^/\s]+/)*(?=[^/\s]+/[^/\s])", "", text)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -126,7 +126,7 @@ function boundaryLayer(shown, bottom) {
 function shardLayer(shown) {
   const scored = shown.filter(shard => shard.loss !== null);
   const shade = shard => shard.flagged ? ALARM : colour(shard.source);
-  const names = data.sources.map(source => source ?? "not named");
+  const names = [...data.sources];
   if (names.length > COLOURS) names.splice(COLOURS - 1, Infinity, "other sources");
   return {
     values: scored.map(shard => shard.loss),
@@ -139,7 +139,7 @@ function shardLayer(shown) {
     read(step) {
       const shard = nearest(scored, one => Math.max(one.first - step, step - one.last, 0));
       if (!shard) return [];
-      return [[shard.name, shade(shard)], [`${stepsIn(shard)}: ${short(shard.loss)}`], [data.sources[shard.source] ?? ""]];
+      return [[shard.name, shade(shard)], [`${stepsIn(shard)}: ${short(shard.loss)}`], [data.sources[shard.source]]];
     },
   };
 }

@@ -51,7 +51,7 @@ def _render(run: RunFolder) -> str:
         data={
             "steps": _curves(steps),
             "heldOut": [[name, [[line["step"], line["loss"]] for line in lines]] for name, lines in sets.items()],
-            "sources": [total["source"] for total in sources],
+            "sources": [words.short_paths(total["source"] or "not named") for total in sources],
             "shards": _shards(trained, sources),
         },
         style=_asset("report.css"),

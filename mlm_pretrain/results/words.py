@@ -1,6 +1,7 @@
 """Numbers and names, for people."""
 
 import itertools
+import re
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -16,6 +17,11 @@ def duration(seconds: float) -> str:
 
 def loss(value: float | None) -> str:
     return "none" if value is None else f"{value:.4f}"
+
+
+def short_paths(text: str) -> str:
+    """Each absolute path keeps its last two parts. The rest fills a legend, and tells a card's readers too much."""
+    return re.sub(r"(?<!\S)/(?:[^/\s]+/)*(?=[^/\s]+/[^/\s])", "", text)
 
 
 def printable(text: str) -> str:
