@@ -34,6 +34,9 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant gets")
     parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 100 on a GPU)")
     parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 20 on a GPU)")
+    parser.add_argument(
+        "--peer-steps", nargs=2, type=int, metavar=("WARM", "TIMED"), help="fewer steps for the peers, to save time"
+    )
     parser.add_argument("--batch-size", type=int, default=7)
     parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
@@ -74,7 +77,8 @@ def flops_per_token(size, shortest):
 
 def take_turn(name, folder, options):
     """One contestant's tokens a second, and its peak memory in bytes."""
-    shards, steps = folder / "shards", options.warm_steps + options.steps
+    warm, timed = options.peer_steps if options.peer_steps and name != "ours" else (options.warm_steps, options.steps)
+    shards, steps = folder / "shards", warm + timed
     common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")}
     if name == "ours":
         extra = ["--compile"] * options.compile
@@ -88,8 +92,8 @@ def take_turn(name, folder, options):
         config = write_peer_config(folder / "peer.json", options.size, VOCABULARY, LONGEST)
         run = run_peer(name, config=config, shards=shards, steps=steps, **common)
         run.peak_bytes = run.steps[-1].get("gpu_bytes", run.peak_bytes)
-    timed = run.steps[options.warm_steps :]
-    return sum(step["tokens"] for step in timed) / sum(step["seconds"] for step in timed), run.peak_bytes
+    tokens, seconds = (sum(step[key] for step in run.steps[warm:]) for key in ("tokens", "seconds"))
+    return tokens / seconds, run.peak_bytes
 
 
 def report(options, speeds, peaks, matmul, flops):
@@ -120,8 +124,8 @@ def main():
     speeds, peaks, matmuls = {name: [] for name in names}, {name: [] for name in names}, []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        records = (options.warm_steps + options.steps) * options.batch_size * options.grad_accum
-        write_data(folder, records, shortest)
+        steps = max(options.warm_steps + options.steps, sum(options.peer_steps or ()))
+        write_data(folder, steps * options.batch_size * options.grad_accum, shortest)
         for _ in range(options.rounds):
             matmuls += run_python(Path(__file__).with_name("matmul_rate.py"), options.device, options.precision).steps
             for name in names:
