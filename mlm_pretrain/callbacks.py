@@ -15,6 +15,7 @@ from mlm_pretrain.loop import Trainer
 from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.training.checkpoints import CheckpointWriter
 from mlm_pretrain.training.evaluation import describe, evaluate
+from mlm_pretrain.training.samples import continuation, encode_prompt
 from mlm_pretrain.training.tensorboard import Events
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,24 @@ class Evaluating(Callback):
             self._best_step = next(iter(self._trainer.history.steps_by_merit()), None)
             logs[f"{held_out.name}_loss"] = scores["loss"]
             log.info("step %d on %s: %s", step, held_out.name, describe(scores))
+
+
+class Sampling(Callback):
+    """Continues the user's prompts in the log, every so many steps."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self._prompts = {text: encode_prompt(trainer.learner.model, text) for text in trainer.config.sample_prompt}
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        trainer = self._trainer
+        if logs["step"] % trainer.config.sample_every_steps:
+            return
+        for text, ids in self._prompts.items():
+            added = continuation(trainer.learner.model, ids, trainer.config.seed, trainer.is_stopping)
+            if not trainer.is_stopping():
+                log.info("step %d continues %r with %r", logs["step"], text, added)
 
 
 class Checkpointing(Callback):

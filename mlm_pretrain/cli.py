@@ -99,10 +99,11 @@ def _inspect(arguments: commands.Inspect) -> int:
         from mlm_pretrain.models.loading import start_model
         from mlm_pretrain.service import expected_by
 
-        options: dict[str, Any] = {"tokenizer": arguments.tokenizer, "max_length": arguments.max_length}
+        options = {name: getattr(arguments, name) for name in ("objective", "tokenizer", "max_length")}
         expected = expected_by(start_model(TrainConfig(spool=Path(), out=Path(), model=model, **options)))
-    elif arguments.tokenizer:
-        raise UserError("--tokenizer needs --model, which may be a size such as tiny.")
+    elif arguments.tokenizer or arguments.objective:
+        given = "--tokenizer" if arguments.tokenizer else "--objective"
+        raise UserError(f"{given} needs --model, which may be a size such as tiny.")
     report = inspection.inspect(arguments.path, expected)
     _print(report, "\n".join(inspection.describe(report)), as_json=arguments.json)
     return 0 if report["ok"] else REFUSED

@@ -14,10 +14,10 @@ from torch.utils.data import Dataset
 
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.log import counted
+from mlm_pretrain.objectives import Labeller
 from mlm_pretrain.records import Ids, Record
 from mlm_pretrain.run.progress import Portion, Progress
 from mlm_pretrain.spool.supply import Claim, Supply
-from mlm_pretrain.text.masking import Masker
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ _REMINDER_SECONDS = 3600.0
 
 
 class ShardDataset(Dataset[Record]):
-    """A claim's records, shuffled and masked. Both follow from the seed and the claim's number, so a resume seeks."""
+    """A claim's records, shuffled and labelled. Both follow from the seed and the claim's number: a resume seeks."""
 
-    def __init__(self, claim: Claim, masker: Masker, seed: int) -> None:
+    def __init__(self, claim: Claim, labeller: Labeller, seed: int) -> None:
         self.claim = claim
-        self._masker = masker
+        self._label = labeller
         self._seed = seed
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class ShardDataset(Dataset[Record]):
 
     def __getitem__(self, index: int) -> Record:
         ids, labels, word_starts = self.claim.shard[int(self._order[index])]
-        return Record(ids, labels) if labels is not None else self._masker(ids, word_starts, self._random(index + 1))
+        return Record(ids, labels) if labels is not None else self._label(ids, word_starts, self._random(index + 1))
 
     @cached_property
     def _order(self) -> Ids:
@@ -69,13 +69,13 @@ class StepStream(Generic[Batches]):
     def __init__(
         self,
         supply: Supply,
-        masker: Masker,
+        labeller: Labeller,
         prepare: Callable[[Sequence[Record], int], Batches],
         config: TrainConfig,
         start: Progress,
         on_claim: Callable[[Claim], None] = lambda claim: None,
     ) -> None:
-        self._supply, self._masker, self._prepare, self._config = supply, masker, prepare, config
+        self._supply, self._labeller, self._prepare, self._config = supply, labeller, prepare, config
         self._start, self._on_claim = start, on_claim
         self._position = start.records
         self._unplanned: deque[tuple[ShardDataset, range]] = deque()
@@ -95,7 +95,7 @@ class StepStream(Generic[Batches]):
         while self._at_hand < self._config.step_size and (claim := self._supply.take(timeout)):
             self._on_claim(claim)
             places = range(self._start.offset if claim.number == self._start.claim else 0, len(claim.shard))
-            self._unplanned.append((ShardDataset(claim, self._masker, self._config.seed), places))
+            self._unplanned.append((ShardDataset(claim, self._labeller, self._config.seed), places))
             self._at_hand += len(places)
             timeout = 0
         return self._at_hand >= self._config.step_size
@@ -157,7 +157,7 @@ class StepStream(Generic[Batches]):
                     sha256=claim.contents.sha256,
                     samples=len(taken),
                     tokens=sum(len(record.ids) for record in taken),
-                    labels=sum(int(np.count_nonzero(record.labels)) for record in taken),
+                    labels=sum(len(record.labelled) for record in taken),
                     retires=places.stop == len(dataset),
                 )
             )

@@ -161,7 +161,7 @@ def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
     loss = evaluate_model(model, held_out.records, choose_device("cpu"))["loss"]
     seen = [token for one in tokenizer.backend.encode_batch(texts, add_special_tokens=False) for token in one.ids]
     counts = np.bincount(seen, minlength=tokenizer.vocab_size) + 1
-    labels = np.concatenate([record.labels[record.labels > 0] for record in held_out.records])
+    labels = np.concatenate([record.labels[record.labelled] for record in held_out.records])
     baseline = -np.log(counts[labels] / counts.sum()).mean()
     print(f"\nHeld-out loss of the model:               {loss:.3f}")
     print(f"Held-out loss of token frequencies alone: {baseline:.3f}")

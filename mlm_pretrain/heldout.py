@@ -15,10 +15,10 @@ import numpy as np
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.errors import BadShard, UserError
 from mlm_pretrain.log import REFUSED
+from mlm_pretrain.objectives import OBJECTIVES, Labeller
 from mlm_pretrain.records import Record
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Expected, Shard
-from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def load_sets(
     given: Sequence[str], tokenizer: Tokenizer, expected: Expected, max_length: int, spool: Path | None = None
 ) -> list[HeldOut]:
     """Each of `given` is PATH or NAME=PATH. Text is cut into records of `max_length`, or what the model can take."""
-    sets: list[HeldOut] = []
+    sets, objective = [], OBJECTIVES[expected.objective]
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")
@@ -44,22 +44,25 @@ def load_sets(
         if spool and any(stem.parent.resolve() == spool.resolve() for stem in stems):
             raise UserError(f"--eval-data {path} is in the spool, so it would be trained and deleted. Move it out.")
         with tempfile.TemporaryDirectory() as scratch:
-            stems = stems or _produce(path, Path(scratch), tokenizer, min(max_length, expected.max_length))
-            records = [record for stem in stems for record in _read(stem, expected, Masker(tokenizer, MASK_RATE))]
-        if not any(record.labels.any() for record in records):
+            stems = stems or _produce(
+                path, Path(scratch), tokenizer, objective.name, min(max_length, expected.max_length)
+            )
+            labeller = objective.labeller(tokenizer, MASK_RATE)
+            records = [record for stem in stems for record in _read(stem, expected, labeller)]
+        if not any(len(record.labelled) for record in records):
             raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
         records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
         sets.append(HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}"))
     return sets
 
 
-def _read(stem: Path, expected: Expected, masker: Masker) -> Iterator[Record]:
+def _read(stem: Path, expected: Expected, label: Labeller) -> Iterator[Record]:
     try:
         with closing(Shard(stem, expected)) as shard:
             shard.check()
             for ids, labels, word_starts in (shard[index] for index in range(len(shard))):
                 if labels is None:
-                    yield masker(ids, word_starts, np.random.default_rng(_checksum(ids)))
+                    yield label(ids, word_starts, np.random.default_rng(_checksum(ids)))
                 else:
                     yield Record(ids, labels)
     except BadShard as error:
@@ -73,11 +76,11 @@ def _checksum(*columns: np.ndarray) -> int:
     return checksum
 
 
-def _produce(text: Path, scratch: Path, tokenizer: Tokenizer, max_length: int) -> list[Path]:
+def _produce(text: Path, scratch: Path, tokenizer: Tokenizer, objective: str, max_length: int) -> list[Path]:
     for name, data in tokenizer.files().items():
         (scratch / name).write_bytes(data)
     flags = {"spool": scratch / "spool", "tokenizer": scratch, "max-length": max_length, "mask": "none"}
-    flags |= {"max-ready": sys.maxsize, "workers": 1}
+    flags |= {"objective": objective, "max-ready": sys.maxsize, "workers": 1}
     command = [sys.executable, "-P", "-m", "producer", *(f"--{key}={value}" for key, value in flags.items())]
     # In a session of its own: a Ctrl-C that cut it short would leave a part of the set.
     done = subprocess.run([*command, text.absolute()], capture_output=True, text=True, start_new_session=True)

@@ -1,6 +1,6 @@
 """What the trainer learns from."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,3 +13,20 @@ class Record(NamedTuple):
 
     ids: Ids
     labels: Ids
+
+    @property
+    def labelled(self) -> NDArray[np.intp]:
+        """The positions that have a label. Ask this and not `labels`, where a 0 does not always mean none."""
+        return np.flatnonzero(self.labels)
+
+
+class CausalRecord(Record):
+    """Every position but the last has the next id as its label, even if that is 0."""
+
+    @classmethod
+    def of(cls, ids: Ids) -> Self:
+        return cls(ids, np.append(ids[1:], 0))
+
+    @property
+    def labelled(self) -> NDArray[np.intp]:
+        return np.arange(len(self.ids) - 1)

@@ -4,12 +4,13 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from bert4torch.callbacks import Callback
 
 from mlm_pretrain import files
-from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting
+from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Sampling
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.dataset import StepStream
@@ -29,7 +30,6 @@ from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Expected
 from mlm_pretrain.spool.supply import Claim, Supply
-from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.training.checkpoints import CheckpointWriter, restore_optimizer, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.step import Learner
@@ -46,7 +46,8 @@ def serve(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Ev
 
 
 def expected_by(model: Model) -> Expected:
-    return Expected(model.vocab_size, model.max_length, model.tokenizer.pad_id, model.tokenizer.fingerprint)
+    pad_id, fingerprint = model.tokenizer.ids_by_role.get("pad_token"), model.tokenizer.fingerprint
+    return Expected(model.vocab_size, model.max_length, pad_id, fingerprint, model.objective.name)
 
 
 def _lead(
@@ -92,6 +93,7 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
     else:
         model = start_model(config)
         pretrained = model.pretrained
+    config = replace(config, objective=model.objective.name)
     config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
     settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
     return model, config
@@ -107,9 +109,11 @@ def _fit(
 ) -> None:
     learner, config, start = trainer.learner, trainer.config, trainer.progress
     tokenizer, expected = learner.model.tokenizer, expected_by(learner.model)
+    sampling = Sampling(trainer)
     held_out = load_sets(config.eval_data, tokenizer, expected, config.max_length, config.spool)
     supply = Supply(claims, expected, config, recovery.next_claim_number(start, trainer.history))
-    stream = StepStream(supply, Masker(tokenizer, config.mask_rate or 0.0), learner.prepare, config, start, on_claim)
+    labeller = learner.model.objective.labeller(tokenizer, config.mask_rate or 0.0)
+    stream = StepStream(supply, labeller, learner.prepare, config, start, on_claim)
     writer = CheckpointWriter(
         learner,
         Checkpoints(trainer.run),
@@ -130,7 +134,7 @@ def _fit(
     steps = stream.steps(trainer.is_stopping, on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
-        trainer.fit(steps, [reporting, evaluating, *callbacks, checkpointing])
+        trainer.fit(steps, [reporting, evaluating, sampling, *callbacks, checkpointing])
 
 
 def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:

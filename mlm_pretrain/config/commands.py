@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlm_pretrain.config.parsing import setting
+from mlm_pretrain.config.train import ObjectiveName
 
 
 def _run() -> Any:
@@ -74,6 +75,7 @@ class Inspect:
 
     path: Path = setting(MISSING, "a spool, or a shard's stem or any of its files", positional=True)
     model: str | None = setting(None, "also check that they fit this model or run, named as for train")
+    objective: ObjectiveName | None = setting(None, "as for train")
     tokenizer: str | None = setting(None, "as for train", metavar="NAME_OR_PATH")
     max_length: int = setting(512, "as for train", least=3)
     json: bool = setting(False, "print JSON")

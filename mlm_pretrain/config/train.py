@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mlm_pretrain.config.parsing import setting, validate
+from mlm_pretrain.errors import UserError
+
+ObjectiveName = Literal["mlm", "causal"]
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -33,6 +36,9 @@ class TrainConfig:
     model: str = setting(
         MISSING, "a hub name, a model or run folder, a config file, or tiny, mini, base or large", maybe_path=True
     )
+    objective: ObjectiveName | None = setting(
+        None, "predict masked tokens, or the next token (default: the model's, and mlm for a size)"
+    )
     tokenizer: str | None = setting(
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
     )
@@ -46,11 +52,14 @@ class TrainConfig:
     batch_size: int = setting(7, "records in a micro-batch", least=1)
     grad_accum: int = setting(16, "micro-batches in a step", least=1)
     lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
-    schedule: Literal["linear", "cosine", "constant", "wsd"] | None = setting(
+    schedule: Literal["linear", "cosine", "constant", "wsd", "cosine-restarts"] | None = setting(
         None, "the rate after warm-up; wsd is constant, then a linear decay (default: the recipe's)"
     )
     warmup_steps: int | None = setting(None, "steps of linear warm-up (default: the recipe's)", least=0)
     decay_steps: int | None = setting(None, "steps of wsd's final decay (default: the recipe's)", least=0)
+    restart_steps: int = setting(1000, "the first period of cosine-restarts", least=1)
+    restart_multiplier: int = setting(1, "how many times longer each period is than the one before", least=1)
+    restart_floor: float = setting(0.0, "the learning rate that each period decays to", least=0)
     weight_decay: float = setting(0.01, "weight decay, for all but biases and norms", least=0)
     dropout: float | None = setting(None, "all dropout rates (default: the recipe's or the model's)", least=0, below=1)
     mask_rate: float | None = setting(
@@ -78,6 +87,10 @@ class TrainConfig:
         rebase=_rebase_sets,
     )
     eval_every_steps: int = setting(625, "how often to evaluate", least=1)
+    sample_prompt: tuple[str, ...] = setting(
+        (), "a text that a causal model continues in the log; repeat it for more", metavar="TEXT"
+    )
+    sample_every_steps: int = setting(625, "how often to continue the prompts", least=1)
     tensorboard: bool = setting(False, "also write TensorBoard events, to RUN/tensorboard")
 
     keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
@@ -88,6 +101,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
+            raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
 
     @property
     def step_size(self) -> int:

@@ -10,6 +10,7 @@ from mlm_pretrain.models.attention import padded_attention
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import TunedForward
 from mlm_pretrain.models.model import Model, evaluating
+from mlm_pretrain.objectives import MLM
 from mlm_pretrain.records import Record
 
 
@@ -24,6 +25,8 @@ class Prediction:
 def fill_mask(model: Model, text: str, top_k: int = 5) -> list[list[Prediction]]:
     """For each mask in `text`, the `top_k` likeliest tokens, best first."""
     tokenizer = model.tokenizer
+    if model.objective is not MLM:
+        raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
     if top_k < 1:
         raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
     if tokenizer.mask_token not in text:  # Few people know which of the two a model uses.

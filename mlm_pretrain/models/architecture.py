@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.models import decoder_configs
 from mlm_pretrain.models.families import FAMILIES, Family
+from mlm_pretrain.objectives import BY_MODEL_TYPE, CAUSAL, Objective
 
 SIZES = {"tiny": (2, 128), "mini": (4, 256), "base": (12, 768), "large": (24, 1024)}  # layers, width
 HEAD_WIDTH = 64
@@ -55,6 +57,10 @@ class Architecture:
         return FAMILIES[self.model_type]
 
     @property
+    def objective(self) -> Objective:
+        return BY_MODEL_TYPE[self.model_type]
+
+    @property
     def first_position(self) -> int:
         return self.pad_token_id + 1 if self.family.positions_follow_pad else 0
 
@@ -66,15 +72,37 @@ class Architecture:
         return {"model": self.family.prefix, **asdict(self), **positions}
 
 
-def of_size(size: str, vocab_size: int) -> Architecture:
+@dataclass(frozen=True, kw_only=True)
+class DecoderArchitecture(Architecture):
+    """GPT-2 or Llama, under BERT's names. Token types and the pad id play no part."""
+
+    num_key_value_heads: int
+    head_dim: int
+    embedding_dropout_prob: float = 0.1
+    rope_theta: float = 10_000.0
+
+    def for_transformers(self) -> dict[str, Any]:
+        values = decoder_configs.to_transformers(asdict(self))
+        return {"architectures": [self.family.architecture], **values, "dtype": "float32"}
+
+    def for_bert4torch(self) -> dict[str, Any]:
+        return decoder_configs.to_bert4torch(asdict(self))
+
+
+def of_size(size: str, vocab_size: int, model_type: str = "bert") -> Architecture:
     layers, width = SIZES[size]
-    return Architecture(
-        vocab_size=vocab_size,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=width // HEAD_WIDTH,
-        intermediate_size=4 * width,
-    )
+    stated = {
+        "model_type": model_type,
+        "vocab_size": vocab_size,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // HEAD_WIDTH,
+        # Llama has three matrices where the others have two, so this gives about as many parameters.
+        "intermediate_size": 64 * round(width / 24) if model_type == "llama" else 4 * width,
+        "max_position_embeddings": Architecture.max_position_embeddings,
+        "tie_word_embeddings": True,
+    }
+    return _from_values(stated, size)
 
 
 def find_config(folder: Path) -> Path:
@@ -95,15 +123,20 @@ def read_config(path: Path, vocab_size: int | None = None) -> Architecture:
     stated = {_BERT4TORCH_KEYS.get(key, key): value for key, value in stated.items() if value is not None}
     model_type = _model_type(stated, path)
     stated = {"vocab_size": vocab_size, "pad_token_id": FAMILIES[model_type].pad_id, **stated, "model_type": model_type}
+    return _from_values(stated, path)
 
-    values = {}
-    for field in fields(Architecture):
+
+def _from_values(stated: dict[str, Any], path: Path | str) -> Architecture:
+    kind, values = Architecture, {}
+    if BY_MODEL_TYPE[stated["model_type"]] is CAUSAL:
+        kind, stated = DecoderArchitecture, decoder_configs.from_transformers(stated, path)
+    for field in fields(kind):
         value = values[field.name] = stated.get(field.name, field.default)
         if value is None or value is MISSING:
             raise UserError(f"{path} does not give {field.name}. Add it.")
         if type(value) not in ((int, float) if field.type is float else (field.type,)):
             raise UserError(f"{path}: {field.name} is {value!r}, which is of the wrong type. Correct it.")
-    architecture = Architecture(**values)
+    architecture = kind(**values)
     _check(architecture, path)
     return architecture
 
@@ -115,13 +148,15 @@ def _model_type(stated: dict[str, Any], path: Path) -> str:
         model_type = "roberta" if stated.get("custom_position_ids") == "start_at_padding" else "bert"
     if model_type not in FAMILIES:
         raise UserError(f"{path}: the architecture {model_type!r} is not supported. {_SUPPORTED}")
+    if BY_MODEL_TYPE[model_type] is CAUSAL:
+        return model_type
     for key, plain in {**_PLAIN_ENCODER, "embedding_size": stated.get("hidden_size")}.items():
         if stated.get(key, plain) != plain:
             raise UserError(f"{path}: a model with {key} = {stated[key]!r} is not supported. {_SUPPORTED}")
     return model_type
 
 
-def _check(shape: Architecture, path: Path) -> None:
+def _check(shape: Architecture, path: Path | str) -> None:
     for key, value in asdict(shape).items():
         if key.endswith("_prob") and not 0 <= value < 1:
             raise UserError(f"{path}: {key} is {value}, but must be at least 0 and below 1. Correct it.")
@@ -134,5 +169,9 @@ def _check(shape: Architecture, path: Path) -> None:
             f"{path}: hidden_size {shape.hidden_size} does not divide among {shape.num_attention_heads} attention "
             "heads. Change one of the two."
         )
+    if isinstance(shape, DecoderArchitecture) and shape.num_attention_heads % shape.num_key_value_heads:
+        raise UserError(f"{path}: num_attention_heads is not a multiple of num_key_value_heads. Change one of the two.")
+    if shape.model_type == "llama" and isinstance(shape, DecoderArchitecture) and shape.head_dim % 2:
+        raise UserError(f"{path}: rotary positions need heads of an even width, not {shape.head_dim}. Change head_dim.")
     if shape.hidden_act not in _ACTIVATIONS:
         raise UserError(f"{path}: hidden_act {shape.hidden_act!r} is not supported. Use {', '.join(_ACTIVATIONS)}.")

@@ -21,6 +21,13 @@ def padded_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
     return queries.unpad(context.transpose(1, 2))
 
 
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
+    """No token sees the padding, which comes after it. With no mask to pass, the fastest kernels apply."""
+    query, key, value = (queries.pad(rows).transpose(1, 2) for rows in (query, key, value))
+    context = F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
+    return queries.unpad(context.transpose(1, 2))
+
+
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
     """FlashAttention with no padding at all. For recent GPUs, in half precision, without dropout."""
     from torch.nn.attention.varlen import varlen_attn  # Slow to import, and of no use on a CPU.

@@ -53,8 +53,9 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, records: Sequence[Record], architecture: Architecture) -> Self:
         """Pack records, each of which has at least one label."""
-        labels = np.concatenate([record.labels for record in records])
-        labelled = np.flatnonzero(labels)
+        labels, own = np.concatenate([record.labels for record in records]), [record.labelled for record in records]
+        starts = np.cumsum([0, *(len(record.ids) for record in records[:-1])])
+        labelled = np.concatenate([places + start for places, start in zip(own, starts, strict=True)])
         arrays = (
             np.concatenate([record.ids for record in records]),
             np.concatenate([_positions(record, architecture) for record in records]),
@@ -63,7 +64,7 @@ class Batch(NamedTuple):
         )
         ids, positions, where, targets = map(torch.from_numpy, arrays)
         token_layout = Layout.of([len(record.ids) for record in records])
-        label_layout = Layout.of([int(np.count_nonzero(record.labels)) for record in records])
+        label_layout = Layout.of([len(places) for places in own])
         return cls(ids, positions, where, targets, token_layout, label_layout)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":

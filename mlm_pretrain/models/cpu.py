@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlm_pretrain.models import attention
 from mlm_pretrain.models.batch import Layout
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -62,7 +63,16 @@ def dropout(hidden: Tensor, rate: float) -> Tensor:
     return hidden * _keep_mask(hidden.shape, rate).to(hidden.dtype).mul_(1 / (1 - rate)) if rate else hidden
 
 
-def block_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
+    """torch's fused kernel keeps no scores and skips the later keys, but on a CPU it has no dropout."""
+    if rate:
+        return block_attention(query, key, value, queries, keys, rate, causal=True)
+    return attention.causal_attention(query, key, value, queries, keys, rate)
+
+
+def block_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, causal: bool = False
+) -> Tensor:
     """Attention for a few records at a time, so that padding is slight and the scores stay in the cache."""
     heads = query.shape[1]
     size = max(1, _SCORES_IN_CACHE // (heads * max(keys.lengths) ** 2))
@@ -72,7 +82,7 @@ def block_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, 
     )
     q_rows, k_rows = ([block.rows for block in blocks] for blocks in (q_blocks, k_blocks))
     parts = zip(query.split(q_rows), key.split(k_rows), value.split(k_rows), q_blocks, k_blocks, strict=True)
-    return torch.cat([_BlockAttention.apply(*part, rate) for part in parts])
+    return torch.cat([_BlockAttention.apply(*part, rate, causal) for part in parts])
 
 
 class _Block:
@@ -98,11 +108,15 @@ class _BlockAttention(torch.autograd.Function):
     """Keeps the probabilities, and the mask as bytes. Autograd would keep three float tensors of that size."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Block, keys: _Block, rate: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Block, keys: _Block, rate: float, causal: bool
+    ) -> Tensor:
         # Both scales go on the small operands, not on the scores.
         q, k, v = queries.pad(q).mul_(q.shape[-1] ** -0.5), keys.pad(k), keys.pad(v).div_(1 - rate)
         scores = q @ k.mT
         scores[..., keys.shortest :] += torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
+        if causal:
+            scores += torch.full(scores.shape[1:], -torch.inf, dtype=q.dtype).triu_(1)
         weights = scores.softmax(-1)
         mask = _keep_mask(weights.shape, rate) if rate else None
         ctx.save_for_backward(q, k, v, weights, mask)
@@ -121,4 +135,4 @@ class _BlockAttention(torch.autograd.Function):
         d_v = ctx.keys.unpad(kept.mT @ d_out).div_(1 - ctx.rate)
         d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
         d_q = ctx.queries.unpad(d_scores @ k).mul_(q.shape[-1] ** -0.5)
-        return d_q, ctx.keys.unpad(d_scores.mT @ q), d_v, None, None, None
+        return d_q, ctx.keys.unpad(d_scores.mT @ q), d_v, None, None, None, None

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from mlm_pretrain import objectives
 from mlm_pretrain.config.recipes import dropout_for
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.errors import UserError
@@ -13,14 +14,18 @@ from mlm_pretrain.models.architecture import CONFIG_FILES, SIZES, Architecture, 
 from mlm_pretrain.models.model import Model, build_network
 from mlm_pretrain.text.tokenizer import Tokenizer
 
+# It may list more tokens that end an answer than the tokenizer knows of.
+_KEPT_FILES = ("generation_config.json",)
+
 
 def start_model(config: TrainConfig) -> Model:
     """The model that a new run starts from. The same settings give the same weights."""
     if config.weights and config.from_scratch:
         raise UserError("--weights starts from a file's weights, and --from-scratch from new ones. Drop one of them.")
     dropout = dropout_for(config)
-    path = None if config.model in SIZES else locate(config.model, CONFIG_FILES)
+    path = None if config.model.removeprefix("llama-") in SIZES else locate(config.model, CONFIG_FILES)
     architecture, tokenizer = _shape(config, path)
+    objectives.require(config.objective, architecture.objective, config.model)
     if config.weights:
         return _with_weights(str(config.weights), config.weights, architecture, tokenizer, dropout, config.seed)
     if path and path.is_dir() and not config.from_scratch:
@@ -31,7 +36,7 @@ def start_model(config: TrainConfig) -> Model:
     length = config.max_length
     if length == TrainConfig.max_length:
         length = max(length, architecture.max_position_embeddings - architecture.first_position)
-    architecture = replace(architecture, pad_token_id=tokenizer.pad_id)
+    architecture = replace(architecture, pad_token_id=_pad_id(tokenizer))
     architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
     _check_vocabulary(config.model, architecture, tokenizer)
     return Model(build_network(architecture, dropout, config.seed), architecture, tokenizer, pretrained=False)
@@ -57,10 +62,10 @@ def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokeni
         if config.tokenizer is None:
             raise UserError(f"--model {config.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
         tokenizer = Tokenizer.load(config.tokenizer, config.lowercase)
-        architecture = of_size(config.model, tokenizer.vocab_size)
-        return replace(
-            architecture, max_position_embeddings=config.max_length, pad_token_id=tokenizer.pad_id
-        ), tokenizer
+        family, _, size = config.model.rpartition("-")
+        family = family or objectives.OBJECTIVES[config.objective or "mlm"].model_types[0]
+        architecture = replace(of_size(size, tokenizer.vocab_size, family), pad_token_id=_pad_id(tokenizer))
+        return replace(architecture, max_position_embeddings=config.max_length), tokenizer
     if path.is_dir():
         architecture = read_config(find_config(path))
         tokenizer = Tokenizer.load(config.tokenizer or config.model, config.lowercase)
@@ -77,11 +82,15 @@ def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokeni
     return read_config(path, tokenizer.vocab_size), tokenizer
 
 
+def _pad_id(tokenizer: Tokenizer) -> int:
+    return tokenizer.ids_by_role.get("pad_token", 0)  # Only a decoder's tokenizer has none, and a decoder needs none.
+
+
 def _fetch_weights(name: str, folder: Path) -> Path:
     """Download a hub model's weights, in one format although it may have both."""
     for patterns in (weights.SAFETENSORS, weights.PICKLES):
         if not weights.weight_files(folder):
-            folder = locate(name, patterns)
+            folder = locate(name, (*patterns, *_KEPT_FILES))
     return folder
 
 
@@ -94,10 +103,12 @@ def _with_weights(
         architecture = replace(architecture, tie_word_embeddings=False)
     network = build_network(architecture, dropout, seed)
     weights.fill(network, tensors, architecture.family, name)
-    return Model(network, architecture, tokenizer, pretrained=True)
+    kept = {file: (path / file).read_bytes() for file in _KEPT_FILES if (path / file).is_file()}
+    return Model(network, architecture, tokenizer, pretrained=True, kept_files=kept)
 
 
 def _check_vocabulary(name: str, architecture: Architecture, tokenizer: Tokenizer) -> None:
+    architecture.objective.check(tokenizer)
     if tokenizer.vocab_size > architecture.vocab_size:
         raise UserError(
             f"{name} has a vocabulary of {architecture.vocab_size}, but the tokenizer has {tokenizer.vocab_size} "

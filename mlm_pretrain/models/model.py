@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from bert4torch.models import build_transformer_model
 
-from mlm_pretrain.models.architecture import Architecture
+from mlm_pretrain.models.architecture import Architecture, DecoderArchitecture
 from mlm_pretrain.models.families import Network
+from mlm_pretrain.objectives import Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 
@@ -18,6 +19,11 @@ class Model:
     architecture: Architecture  # with the model's own dropout rates, whatever this run trains with
     tokenizer: Tokenizer
     pretrained: bool
+    kept_files: dict[str, bytes] = field(default_factory=dict)  # that came with the weights, and are saved with them
+
+    @property
+    def objective(self) -> Objective:
+        return self.architecture.objective
 
     @property
     def vocab_size(self) -> int:
@@ -36,10 +42,28 @@ def build_network(architecture: Architecture, dropout: float | None = None, seed
         settings |= {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        # The pooler is never trained here, but fine-tuning expects to find one in the checkpoint.
-        network = build_transformer_model(
-            **settings, with_mlm=True, with_pool=True, layer_norm_mode="torch_buildin", verbose=0
-        )
+        if isinstance(architecture, DecoderArchitecture):
+            return _decoder(architecture, settings, dropout)
+        return _encoder(architecture, settings)
+
+
+def _decoder(architecture: DecoderArchitecture, settings: dict[str, object], dropout: float | None) -> Network:
+    network = build_transformer_model(**settings, verbose=0)
+    # bert4torch has no rate for the embeddings alone, and gives id 0 no gradient from the lookup.
+    network.embeddings.dropout = torch.nn.Dropout(architecture.embedding_dropout_prob if dropout is None else dropout)
+    network.embeddings.word_embeddings.padding_idx = None
+    if architecture.model_type == "gpt2":  # Its residual stream starts with a variance that does not grow with depth.
+        for layer in network.decoderLayer:
+            for linear in (layer.multiHeadAttention.o, layer.feedForward.outputDense):
+                linear.weight.detach().div_((2 * architecture.num_hidden_layers) ** 0.5)
+    return network
+
+
+def _encoder(architecture: Architecture, settings: dict[str, object]) -> Network:
+    # The pooler is never trained here, but fine-tuning expects to find one in the checkpoint.
+    network = build_transformer_model(
+        **settings, with_mlm=True, with_pool=True, layer_norm_mode="torch_buildin", verbose=0
+    )
     network.pooler.requires_grad_(False)
 
     # bert4torch ignores the settings in these places.

@@ -5,28 +5,37 @@ import json
 from torch import Tensor
 
 from mlm_pretrain.models.model import Model
+from mlm_pretrain.objectives import MLM
 
 
 def model_files(model: Model) -> dict[str, bytes]:
     """Every file of the folder but model.safetensors."""
-    special = {"bos_token_id": model.tokenizer.cls_id, "eos_token_id": model.tokenizer.sep_id}
+    ids = model.tokenizer.ids_by_role
+    special = {f"{role}_id": ids.get(role) for role in ("pad_token", "bos_token", "eos_token")}
     configs = {
-        "config.json": model.architecture.for_transformers() | special,
-        "bert4torch_config.json": model.architecture.for_bert4torch() | {"mapping": _saved_names(model)},
+        "config.json": special | model.architecture.for_transformers(),
+        "bert4torch_config.json": model.architecture.for_bert4torch() | {"mapping": _mapping(model)},
     }
     files = {name: (json.dumps(config, indent=2) + "\n").encode() for name, config in configs.items()}
-    return model.tokenizer.files() | files
+    return model.kept_files | model.tokenizer.files() | files
 
 
 def model_tensors(model: Model) -> dict[str, Tensor]:
     """The live weights under transformers' names. Copy each before saving: an untied model lists one bias twice."""
     state = model.network.state_dict()
-    return {saved: state[name] for name, saved in _saved_names(model).items()}
+    return model.architecture.family.pack({saved: state[name] for name, saved in _saved_names(model).items()})
+
+
+def _mapping(model: Model) -> dict[str, str] | None:
+    """bert4torch knows the decoders' names, and has to transpose GPT-2's itself."""
+    return _saved_names(model) if model.objective is MLM else None
 
 
 def _saved_names(model: Model) -> dict[str, str]:
-    names = model.architecture.family.weight_names(model.network)
+    family = model.architecture.family
+    names = family.weight_names(model.network)
     if model.architecture.tie_word_embeddings:
-        names["mlmDecoder.weight"] = names["embeddings.word_embeddings.weight"]
-        names["mlmDecoder.bias"] = names["mlmBias"]
+        names[f"{family.output}.weight"] = family.embeddings
+        if "mlmBias" in names:
+            names["mlmDecoder.bias"] = names["mlmBias"]
     return names

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")
+_NATIVE_LAYERS = ("encoderLayer.", "decoderLayer.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -49,12 +50,14 @@ def read_weights(path: Path, family: Family) -> dict[str, Tensor]:
             remedy = "Its TensorFlow checkpoint cannot be read here: convert that to pytorch_model.bin first."
         raise UserError(f"{path} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
     tensors = {name: tensor for file in files for name, tensor in _read(file).items()}
-    return tensors if _is_native(tensors) else {_modern(name, family): tensor for name, tensor in tensors.items()}
+    if _is_native(tensors):
+        return tensors
+    return family.unpack({_modern(name, family): tensor for name, tensor in tensors.items()})
 
 
 def _is_native(tensors: dict[str, Tensor]) -> bool:
     """Whether these have bert4torch's own names, as in the stock trainer's bert_model.ckpt."""
-    return any(name.startswith("encoderLayer.") for name in tensors)
+    return any(name.startswith(_NATIVE_LAYERS) for name in tensors)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -76,14 +79,15 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _modern(name: str, family: Family) -> str:
-    """Old files say gamma and beta, and a bare encoder's have no prefix."""
+    """Old files say gamma and beta, and those of a model without its head have no prefix."""
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
-    return f"{family.prefix}.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+    return f"{family.prefix}.{name}" if name.startswith(tuple(f"{part}." for part in family.parts)) else name
 
 
 def has_own_decoder(tensors: dict[str, Tensor], family: Family) -> bool:
-    head, prefix = ("mlmDecoder", "") if _is_native(tensors) else (family.head["mlmDecoder"], f"{family.prefix}.")
-    decoder, embeddings = tensors.get(f"{head}.weight"), tensors.get(f"{prefix}embeddings.word_embeddings.weight")
+    native = _is_native(tensors)
+    decoder = tensors.get(f"{family.output if native else family.head[family.output]}.weight")
+    embeddings = tensors.get("embeddings.word_embeddings.weight" if native else family.embeddings)
     return decoder is not None and embeddings is not None and not torch.equal(decoder, embeddings)
 
 
@@ -92,12 +96,10 @@ def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: s
     names = family.weight_names(network)
     if _is_native(tensors):
         # The stock trainer has no token types. Zeros compute the same, and fine-tuning can then train them.
-        no_types = {
-            "embeddings.segment_embeddings.weight": torch.zeros_like(network.embeddings.segment_embeddings.weight)
-        }
+        no_types = {name: torch.zeros_like(p) for name, p in network.named_parameters() if "segment_embed" in name}
         tensors = {names.get(name, name): tensor for name, tensor in (no_types | tensors).items()}
     # One bias has two names. Where they differ, which an untied model allows, transformers computes with the decoder's.
-    if names["mlmDecoder.bias"] in tensors:
+    if names.get("mlmDecoder.bias") in tensors:
         tensors = tensors | {names["mlmBias"]: tensors[names["mlmDecoder.bias"]]}
 
     parameters = dict(network.named_parameters())
@@ -122,9 +124,10 @@ def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: s
             )
         parameter.detach().copy_(tensor)
 
-    if head <= new:
+    if head and head <= new:
         log.warning("%s has no MLM head, so it gets a new one. Expect a high loss at first.", source)
-    if unused := sorted(name for name in tensors.keys() - names.values() if "encoder" in name):
+    layers = (family.layers, *_NATIVE_LAYERS)
+    if unused := sorted(name for name in tensors.keys() - names.values() if name.startswith(layers)):
         log.warning("%s: the config has no place for %s, which training leaves out.", source, _some(unused))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -134,7 +133,7 @@ class Leader(RankLearner):
 
 
 def slices(records: Sequence[Record], position: int, ranks: int) -> list[Slice]:
-    labels = sum(int(np.count_nonzero(record.labels)) for record in records)
+    labels = sum(len(record.labelled) for record in records)
     return [
         Slice(records[part.start : part.stop], position, part.start, len(records), labels)
         for part in divide(len(records), ranks)

@@ -19,7 +19,7 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("model", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
+_FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
 _MAYBE_PATHS = ("model", "tokenizer")
 
 
@@ -71,6 +71,7 @@ class Settings:
 
     def resume(self, config: TrainConfig) -> TrainConfig:
         """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
+        config = dataclasses.replace(config, objective=config.objective or self.stored["objective"])
         given, stored = _values(config), self.stored
         for name in _FIXED if stored["pretrained"] else (*_FIXED, "max_length"):
             if not _same(name, given[name], stored[name]):

@@ -26,7 +26,7 @@ def describe(report: Report) -> Iterator[str]:
     """A report in words, line by line."""
     for shard in report.get("shards", [report]):
         if shard["ok"]:
-            masking = "" if shard["labelled_records"] else "; the trainer will mask it"
+            masking = "" if shard["labelled_records"] or shard["labels"] else "; the trainer will mask it"
             yield f"{shard['name']}: ok, {_totals(shard)}, the longest record has {shard['longest']:,}{masking}"
         else:
             yield f"{shard['name']}: bad: {shard['reason']}"

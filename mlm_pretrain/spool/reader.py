@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlm_pretrain.errors import BadShard
+from mlm_pretrain.objectives import MLM, OBJECTIVES
 from mlm_pretrain.records import Ids
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
@@ -25,13 +26,13 @@ class Expected(NamedTuple):
 
     vocab_size: int
     max_length: int
-    pad_id: int
+    pad_id: int | None
     tokenizer_fingerprint: str
     objective: str = "mlm"
 
 
 class StoredRecord(NamedTuple):
-    """A record without its padding. One without labels is for the trainer to mask."""
+    """A record without its padding. One without labels is for the trainer to label."""
 
     ids: Ids
     labels: Ids | None
@@ -63,6 +64,7 @@ class Shard:
         self._checked = False
         with _readable():
             self.manifest = Manifest.read(stem)
+            self.objective = OBJECTIVES.get(expected.objective if expected else self.manifest.objective or "", MLM)
             present = {stem.name + suffix for suffix in (DATA, INDEX, *ONE_FILE) if part(stem, suffix).is_file()}
             self._suffixes = data_suffixes(present, stem.name)
             if not self._suffixes:
@@ -100,7 +102,9 @@ class Shard:
                 contents.records += 1
                 contents.tokens += len(ids)
                 contents.longest = max(contents.longest, len(ids))
-                if labels is not None:
+                if labels is None:
+                    contents.labels += self.objective.implied_labels(len(ids))
+                else:
                     contents.labelled_records += 1
                     contents.labels += int(np.count_nonzero(labels))
         self._checked = True
@@ -110,6 +114,13 @@ class Shard:
         if not isinstance(value, dict) or (ids := _integers(value, "input_ids")) is None or not len(ids):
             raise BadShard("is not a dictionary with at least one id in input_ids. See docs/shard-format.md.")
         labels, word_starts = _integers(value, "masked_lm_labels", len(ids)), _integers(value, "word_starts", len(ids))
+        if self.objective.bare_records:
+            if labels is not None:
+                raise BadShard(
+                    f"has masked_lm_labels, which the objective {self.objective.name!r} has no use for. Give the shard "
+                    f"to another run, or produce it again with --objective {self.objective.name}."
+                )
+            return StoredRecord(ids, None, None)
         # Without a model the pad id is a guess: BERT's is 0 and RoBERTa's is 1, and neither ends a real sequence.
         real = ids != (self._expected.pad_id if self._expected else int(ids[-1] == 1))
         if labels is not None:
@@ -125,7 +136,8 @@ class Shard:
         if self.manifest.objective not in (None, expected.objective):
             raise BadShard(
                 f"it was produced for the objective {self.manifest.objective!r:.30}, but this run's is "
-                f"{expected.objective!r}. Give it to another run, or produce it again."
+                f"{expected.objective!r}. Give it to another run, or produce it again with --objective "
+                f"{expected.objective}."
             )
         if (fingerprint := self.manifest.tokenizer_fingerprint) not in (None, expected.tokenizer_fingerprint):
             raise BadShard(

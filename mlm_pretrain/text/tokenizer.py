@@ -22,6 +22,8 @@ _FILES = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+    "chat_template.jinja",
+    "config.json",  # The producer looks there for the objective.
 ]
 _USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
@@ -29,13 +31,19 @@ _USUAL_NAMES = {
     "cls_token": ("[CLS]", "<s>"),
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
+    "bos_token": ("<|endoftext|>", "[CLS]", "<s>"),
+    "eos_token": ("<|endoftext|>", "[SEP]", "</s>"),
 }
+_FOR_MASKING = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
+_KEPT_SETTINGS = ("model_max_length", "chat_template", "additional_special_tokens", "extra_special_tokens")
 
 
 class Tokenizer:
     """A `tokenizers.Tokenizer`, and the roles of its special tokens.
 
     `settings` are those of a `tokenizer_config.json`. `lowercase` overrides what they and the backend say.
+    A causal model's tokenizer may have no special token but the one that ends a text. Asking it for the id of
+    another raises UserError.
     """
 
     def __init__(
@@ -44,19 +52,21 @@ class Tokenizer:
         settings: Mapping[str, Any] | None = None,
         lowercase: bool | None = None,
         name: str = "the tokenizer",
+        folder: Path | None = None,
     ) -> None:
-        self.backend, self.name, self._settings = backend, name, dict(settings or {})
+        self.backend, self.name, self.folder, self._settings = backend, name, folder, dict(settings or {})
         backend.no_padding()
         backend.no_truncation()
-        self._roles = {role: self._token_for(role) for role in _USUAL_NAMES}
+        self._roles = {role: token for role in _USUAL_NAMES if (token := self._token_for(role))}
+        if "eos_token" not in self._roles:
+            self.require_masking()
+            self._roles["eos_token"] = self._roles["sep_token"]
         added = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
         # As in RoBERTa, `<mask>` stands for a word together with the space before it.
-        missing = [token for token in self._roles.values() if token not in added]
+        missing = [token for token in dict.fromkeys(self._roles.values()) if token not in added]
         backend.add_special_tokens([AddedToken(t, lstrip=t == "<mask>", normalized=False) for t in missing])
-        self.mask_token = self._roles["mask_token"]
-        ids = {role: cast(int, backend.token_to_id(token)) for role, token in self._roles.items()}
-        self.pad_id, self.unk_id, self.mask_id = ids["pad_token"], ids["unk_token"], ids["mask_token"]
-        self.cls_id, self.sep_id = ids["cls_token"], ids["sep_token"]
+        self.ids_by_role = {role: cast(int, backend.token_to_id(token)) for role, token in self._roles.items()}
+        self.eos_id, self.unk_id = self.ids_by_role["eos_token"], self.ids_by_role.get("unk_token")
         self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
         if isinstance(backend.normalizer, normalizers.BertNormalizer):
             _configure_bert(backend.normalizer, self._settings)
@@ -71,13 +81,39 @@ class Tokenizer:
         try:
             settings = _read_json(file.with_name("special_tokens_map.json"))
             settings |= _read_json(file.with_name("tokenizer_config.json"))
+            if (template := file.with_name("chat_template.jinja")).is_file():
+                settings["chat_template"] = template.read_text(encoding="utf-8")
             backend = _read_backend(file, settings)
         except Exception as error:  # tokenizers raises nothing more exact.
             raise UserError(
                 f"{file} and the files beside it are not a tokenizer ({error}). "
                 "Give --tokenizer a hub name, a model folder, a tokenizer.json or a vocab.txt."
             ) from None
-        return cls(backend, settings, lowercase, str(name_or_path))
+        return cls(backend, settings, lowercase, str(name_or_path), file.parent)
+
+    @property
+    def pad_id(self) -> int:
+        return self._id_for("pad_token")
+
+    @property
+    def cls_id(self) -> int:
+        return self._id_for("cls_token")
+
+    @property
+    def sep_id(self) -> int:
+        return self._id_for("sep_token")
+
+    @property
+    def mask_id(self) -> int:
+        return self._id_for("mask_token")
+
+    @property
+    def mask_token(self) -> str:
+        return str(self.backend.id_to_token(self.mask_id))
+
+    def require_masking(self) -> None:
+        for role in _FOR_MASKING:
+            self._require(role)
 
     @property
     def lowercase(self) -> bool:
@@ -116,9 +152,14 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """The tokenizer's part of a model folder, by file name."""
-        settings: dict[str, Any] = {**self._roles, "do_lower_case": self.lowercase}
-        if "model_max_length" in self._settings:
-            settings["model_max_length"] = self._settings["model_max_length"]
+        # BERT has no tokens to begin and end a text, and Llama none to classify and separate. Only we pair them up.
+        borrowed = ["bos_token", "eos_token"] if self.is_standard_bert else []
+        borrowed += [] if "mask_token" in self._roles else ["cls_token", "sep_token"]
+        settings: dict[str, Any] = {
+            **{role: token for role, token in self._roles.items() if role not in borrowed or self._settings.get(role)},
+            **{key: self._settings[key] for key in _KEPT_SETTINGS if self._settings.get(key)},
+            "do_lower_case": self.lowercase,
+        }
         # The named classes of transformers rebuild the pipeline from their settings. The generic one takes it as it is.
         if self.is_standard_bert:
             settings["tokenizer_class"] = "BertTokenizer"
@@ -126,7 +167,6 @@ class Tokenizer:
             settings["tokenize_chinese_chars"] = self.backend.normalizer.handle_chinese_chars
         else:
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-            settings["bos_token"], settings["eos_token"] = self._roles["cls_token"], self._roles["sep_token"]
             settings["model_input_names"] = ["input_ids", "attention_mask"]
         files = {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
         if isinstance(self.backend.model, models.WordPiece):
@@ -142,15 +182,20 @@ class Tokenizer:
             and isinstance(self.backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
         )
 
-    def _token_for(self, role: str) -> str:
-        names = _names_for(role, self._settings)
-        for name in names:
-            if self.backend.token_to_id(name) is not None:
-                return name
-        raise UserError(
-            f"{self.name} has no {role.replace('_', ' ')} ({' or '.join(names)}), which a masked language model needs. "
-            "Give --tokenizer one of the BERT, RoBERTa or XLM-R kind."
-        )
+    def _token_for(self, role: str) -> str | None:
+        return next((n for n in _names_for(role, self._settings) if self.backend.token_to_id(n) is not None), None)
+
+    def _id_for(self, role: str) -> int:
+        self._require(role)
+        return self.ids_by_role[role]
+
+    def _require(self, role: str) -> None:
+        if role not in self._roles:
+            causal = "pass --objective causal" if "eos_token" in self._roles else "one with an eos_token, if causal"
+            raise UserError(
+                f"{self.name} has no {role.replace('_', ' ')} ({' or '.join(_names_for(role, self._settings))}), which "
+                f"a masked language model needs. Give --tokenizer one of the BERT, RoBERTa or XLM-R kind, or {causal}."
+            )
 
 
 def _names_for(role: str, settings: Mapping[str, Any]) -> list[str]:

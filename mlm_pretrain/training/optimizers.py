@@ -11,6 +11,8 @@ from torch.optim import Adam, AdamW, Optimizer
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import TrainConfig
 
+_HIDDEN = ("encoderLayer", "decoderLayer", "mlmDense")
+
 
 def build_optimizer(parameters: dict[str, Parameter], config: TrainConfig, dtype: torch.dtype) -> Optimizer:
     """The optimizer of the config's recipe. Biases and norms get no weight decay."""
@@ -18,7 +20,7 @@ def build_optimizer(parameters: dict[str, Parameter], config: TrainConfig, dtype
     vectors = [parameter for parameter in parameters.values() if parameter.ndim < 2]
     matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim >= 2}
     # Muon suits the matrices between hidden states, and not those with a row for each token or position.
-    hidden = [name for name in matrices if recipe.optimizer == "muon" and name.startswith(("encoderLayer", "mlmDense"))]
+    hidden = [name for name in matrices if recipe.optimizer == "muon" and name.startswith(_HIDDEN)]
     for_muon = [matrices.pop(name) for name in hidden]
 
     groups: list[dict[str, Any]] = [

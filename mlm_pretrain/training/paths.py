@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models import cpu
-from mlm_pretrain.models.attention import padded_attention, varlen_attention, varlen_fits
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.families import Network
-from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
 from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.records import Record
 from mlm_pretrain.training.memory import is_out_of_memory
+from mlm_pretrain.training.passes import PASSES, AnyForward
 
 log = logging.getLogger(__name__)
 
@@ -24,33 +23,28 @@ REFERENCE = "bert4torch's forward pass"
 
 
 def tuned_paths(
-    network: Network, device: torch.device, dtype: torch.dtype, compile: bool
-) -> Iterator[tuple[str, TunedForward]]:
+    model: Model, device: torch.device, dtype: torch.dtype, compile: bool
+) -> Iterator[tuple[str, AnyForward]]:
     """The tuned paths that may work here, with their names, fastest first."""
-    rate = network.attention_probs_dropout_prob
-    attentions = {"padded": padded_attention}
-    if device.type == "cpu":
-        attentions = {"blockwise": cpu.block_attention}
-    elif varlen_fits(device, dtype, network.attention_head_size, rate):
-        attentions = {"variable-length": varlen_attention, **attentions}
-    for kind, attention in attentions.items():
+    network, passes = model.network, PASSES[model.objective.name]
+    for kind, attention in passes.attentions(network, device, dtype).items():
         name = f"tuned path with {kind} attention"
         if compile:
             compiler = partial(torch.compile, dynamic=True)
-            yield f"compiled {name}", TunedForward(network, dtype, attention, compiler=compiler)
-        yield name, TunedForward(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
+            yield f"compiled {name}", passes.tuned(network, dtype, attention, compiler=compiler)
+        yield name, passes.tuned(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
 
 
-def choose_path(model: Model, device: torch.device, dtype: torch.dtype, compile: bool) -> tuple[str, Forward]:
+def choose_path(model: Model, device: torch.device, dtype: torch.dtype, compile: bool) -> tuple[str, AnyForward]:
     """The first tuned path whose logits and gradient agree with bert4torch's, or else bert4torch's own."""
-    network = model.network
-    paths = tuned_paths(network, device, dtype, compile)
+    network, passes = model.network, PASSES[model.objective.name]
+    paths = tuned_paths(model, device, dtype, compile)
     if device.type == "meta":  # It has no values to compare.
         return next(paths)
 
     batch = _probe(model).to(device)
-    reference = ReferenceForward(network, dtype)
-    exact = _measure(ReferenceForward(network), network, batch)
+    reference = passes.reference(network, dtype)
+    exact = _measure(passes.reference(network), network, batch)
     # Allow a few times the error that this precision causes in bert4torch itself. A GPU's fp32 products are TF32.
     rounding = 0.0 if dtype == torch.float32 else _distance(_measure(reference, network, batch), exact)
     tolerance = 4 * rounding + (1e-2 if device.type == "cuda" else 1e-3)
@@ -70,11 +64,11 @@ def choose_path(model: Model, device: torch.device, dtype: torch.dtype, compile:
     return REFERENCE, reference
 
 
-def plain_path(chosen: Forward, device: torch.device) -> Forward:
+def plain_path(model: Model, chosen: str, device: torch.device) -> AnyForward:
     """The counterpart of a chosen path in fp32 and uncompiled, for evaluation."""
-    if isinstance(chosen, ReferenceForward):
-        return ReferenceForward(chosen.network)
-    return next(tuned_paths(chosen.network, device, torch.float32, compile=False))[1]
+    if chosen == REFERENCE:
+        return PASSES[model.objective.name].reference(model.network)
+    return next(tuned_paths(model, device, torch.float32, compile=False))[1]
 
 
 def _probe(model: Model) -> Batch:
@@ -87,12 +81,14 @@ def _probe(model: Model) -> Batch:
     return Batch.of(records, model.architecture)
 
 
-def _measure(forward: Forward, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
+def _measure(forward: AnyForward, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
     """Without dropout: the logits, and a gradient that has come back through every layer."""
+    # The positions, or Llama's first queries. The word embeddings' gradient may be mostly the head's.
+    lowest = next(parameter for name, parameter in network.named_parameters() if "word_embeddings" not in name)
     with evaluating(network):
         logits = forward(batch).float()
         loss = F.cross_entropy(logits, batch.labels)
-        return logits.detach(), torch.autograd.grad(loss, network.embeddings.position_embeddings.weight)[0]
+        return logits.detach(), torch.autograd.grad(loss, lowest)[0]
 
 
 def _distance(found: tuple[Tensor, ...], exact: tuple[Tensor, ...]) -> float:

@@ -9,7 +9,10 @@ from mlm_pretrain.run.finish import Finish
 
 @dataclass(frozen=True)
 class Schedule:
-    """Equal to transformers' schedules of the same names. `config` has been resolved by its recipe."""
+    """Equal to transformers' schedules of the same names, and to torch's CosineAnnealingWarmRestarts.
+
+    `config` has been resolved by its recipe.
+    """
 
     config: TrainConfig
     finish: Finish | None = None
@@ -32,8 +35,18 @@ class Schedule:
             return peak * done / warmup
         if config.schedule == "constant":
             return peak
+        if config.schedule == "cosine-restarts":
+            share = _share_of_period(done - warmup, config.restart_steps, config.restart_multiplier)
+            return config.restart_floor + (peak - config.restart_floor) * (1 + math.cos(math.pi * share)) / 2
         decay = config.max_steps - warmup
         if config.schedule == "wsd":
             decay = min(decay, config.decay_steps or 0)
         left = min(1.0, (config.max_steps - done) / max(1, decay))
         return peak * ((1 - math.cos(math.pi * left)) / 2 if config.schedule == "cosine" else left)
+
+
+def _share_of_period(done: int, period: int, multiplier: int) -> float:
+    """In whole numbers, since a logarithm can put a restart one step late."""
+    while multiplier > 1 and done >= period:
+        done, period = done - period, period * multiplier
+    return done % period / period

@@ -16,9 +16,9 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.records import Record
 from mlm_pretrain.training import device as devices
-from mlm_pretrain.training.loss import cross_entropy_
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from mlm_pretrain.training.passes import PASSES
 from mlm_pretrain.training.paths import choose_path, plain_path
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class Learner:
         dtype = devices.PRECISIONS[self.precision]
         self._scale = LossScale(2.0**16) if dtype == torch.float16 else None
         self._steps_taken = 0
+        self._passes = PASSES[model.objective.name]
 
         devices.tune(device)
         with explaining_out_of_memory(config, device):
@@ -104,7 +105,7 @@ class Learner:
 
     def _cut(self, records: Sequence[Record]) -> list[list[int]]:
         """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
-        useful = [index for index, record in enumerate(records) if record.labels.any()]
+        useful = [index for index, record in enumerate(records) if len(record.labelled)]
         size = self.config.batch_size
         return [useful[start : start + size] for start in range(0, len(useful), size)]
 
@@ -151,16 +152,10 @@ class Learner:
         weight = prepared.share / prepared.labels * (self._scale.value if self._scale else 1.0)
         for batch, slots, seed in prepared.batches:
             self._seed_dropout(seed)
-            losses = self._backpropagate(batch.to(self.device), weight)
+            losses = self._passes.backpropagate(self._forward, batch.to(self.device), weight)
             self._losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
         if self._scale:
             self.gradient /= self._scale.value
-
-    def _backpropagate(self, batch: Batch, weight: float) -> Tensor:
-        logits = self._forward(batch)
-        losses, gradient = cross_entropy_(logits, batch.labels, weight)
-        logits.backward(gradient)
-        return losses
 
     def _seed_dropout(self, seed: int) -> None:
         cuda = self.device.type == "cuda"
@@ -183,13 +178,16 @@ class Learner:
     @torch.no_grad()
     def score(self, records: Sequence[Record]) -> Score:
         """How well the model predicts the labels, as one batch in fp32 without dropout. Training is not affected."""
-        if not (useful := [record for record in records if record.labels.any()]):
+        if not (useful := [record for record in records if len(record.labelled)]):
             return Score(0.0, 0, 0)
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         with evaluating(self.model.network), explaining_out_of_memory(self.config, self.device):
             batch = Batch.of(useful, self.model.architecture).to(self.device)
-            logits = plain_path(self._forward, self.device)(batch)
-            loss_sum = F.cross_entropy(logits, batch.labels, reduction="sum").item()
-        return Score(loss_sum, len(batch.labels), int((logits.argmax(-1) == batch.labels).sum()))
+            for logits, labels in self._passes.predict(plain_path(self.model, self.path, self.device), batch):
+                totals[0] += F.cross_entropy(logits, labels, reduction="sum")
+                totals[1] += (logits.argmax(-1) == labels).sum()
+        loss_sum, correct = totals.tolist()
+        return Score(loss_sum, len(batch.labels), int(correct))
 
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)

@@ -1,0 +1,75 @@
+"""The computing side of each objective: its forward passes, and the way from one of them to the loss."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mlm_pretrain.models import cpu
+from mlm_pretrain.models.attention import Attention, causal_attention, padded_attention, varlen_attention, varlen_fits
+from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.decoder_forward import DecoderForward, ReferenceDecoder, TunedDecoder
+from mlm_pretrain.models.families import Network
+from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
+from mlm_pretrain.training.loss import cross_entropy_, head_cross_entropy_, in_pieces
+
+AnyForward = Forward | DecoderForward
+
+
+class Passes(Protocol):
+    """`forward` is what `reference` or `tuned` made."""
+
+    reference: Callable[..., AnyForward]
+    tuned: Callable[..., AnyForward]
+
+    def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
+        """Those that may work here, by name, fastest first."""
+
+    def backpropagate(self, forward: Any, batch: Batch, weight: float) -> Tensor:
+        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss."""
+
+    def predict(self, forward: Any, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits in fp32 and their labels, in one piece or several."""
+
+
+class _Masked(Passes):
+    reference, tuned = ReferenceForward, TunedForward
+
+    def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
+        if device.type == "cpu":
+            return {"blockwise": cpu.block_attention}
+        if varlen_fits(device, dtype, network.attention_head_size, network.attention_probs_dropout_prob):
+            return {"variable-length": varlen_attention, "padded": padded_attention}
+        return {"padded": padded_attention}
+
+    def backpropagate(self, forward: Forward, batch: Batch, weight: float) -> Tensor:
+        logits = forward(batch)
+        losses, gradient = cross_entropy_(logits, batch.labels, weight)
+        logits.backward(gradient)
+        return losses
+
+    def predict(self, forward: Forward, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        yield forward(batch), batch.labels
+
+
+class _Causal(Passes):
+    """Every token has a label, so all the logits of a batch would take more memory than all the rest."""
+
+    reference, tuned = ReferenceDecoder, TunedDecoder
+
+    def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
+        return {"causal": cpu.causal_attention if device.type == "cpu" else causal_attention}
+
+    def backpropagate(self, forward: DecoderForward, batch: Batch, weight: float) -> Tensor:
+        hidden, head = forward.hidden(batch), forward.network.lm_head.weight
+        losses, gradient = head_cross_entropy_(hidden, head, batch.labels, weight, forward.dtype)
+        hidden.backward(gradient)
+        return losses
+
+    def predict(self, forward: DecoderForward, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows, labels in in_pieces(forward.hidden(batch), batch.labels, forward.network.vocab_size):
+            yield forward.network.lm_head(rows), labels
+
+
+PASSES: dict[str, Passes] = {"mlm": _Masked(), "causal": _Causal()}
