@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Position:
     pass_tokens: int = 0
     pass_records: int = 0
     measured: bool = False  # The first pass has ended, so its tokens and records are known.
+    tail: list[int] = field(default_factory=list)  # causal tokens that do not fill a record yet
+    due: int = 0  # the next records that hold something of the passes that were asked for
 
 
 class Rejections:

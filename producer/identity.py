@@ -22,7 +22,9 @@ PRODUCERS = ".producers"
 
 def record_settings(config: ProduceConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     """The settings that cannot change while a producer goes on from where it was."""
-    fixed = {key: getattr(config, key) for key in ("max_length", "mask", "held_out", "deduplicate", "part")}
+    fixed = {
+        key: getattr(config, key) for key in ("objective", "max_length", "mask", "held_out", "deduplicate", "part")
+    }
     return {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, **fixed}
 
 

@@ -9,6 +9,7 @@ from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.errors import UserError
 from producer.accounts import Accounts, Position
 from producer.batching import Batch, Reader
+from producer.concatenating import Cutter
 from producer.recording import Finished, Result
 from producer.selecting import HeldOutFile
 from producer.state import State
@@ -24,12 +25,13 @@ class Feed:
         config: ProduceConfig,
         state: State,
         workers: Workers,
+        cutter: Cutter,
         held_out: HeldOutFile | None,
         accounts: Accounts,
     ) -> None:
         self.source = reader.source
         self._reader, self._state, self._workers = reader, state, workers
-        self._held_out, self._accounts = held_out, accounts
+        self._cutter, self._held_out, self._accounts = cutter, held_out, accounts
         # The passes that are owed take up whatever is new. Repeats come after them, for as long as they are wanted.
         self._owed = 0 if config.passes == "forever" else config.passes
         self._repeats = config.passes == "forever" or self.source.weight < 1
@@ -54,6 +56,7 @@ class Feed:
 
     def take(self) -> None:
         record = self._records.pop()
+        self.position.due = max(0, self.position.due - 1)
         self.position.clock += record.tokens / self.source.weight
         self._accounts.add_record(self.source.name, record)
 
@@ -62,11 +65,20 @@ class Feed:
         while not (self._records and self.position.pass_number < self._owed):
             batch = self._upcoming()
             if not batch or batch.pass_number >= self._owed:
-                return False
+                # A source that repeats has text to fill its tail up with.
+                return self._repeats and self.position.due > 0 and self.peek() is not None
             if self._records and batch.sections:
                 return True
             self._take_up(*self._ahead.popleft())
         return True
+
+    def last_record(self) -> Finished | None:
+        """When no more text will come to fill it, the tail as a short record."""
+        if self._repeats or self._records or not self.position.tail:
+            return None
+        self._records, self._records_saved = [self._cutter.record(self.position.tail)], False
+        self.position.tail = []
+        return self._records[-1]
 
     def save(self) -> None:
         self._state.set(f"source {self.source.name}", dataclasses.asdict(self.position))
@@ -90,7 +102,10 @@ class Feed:
 
     def _take_up(self, batch: Batch, result: Callable[[], Result]) -> None:
         name, number, position = self.source.name, batch.pass_number, self.position
-        records, unknown = result()
+        records, unknown, uncut = result()
+        tokens = len(uncut) + sum(record.tokens for record in records)
+        cut, position.tail = self._cutter.cut([*position.tail, *uncut])
+        records += reversed(cut)
         self._state.set_marks(name, number, batch.marks)
         self._state.add_seen(name, number, batch.digests)
         self._reader.in_flight -= {(number, key) for key in batch.digests}
@@ -99,13 +114,15 @@ class Feed:
         if batch.sections:
             self._records, self._records_saved = records, False
             position.batches, position.pass_number = position.batches + 1, number
-        position.has_text |= bool(records) or batch.counts.total() > batch.counts["documents"]
+            if number < self._owed:
+                position.due = len(records) + bool(position.tail)
+        position.has_text |= bool(tokens) or batch.counts.total() > batch.counts["documents"]
         if number == 0:
             position.pass_records += len(records)
-            position.pass_tokens += sum(record.tokens for record in records)
+            position.pass_tokens += tokens
             position.measured |= batch.ends_pass
         self._accounts.add_batch(name, batch.counts, unknown, number + batch.progress)
-        self._made_in_pass += len(records)
+        self._made_in_pass += tokens
         if batch.ends_pass:
             self._end_pass(batch)
 
@@ -120,10 +137,11 @@ class Feed:
         self._made_in_pass = 0
 
 
-def mixed(feeds: Sequence[Feed], config: ProduceConfig) -> Iterator[tuple[Feed, Finished]]:
+def mixed(feeds: Sequence[Feed], config: ProduceConfig, final: bool) -> Iterator[tuple[Feed, Finished]]:
     """Offer the next record of the source that is furthest behind its weight. `Feed.take` accepts it.
 
     A mixture ends when every source has had its passes, so all but the one that lasts longest repeat.
+    `final` says that no new text is about to come.
     """
     while config.passes == "forever" or any(feed.owes() for feed in feeds):
         offers = [(feed, record) for feed in feeds if (record := feed.peek())]
@@ -137,3 +155,5 @@ def mixed(feeds: Sequence[Feed], config: ProduceConfig) -> Iterator[tuple[Feed, 
                 )
             idle.position.clock = max(idle.position.clock, feed.position.clock)  # It must not catch up in a burst.
         yield feed, record
+    if final:
+        yield from ((feed, record) for feed in feeds if (record := feed.last_record()))

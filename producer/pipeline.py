@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,17 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 from producer import identity
 from producer.accounts import Accounts
 from producer.batching import Reader
+from producer.concatenating import Concatenator, Cutter
 from producer.inputs import Source, label, sources_of
 from producer.mixing import Feed, mixed
 from producer.pacing import Pacer, is_disk_full
 from producer.publishing import Publisher, recover
 from producer.reading.problems import Stopped
-from producer.recording import Recorder
+from producer.recording import Recorder, Work
 from producer.segmenting import read_dictionary
 from producer.selecting import HeldOutFile
 from producer.state import State
-from producer.vocabulary import tokenizer_for
+from producer.vocabulary import objective_for, tokenizer_for
 from producer.watching import InputWatcher
 from producer.workers import Workers, working
 
@@ -47,10 +48,14 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
             for source in sources:
                 source.copy_pipes(config.spool, stop)
         tokenizer = tokenizer_for(config, sources, stop)
+        config = replace(config, objective=objective_for(config, tokenizer).name)
+        work: Work = (
+            Concatenator(tokenizer) if config.objective == "causal" else Recorder(tokenizer, dictionary, config)
+        )
         name = identity.name_of(config, sources, tokenizer)
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with (
-            working(Recorder(tokenizer, dictionary, config), config.workers or _default_workers()) as workers,
+            working(work, config.workers or _default_workers()) as workers,
             identity.own_folder(config.spool, name, only_pipes) as folder,
             closing(State(folder / "state.sqlite")) as state,
         ):
@@ -84,7 +89,8 @@ class _Producer:
         elif not pipes and not config.again and len(os.listdir(self.folder.parent)) > 1:
             log.info("starting from the beginning: this spool's other producers had other inputs or settings")
         if config.passes == "forever":
-            log.info("passing over the inputs for ever, with fresh masks and a fresh order each time")
+            fresh = "fresh masks and a fresh order" if config.objective == "mlm" else "the files in a fresh order"
+            log.info("passing over the inputs for ever, with %s each time", fresh)
         while True:
             try:
                 self._attempt()
@@ -136,13 +142,14 @@ class _Producer:
                 feed.save()
 
         origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.sources)
-        manifest = {"objective": "mlm", "tokenizer_fingerprint": self.tokenizer.fingerprint, "source": origin[:120]}
+        manifest = {"objective": str(config.objective), "tokenizer_fingerprint": self.tokenizer.fingerprint}
+        manifest["source"] = origin[:120]
         pacer = Pacer(config, self.stop)
         with closing(Publisher(self.folder, config, self.state, pacer, self.accounts, save, manifest)) as publisher:
             for quiet in watcher.looks() if watcher else [True]:
                 for feed in feeds:
                     feed.rewind()
-                for feed, record in mixed(feeds, config):
+                for feed, record in mixed(feeds, config, final=quiet):
                     publisher.add(record.data, feed.take)
                     if self.stop.is_set():
                         raise Stopped
@@ -153,7 +160,8 @@ class _Producer:
         config, state, accounts = self.config, self.state, self.accounts
         held_out = HeldOutFile(config.held_out_file, state) if config.held_out_file else None
         readers = [Reader(source, config, state, accounts.rejections, finished, self.stop) for source in self.sources]
-        feeds = [Feed(reader, config, state, self.workers, held_out, accounts) for reader in readers]
+        cutter = Cutter(self.tokenizer, config.max_length)
+        feeds = [Feed(reader, config, state, self.workers, cutter, held_out, accounts) for reader in readers]
         # A source that joins a mixture starts level with the others, instead of catching up with them.
         level = min((feed.position.clock for feed in feeds if feed.position.batches), default=0.0)
         for feed in feeds:

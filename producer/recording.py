@@ -1,7 +1,7 @@
 """From a batch of text to finished records. This is the work that workers share, and it keeps no state."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,19 @@ class Finished(NamedTuple):
     """A record as a shard stores it."""
 
     data: bytes
-    tokens: int  # of text: no separators, no padding
+    tokens: int  # to learn from: no separators, no padding
     unknown: int
 
 
-Result = tuple[list[Finished], Counter[str]]  # the records, and examples of unknown tokens
+class Result(NamedTuple):
+    """What a worker makes of a batch."""
+
+    records: list[Finished]
+    unknown: Counter[str]  # examples of unknown tokens
+    uncut: Sequence[int] = ()  # ids that go on from the last batch's, and are yet to be cut into records
+
+
+Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch and its seed
 
 
 class Recorder:
@@ -37,13 +45,14 @@ class Recorder:
     def __call__(self, sections: Sequence[Section], seed: Sequence[int]) -> Result:
         unknown: Counter[str] = Counter()
         if not sections:
-            return [], unknown
+            return Result([], unknown)
         rng = np.random.default_rng(seed)
         ordered = sorted(sections)  # So that the records do not depend on how the documents were spread over files.
         tokens = self._tokenize([ordered[index] for index in rng.permutation(len(ordered)).tolist()], unknown)
         word_starts = tokens.levels > INSIDE_WORD
         records = pack(tokens, self._max_length)
-        return [self._finish(records[n], tokens.ids, word_starts, rng) for n in rng.permutation(len(records))], unknown
+        order = rng.permutation(len(records))
+        return Result([self._finish(records[n], tokens.ids, word_starts, rng) for n in order], unknown)
 
     def _finish(
         self, spans: list[Span], all_ids: NDArray[Any], all_starts: NDArray[Any], rng: np.random.Generator

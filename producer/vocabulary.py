@@ -1,5 +1,6 @@
-"""Load the producer's tokenizer, after training it if that is asked for."""
+"""Load the producer's tokenizer, after training it if that is asked for, and find the objective that it is for."""
 
+import json
 import logging
 import random
 import secrets
@@ -10,6 +11,8 @@ from pathlib import Path
 from mlm_pretrain import files
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.hub import locate
+from mlm_pretrain.objectives import BY_MODEL_TYPE, CAUSAL, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer import selecting
@@ -22,6 +25,7 @@ from producer.reading.streams import Stream
 log = logging.getLogger(__name__)
 
 SAMPLE = 50_000_000  # characters
+_SIZES = ("tiny", "mini", "base", "large")
 
 
 def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
@@ -32,9 +36,28 @@ def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: thread
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:
             _train(folder, config.train_tokenizer, config, sources, stop)
-    elif not config.tokenizer and name in ("tiny", "mini", "base", "large"):
+    elif not config.tokenizer and name.removeprefix("llama-") in _SIZES:
         raise UserError(f"the model {name!r} is a size, and has no tokenizer of its own. Give --tokenizer.")
     return Tokenizer.load(name, config.lowercase)
+
+
+def objective_for(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
+    objective = OBJECTIVES[config.objective] if config.objective else _objective_of_model(config, tokenizer)
+    objective.check(tokenizer)
+    return objective
+
+
+def _objective_of_model(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
+    """As the trainer would find it: that of the settings file's model, or else of the model that has the tokenizer."""
+    if config.model and config.model.removeprefix("llama-") in _SIZES:
+        return MLM if config.model in _SIZES else CAUSAL
+    with suppress(UserError, OSError, ValueError, LookupError, TypeError):  # There need not be any model.
+        path = locate(config.model, ["config.json"]) if config.model and config.tokenizer else tokenizer.folder
+        if path:
+            return BY_MODEL_TYPE[
+                json.loads((path / "config.json" if path.is_dir() else path).read_bytes())["model_type"]
+            ]
+    return MLM
 
 
 def _train(folder: Path, size: int, config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> None:

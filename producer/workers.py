@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from mlm_pretrain.signals import stop_signals
-from producer.recording import Recorder, Result
+from producer.recording import Result, Work
 from producer.sections import Section
 
 
@@ -21,7 +21,7 @@ class Workers(NamedTuple):
 
 
 @contextmanager
-def working(recorder: Recorder, count: int) -> Iterator[Workers]:
+def working(recorder: Work, count: int) -> Iterator[Workers]:
     """Enter this before taking any lock, which a forked worker would go on holding.
 
     The standard pools are not used because their workers outlive a parent that is killed, and their parent can hang
@@ -63,7 +63,7 @@ def _ask(idle: queue.SimpleQueue[Connection], sections: Sequence[Section], seed:
         idle.put(connection)
 
 
-def _serve(recorder: Recorder, connection: Connection, inherited: list[Connection]) -> None:
+def _serve(recorder: Work, connection: Connection, inherited: list[Connection]) -> None:
     signal.set_wakeup_fd(-1)
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # The parent gets them too, and decides.

@@ -46,6 +46,12 @@ def job(processes, tmp_path):
     return Job(processes, tmp_path / "job")
 
 
+@pytest.fixture(params=["mlm", "causal"])
+def objective(request):
+    """For `Job`. Records without labels suit both."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def run_sh():
     """The command for run.sh, on the environment that runs these tests if run.sh made that, else on its own."""

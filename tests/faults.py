@@ -130,6 +130,11 @@ def without_events():
 
 
 @_later
+def without_package(name):
+    sys.modules[name] = None
+
+
+@_later
 def not_under_nohup():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 

@@ -72,12 +72,14 @@ def shard_files(folder):
     return sorted(name for _, _, names in os.walk(folder) for name in names if name.endswith(SUFFIXES))
 
 
-def write_model(folder, **changes):
+def write_model(folder, objective="mlm", **changes):
     """A config file and a vocabulary, for a model that takes a millisecond a step."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "vocab.txt").write_text("\n".join(SPECIAL + [f"w{n}" for n in range(5, VOCABULARY)]) + "\n")
     shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
     config = {"model_type": "bert", "vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS, **shape}
     config |= {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+    if objective == "causal":
+        config = {"model_type": "gpt2", "n_positions": POSITIONS, "n_embd": 16, "n_head": 2, "n_layer": 1}
     (folder / "config.json").write_text(json.dumps(config | changes))
     return folder / "config.json"

@@ -56,11 +56,11 @@ def _main(words, out, log, before):
 class Job:
     """A spool, a run folder and a very small model, with steps of 2 × 2 records."""
 
-    def __init__(self, processes, folder, spool=None, **settings):
+    def __init__(self, processes, folder, spool=None, objective="mlm", **settings):
         self._processes, self.folder = processes, Path(folder)
         self.spool, self.run = spool or self.folder / "spool", self.folder / "run"
         self.spool.mkdir(parents=True, exist_ok=True)
-        self.model = write_model(self.folder / "model")
+        self.model = write_model(self.folder / "model", objective)
         self.settings = {"spool": self.spool, "out": self.run, "model": self.model, "max_length": POSITIONS}
         self.settings |= {"batch_size": 2, "grad_accum": 2, "max_steps": 1000, "warmup_steps": 1, "lr": 0.01}
         self.settings |= {"precision": "fp32", "device": "cpu"} | settings

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlm_pretrain.config.parsing import setting, validate
+from mlm_pretrain.config.train import ObjectiveName
 from mlm_pretrain.errors import UserError
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
@@ -51,6 +52,9 @@ class ProduceConfig:
         None, "a hub name, a model or run folder, or a tokenizer's file", metavar="NAME_OR_PATH", maybe_path=True
     )
     model: str | None = setting(None, "supplies the tokenizer if none is named", flag=False, maybe_path=True)
+    objective: ObjectiveName | None = setting(
+        None, "what the records are for (default: the objective of the model that has the tokenizer, or mlm)"
+    )
     train_tokenizer: int | None = setting(
         None, "first train a tokenizer of this size into the folder --tokenizer, unless it has one", least=50
     )

@@ -52,10 +52,13 @@ def workers(launcher):
     return found
 
 
-def test_the_result_does_not_depend_on_the_number_of_ranks(processes, tmp_path):
+def test_the_result_does_not_depend_on_the_number_of_ranks(processes, tmp_path, objective):
     """Steps of 5 divide unevenly, most records have no labels, and the last step has 1 record."""
     records = [record(n) | ({"masked_lm_labels": [0] * 24} if n % 5 < 3 else {}) for n in range(101)]
-    jobs = [Job(processes, tmp_path / str(size), dropout=0, batch_size=1, grad_accum=5) for size in (1, 2, 3)]
+    if objective == "causal":
+        records = [{"input_ids": [0]} if n % 5 < 3 else {"input_ids": record(n)["input_ids"]} for n in range(101)]
+    options = {"dropout": 0, "batch_size": 1, "grad_accum": 5, "objective": objective}
+    jobs = [Job(processes, tmp_path / str(size), **options) for size in (1, 2, 3)]
     for size, job in enumerate(jobs, 1):
         write_shard(job.spool / "train", records)
         logs = [rank.log for rank in train_ranks(job, size)]
@@ -67,17 +70,18 @@ def test_the_result_does_not_depend_on_the_number_of_ranks(processes, tmp_path):
     assert "3 ranks" in logs[0] and "1 or 2 of a step's 5 records" in logs[0]
 
 
-def test_a_last_step_with_fewer_records_than_ranks_is_learned(processes, tmp_path):
-    jobs = [Job(processes, tmp_path / str(size), dropout=0) for size in (1, 3)]
+def test_a_last_step_with_fewer_records_than_ranks_is_learned(processes, tmp_path, objective):
+    jobs = [Job(processes, tmp_path / str(size), dropout=0, objective=objective) for size in (1, 3)]
     for size, job in zip((1, 3), jobs, strict=True):
-        fill(job.spool, [6])
+        fill(job.spool, [6], labelled=objective == "mlm")
         train_ranks(job, size)
     assert jobs[1].metrics[-1]["samples"] == 2
     assert jobs[1].metrics[-1]["grad_norm"] == pytest.approx(jobs[0].metrics[-1]["grad_norm"], rel=1e-4)
 
 
-def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path):
-    calm, job = (Job(processes, tmp_path / name, dropout=0, schedule="constant") for name in ("calm", "job"))
+def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path, objective):
+    options = {"dropout": 0, "schedule": "constant", "objective": objective}
+    calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     for one in (calm, job):
         fill(one.spool, [7] * 8, labelled=False)
     calm.train()
@@ -88,8 +92,9 @@ def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_rank_hangs_nothing_and_three_ranks_resume_bit_for_bit(processes, tmp_path, victim):
-    calm, job = (Job(processes, tmp_path / name, checkpoint_every_steps=3) for name in ("calm", "job"))
+def test_a_killed_rank_hangs_nothing_and_three_ranks_resume_bit_for_bit(processes, tmp_path, victim, objective):
+    options = {"checkpoint_every_steps": 3, "objective": objective}
+    calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     for one in (calm, job):
         fill(one.spool, [7] * 8, labelled=False)
     train_ranks(calm, 3)

@@ -94,8 +94,9 @@ def test_nothing_is_deleted_or_shown_before_what_it_rests_on_is_on_the_disk(job,
 
 
 @pytest.mark.parametrize("recipe", ["default", "stock", "fast"])
-def test_a_resume_deep_in_a_shard_seeks_and_is_exact(processes, tmp_path, recipe):
-    calm, job = (Job(processes, tmp_path / name, checkpoint_every_steps=10, recipe=recipe) for name in ("calm", "job"))
+def test_a_resume_deep_in_a_shard_seeks_and_is_exact(processes, tmp_path, recipe, objective):
+    options = {"checkpoint_every_steps": 10, "recipe": recipe, "objective": objective}
+    calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     for one in (calm, job):
         fill(one.spool, [150], labelled=False)
     calm.train()
@@ -107,8 +108,8 @@ def test_a_resume_deep_in_a_shard_seeks_and_is_exact(processes, tmp_path, recipe
 
 
 @pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.soak)])
-def test_random_kills(processes, tmp_path, kills):
-    options = {"checkpoint_every_steps": 7, "checkpoint_min_seconds": 0, "max_steps": 100_000}
+def test_random_kills(processes, tmp_path, kills, objective):
+    options = {"checkpoint_every_steps": 7, "checkpoint_min_seconds": 0, "max_steps": 100_000, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     rng = random.Random(0)
     sizes = [rng.randint(1, 60) for _ in range(6 * kills)]
