@@ -36,7 +36,8 @@ def load_sets(
     given: Sequence[str], tokenizer: Tokenizer, expected: Expected, max_length: int, spool: Path | None = None
 ) -> list[HeldOut]:
     """Each of `given` is PATH or NAME=PATH. Text is cut into records of `max_length`, or what the model can take."""
-    sets, objective = [], OBJECTIVES[expected.objective]
+    sets: list[HeldOut] = []
+    objective = OBJECTIVES[expected.objective]
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")

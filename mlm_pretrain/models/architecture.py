@@ -127,9 +127,10 @@ def read_config(path: Path, vocab_size: int | None = None) -> Architecture:
 
 
 def _from_values(stated: dict[str, Any], path: Path | str) -> Architecture:
-    kind, values = Architecture, {}
+    kind: type[Architecture] = Architecture
     if BY_MODEL_TYPE[stated["model_type"]] is CAUSAL:
         kind, stated = DecoderArchitecture, decoder_configs.from_transformers(stated, path)
+    values = {}
     for field in fields(kind):
         value = values[field.name] = stated.get(field.name, field.default)
         if value is None or value is MISSING:

@@ -50,7 +50,7 @@ _PLAIN: dict[str, Values] = {
 
 # bert4torch hides a token that equals the pad id wherever it stands, so the pad id is one that no token has.
 _DECODER = {"segment_vocab_size": 0, "pre_layernorm": True, "final_layernorm": True, "pad_token_id": -100}
-_BERT4TORCH = {
+_BERT4TORCH: dict[str, Values] = {
     "gpt2": {"layer_norm_mode": "torch_buildin", "norm_mode": "torch_buildin"},
     "llama": {
         "layer_norm_mode": "rmsnorm",

@@ -92,7 +92,8 @@ class TunedDecoder:
 
     def _layer(self, layer: Network, hidden: Tensor, turns: tuple[Tensor, Tensor] | None, batch: Batch) -> Tensor:
         rate = layer.multiHeadAttention.attention_probs_dropout_prob if self.network.training else 0.0
-        context = self.attention(*self.project(layer, hidden, turns), batch.token_layout, batch.token_layout, rate)
+        query, key, value = self.project(layer, hidden, turns)
+        context = self.attention(query, key, value, batch.token_layout, batch.token_layout, rate)
         return self.mix(layer, hidden, context.flatten(1))
 
     def _project(self, layer: Network, hidden: Tensor, turns: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:

@@ -71,7 +71,7 @@ class _Gpt2(Family):
     """Its files have the layers' matrices transposed, and queries, keys and values in one: `c_attn.weight:q` here."""
 
     def unpack(self, tensors: Tensors) -> Tensors:
-        unpacked = {}
+        unpacked: Tensors = {}
         for name, tensor in tensors.items():
             if name.endswith((".attn.bias", ".attn.masked_bias")):  # Old files have the causal mask.
                 continue

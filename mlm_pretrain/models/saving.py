@@ -14,7 +14,7 @@ def model_files(model: Model) -> dict[str, bytes]:
     special = {f"{role}_id": ids.get(role) for role in ("pad_token", "bos_token", "eos_token")}
     configs = {
         "config.json": special | model.architecture.for_transformers(),
-        "bert4torch_config.json": model.architecture.for_bert4torch() | {"mapping": _mapping(model)},
+        "bert4torch_config.json": model.architecture.for_bert4torch() | _mapping(model),
     }
     files = {name: (json.dumps(config, indent=2) + "\n").encode() for name, config in configs.items()}
     return model.kept_files | model.tokenizer.files() | files
@@ -26,9 +26,9 @@ def model_tensors(model: Model) -> dict[str, Tensor]:
     return model.architecture.family.pack({saved: state[name] for name, saved in _saved_names(model).items()})
 
 
-def _mapping(model: Model) -> dict[str, str] | None:
+def _mapping(model: Model) -> dict[str, dict[str, str]]:
     """bert4torch knows the decoders' names, and has to transpose GPT-2's itself."""
-    return _saved_names(model) if model.objective is MLM else None
+    return {"mapping": _saved_names(model)} if model.objective is MLM else {}
 
 
 def _saved_names(model: Model) -> dict[str, str]:

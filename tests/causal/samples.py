@@ -20,8 +20,13 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{
 _SHAPES = {
     "gpt2": {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": POSITIONS},
     "llama": {
-        **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": POSITIONS},
-        **{"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 50.0},
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": POSITIONS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rope_theta": 50.0,
     },
 }
 

@@ -83,7 +83,8 @@ def test_a_size_is_a_model_of_both_libraries(tmp_path, model, family, vocabulary
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_file_starts_with_weights_as_large_as_in_transformers(tmp_path, family):
     peer = transformers.AutoModelForCausalLM.from_config(save_peer(tmp_path, family).config)
-    ours = load_file(saved(start_model(settings(tmp_path / "config.json")), tmp_path / "saved") / "model.safetensors")
+    model = start_model(settings(tmp_path / "config.json", max_length=POSITIONS))
+    ours = load_file(saved(model, tmp_path / "saved") / "model.safetensors")
     for name, parameter in peer.named_parameters():
         assert ours[name].norm().item() == pytest.approx(parameter.norm().item(), rel=0.15), name
 
