@@ -55,10 +55,12 @@ def run_ours(shards, folder, *extra, **options):
     return run
 
 
-def write_peer_config(path, size, vocab_size, max_length):
+def write_peer_config(path, size, vocab_size, max_length, objective="mlm"):
     """The shape of one of our sizes. Whether the decoder is tied is left to each library's default."""
     config = asdict(of_size(size, vocab_size)) | {"max_position_embeddings": max_length}
     del config["tie_word_embeddings"], config["model_type"]
+    if objective == "causal":
+        config = of_size(size, vocab_size, "gpt2").for_transformers() | {"n_positions": max_length}
     path.write_text(json.dumps(config))
     return path
 

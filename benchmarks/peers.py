@@ -1,6 +1,6 @@
 """The training loops that we compare with, each as its own users would write it. The benchmarks start this file.
 
-Each reads a folder of labelled shards, and prints a JSON line for each step with its real tokens and its seconds.
+Each reads a folder of labelled or causal shards, and prints a JSON line for each step with its real tokens and its seconds.
 """
 
 import argparse
@@ -24,7 +24,7 @@ class Shard(Dataset):
 
     def __getitem__(self, index):
         record = self.records[str(index)]
-        return torch.tensor(record["input_ids"]), torch.tensor(record["masked_lm_labels"])
+        return torch.tensor(record["input_ids"]), torch.tensor(record.get("masked_lm_labels", record["input_ids"]))
 
 
 def records_in(folder):
@@ -51,13 +51,17 @@ def stock(config, options):
 
 
 def transformers(config, options, compile=False):
-    from transformers import BertConfig, BertForMaskedLM, get_linear_schedule_with_warmup
+    from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_warmup
 
-    model = BertForMaskedLM(BertConfig(**config, attn_implementation="sdpa")).to(options.device)
+    if causal := config.get("model_type") == "gpt2":
+        model = GPT2LMHeadModel(GPT2Config(**config, use_cache=False, attn_implementation="sdpa")).to(options.device)
+    else:
+        model = BertForMaskedLM(BertConfig(**config, attn_implementation="sdpa")).to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
     forward = torch.compile(model) if compile else model
     schedule = get_linear_schedule_with_warmup(optimizer, options.warmup_steps, options.steps)
-    return model, transformers_loss(forward), optimizer, schedule
+    loss = (lambda ids, labels: forward(ids, labels=labels).loss) if causal else transformers_loss(forward)
+    return model, loss, optimizer, schedule
 
 
 def transformers_loss(model):

@@ -21,11 +21,13 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import SPECIAL_TOKENS
 
 VOCABULARY, LONGEST, SHORTEST, MASK_RATE = 21_128, 512, 308, 0.15
+CAUSAL_VOCABULARY = 50_257
 PEERS = ["transformers", "stock", "compiled"]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--objective", choices=["mlm", "causal"], default="mlm", help="causal trains a GPT-2")
     parser.add_argument("--size", choices=SIZES, help="default: mini on a CPU, base on a GPU")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on a GPU")
@@ -45,14 +47,31 @@ def parse_arguments():
     on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3}
     on_gpu = {"size": "base", "precision": "bf16", "steps": 100, "warm_steps": 20}
     parser.set_defaults(**on_cpu if options.device == "cpu" else on_gpu)
+    if options.objective == "causal":  # Its records are full, and the stock trainer cannot learn them.
+        if "stock" in options.peers and options.peers is not PEERS:
+            parser.error("the stock trainer has no causal objective")
+        parser.set_defaults(full_length=True, peers=["transformers", "compiled"])
     return parser.parse_args()
+
+
+def write_tokenizer(folder, size):
+    words = SPECIAL_TOKENS + [f"w{number}" for number in range(len(SPECIAL_TOKENS), size)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    return Tokenizer.load(str(folder))
+
+
+def write_causal_data(folder, records):
+    tokenizer = write_tokenizer(folder, CAUSAL_VOCABULARY)
+    (folder / "shards").mkdir()
+    writer = ShardWriter(folder / "shards" / "train")
+    for ids in np.random.default_rng(0).integers(1, CAUSAL_VOCABULARY, (records, LONGEST)):
+        writer.add(encode({"input_ids": ids.tolist()}))
+    writer.finish(objective="causal", tokenizer_fingerprint=tokenizer.fingerprint)
 
 
 def write_data(folder, records, shortest):
     """A tokenizer, and a shard of random records that are padded as the stock producer pads them."""
-    words = SPECIAL_TOKENS + [f"w{number}" for number in range(len(SPECIAL_TOKENS), VOCABULARY)]
-    (folder / "vocab.txt").write_text("\n".join(words))
-    tokenizer = Tokenizer.load(str(folder))
+    tokenizer = write_tokenizer(folder, VOCABULARY)
     masker, rng = Masker(tokenizer, MASK_RATE), np.random.default_rng(0)
     (folder / "shards").mkdir()
     writer = ShardWriter(folder / "shards" / "train")
@@ -75,13 +94,18 @@ def flops_per_token(size, shortest):
     return 6 * (layers * keys_and_values + (layers - 1 + MASK_RATE) * rest_of_layer + MASK_RATE * head)
 
 
+def causal_flops_per_token(size):
+    layers, width = SIZES[size]
+    return 6 * (layers * (12 * width**2 + LONGEST * width) + width * CAUSAL_VOCABULARY)  # It sees half the keys.
+
+
 def take_turn(name, folder, options):
     """One contestant's tokens a second, and its peak memory in bytes."""
     warm, timed = options.peer_steps if options.peer_steps and name != "ours" else (options.warm_steps, options.steps)
     shards, steps = folder / "shards", warm + timed
     common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")}
     if name == "ours":
-        extra = ["--compile"] * options.compile
+        extra = ["--objective", options.objective, *["--compile"] * options.compile]
         run = run_ours(shards, folder / "ours", *extra, model=options.size, tokenizer=folder, max_steps=steps, **common)
         shutil.rmtree(folder / "ours")
         if "warning" in run.log:
@@ -89,7 +113,8 @@ def take_turn(name, folder, options):
         if peak := re.search(r"Peak GPU memory is ([\d.]+)", run.log):
             run.peak_bytes = float(peak[1]) * 2**30
     else:
-        config = write_peer_config(folder / "peer.json", options.size, VOCABULARY, LONGEST)
+        vocabulary = CAUSAL_VOCABULARY if options.objective == "causal" else VOCABULARY
+        config = write_peer_config(folder / "peer.json", options.size, vocabulary, LONGEST, options.objective)
         run = run_peer(name, config=config, shards=shards, steps=steps, **common)
         run.peak_bytes = run.steps[-1].get("gpu_bytes", run.peak_bytes)
     tokens, seconds = (sum(step[key] for step in run.steps[warm:]) for key in ("tokens", "seconds"))
@@ -98,7 +123,8 @@ def take_turn(name, folder, options):
 
 def report(options, speeds, peaks, matmul, flops):
     records = "full-length records" if options.full_length else f"lengths {SHORTEST}–{LONGEST}"
-    print(f"{options.size}, {options.precision}, {records}, {options.batch_size} × {options.grad_accum}, ", end="")
+    print(f"{options.objective}, {options.size}, {options.precision}, {records}, ", end="")
+    print(f"{options.batch_size} × {options.grad_accum}, ", end="")
     print(f"on {matmul['device']}. Median (range) of {options.rounds} turns.\n")
     ours = statistics.median(speeds["ours"])
     rows = [
@@ -125,7 +151,13 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         steps = max(options.warm_steps + options.steps, sum(options.peer_steps or ()))
-        write_data(folder, steps * options.batch_size * options.grad_accum, shortest)
+        records = steps * options.batch_size * options.grad_accum
+        if options.objective == "causal":
+            write_causal_data(folder, records)
+            flops = causal_flops_per_token(options.size)
+        else:
+            write_data(folder, records, shortest)
+            flops = flops_per_token(options.size, shortest)
         for _ in range(options.rounds):
             matmuls += run_python(Path(__file__).with_name("matmul_rate.py"), options.device, options.precision).steps
             for name in names:
@@ -133,9 +165,7 @@ def main():
                 speeds[name].append(speed)
                 peaks[name].append(peak)
                 print(f"{name}: {speed:,.0f} tokens a second, {peak / 1e6:,.0f} MB", file=sys.stderr)
-    report(
-        options, speeds, peaks, max(matmuls, key=lambda rate: rate["flops"]), flops_per_token(options.size, shortest)
-    )
+    report(options, speeds, peaks, max(matmuls, key=lambda rate: rate["flops"]), flops)
 
 
 if __name__ == "__main__":

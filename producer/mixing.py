@@ -39,7 +39,10 @@ class Feed:
         self._records = state.pending(self.source.name)  # The next one is last.
         self._records_saved = True
         if self.source.only_pipes:  # What came through a pipe in an earlier run says nothing of this one.
-            self.position = Position(self.position.batches, clock=self.position.clock, has_text=bool(self._records))
+            old = self.position
+            self.position = Position(
+                old.batches, clock=old.clock, has_text=bool(self._records or old.tail), tail=old.tail
+            )
         self.rewind()
 
     def rewind(self) -> None:

@@ -68,7 +68,11 @@ def test_a_long_document_ends_where_a_section_of_it_is_held_out(tmp_path, produc
 
 
 def test_a_mixture_keeps_its_weights_in_full_records_and_leaves_no_text_out(tmp_path, produce, options):
-    corpora = {"big": (documents(100), 0.6), "small": (documents(20, sentence=chinese), 0.3), "tiny": (["1234567890" * 3], 0.1)}
+    corpora = {
+        "big": (documents(100), 0.6),
+        "small": (documents(20, sentence=chinese), 0.3),
+        "tiny": (["1234567890" * 3], 0.1),
+    }
     tables = (
         f'[[produce.sources]]\nname = "{name}"\ninputs = ["{write(tmp_path / f"{name}.jsonl", jsonl(texts))}"]\n'
         f"weight = {weight}\n"
