@@ -1,6 +1,6 @@
 """The training loops that we compare with, each as its own users would write it. The benchmarks start this file.
 
-Each reads a folder of labelled or causal shards, and prints a JSON line for each step with its real tokens and its seconds.
+Each reads a folder of labelled or causal shards, and prints a JSON line for each step: its real tokens and seconds.
 """
 
 import argparse

@@ -6,6 +6,7 @@ import random
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain import files

@@ -83,8 +83,8 @@ def _probe(model: Model) -> Batch:
 
 def _measure(forward: AnyForward, network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
     """Without dropout: the logits, and a gradient that has come back through every layer."""
-    # The positions, or Llama's first queries. The word embeddings' gradient may be mostly the head's.
-    lowest = next(parameter for name, parameter in network.named_parameters() if "word_embeddings" not in name)
+    # Llama has no table of positions. The word embeddings would not do: their gradient may be mostly the head's.
+    lowest = next(p for name, p in network.named_parameters() if "position_emb" in name or "attnLayerNorm" in name)
     with evaluating(network):
         logits = forward(batch).float()
         loss = F.cross_entropy(logits, batch.labels)

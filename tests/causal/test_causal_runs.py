@@ -13,7 +13,8 @@ from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.architecture import of_size
 from mlm_pretrain.records import CausalRecord
 from tests import faults
-from tests.causal.samples import EOS, POSITIONS, assert_both_libraries_load, run_peer, save_peer
+from tests.causal.samples import EOS, POSITIONS, assert_both_libraries_load, backend, run_peer, save_peer
+from tests.inference.servers import serving
 from tests.producer.shards import jsonl, read_records
 from tests.shards import fill, record, write_shard
 from tests.support import PRODUCER, ROOT, read_lines
@@ -55,6 +56,11 @@ def test_from_text_to_an_exported_model(job, processes, tmp_path):
     assert json.loads(job.command("status", job.run, "--json").finish().out)["step"] == len(job.metrics)
     job.command("report", job.run, "--to", tmp_path / "report.html").finish()
     assert "causal model" in job.command("fill-mask", job.run, "a [MASK]").finish(2).log
+    with serving(job.run, tokens_to_generate=5) as client:
+        assert (client.health()["kind"], client.health()["step"]) == ("causal", len(job.metrics))
+        prompt = backend().encode("Bada kilo").ids
+        expected = peer.generate(torch.tensor([prompt]), max_new_tokens=5)[0, len(prompt) :].tolist()
+        assert client.ask("Bada kilo", do_sample=False).strip() == backend().decode(expected).strip()
 
 
 def test_nothing_is_stripped_from_a_record(causal):
