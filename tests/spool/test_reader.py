@@ -29,7 +29,9 @@ UNPADDED = [[r[key][: np.count_nonzero(r["input_ids"])] for key in r] for r in R
 def read(stem, expected=EXPECTED):
     with closing(Shard(stem, expected)) as shard:
         shard.check()
-        return [[shard[n].ids.tolist(), shard[n].labels.tolist()] for n in range(len(shard))]
+        records = [shard[n] for n in range(len(shard))]
+    # Damage to the name of its labels leaves a record that the trainer masks.
+    return [[ids.tolist(), (0 * ids if labels is None else labels).tolist()] for ids, labels, _ in records]
 
 
 def write_ours(stem):
