@@ -27,7 +27,7 @@ _FILES = [
 ]
 _USUAL_NAMES = {
     "pad_token": ("[PAD]", "<pad>"),
-    "unk_token": ("[UNK]", "<unk>"),
+    "unk_token": ("[UNK]", "<unk>", "<|endoftext|>"),
     "cls_token": ("[CLS]", "<s>"),
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),

@@ -85,7 +85,7 @@ def test_a_mixture_keeps_its_weights_in_full_records_and_leaves_no_text_out(tmp_
         stream = stream_of(texts)
         known = set(stream)
         own = joined([record for record in done.records if known.issuperset(record["input_ids"])])
-        assert len(own) >= len(stream) and own == (stream * len(own))[: len(own)]
+        assert len(own) >= len(stream) and own == (stream * (len(own) // len(stream) + 1))[: len(own)]
 
 
 def test_a_kill_loses_no_tail(tmp_path, processes, options):
