@@ -30,7 +30,8 @@ def test_the_shipped_file_serves_both_programs():
 
 def test_flags_beat_the_section_which_beats_the_top_and_paths_start_at_the_file(tmp_path):
     (tmp_path / "bert").mkdir()
-    text = 'spool = "s"\nout = "o"\nmodel = "bert"\nseed = 1\nlr = 1\nkeep_shards = true\n[train]\nseed = 2\nmax-steps = 1e5\n'
+    text = 'spool = "s"\nout = "o"\nmodel = "bert"\nseed = 1\nlr = 1\nkeep_shards = true\n'
+    text += "[train]\nseed = 2\nmax-steps = 1e5\n"
     (tmp_path / "a.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     config = train("--lr", "3e-4", "--config", tmp_path / "a.toml", "--out", "here", "--no-keep-shards")
     assert (config.lr, config.seed, config.max_steps, config.keep_shards) == (3e-4, 2, 100_000, False)
