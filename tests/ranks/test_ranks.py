@@ -88,8 +88,7 @@ def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path, objective):
     for size, max_steps in ((2, 3), (1, 6), (2, 9), (3, 99)):
         train_ranks(job, size, max_steps=max_steps)
     assert losses(job) == pytest.approx(losses(calm), abs=1e-4)
-    # A causal record's loss is a sum over all its tokens, whose last bits depend on how the step is cut.
-    assert job.ledger == [pytest.approx(line, abs=1e-4) if objective == "causal" else line for line in calm.ledger]
+    assert job.ledger == [line | {"loss": pytest.approx(line["loss"], abs=1e-4)} for line in calm.ledger]
     assert not shard_files(job.spool)
 
 
