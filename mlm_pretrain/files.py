@@ -10,6 +10,11 @@ from typing import Any
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
+def user_path(typed: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name such as `~$notes.txt`."""
+    return Path(os.path.expanduser(typed))
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 

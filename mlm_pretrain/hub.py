@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -15,7 +16,7 @@ def locate(name: str, patterns: Sequence[str]) -> Path:
 
     Of a hub model, only the files that match `patterns` are downloaded.
     """
-    path = Path(name).expanduser()
+    path = user_path(name)
     if (path / "settings.json").is_file() and (path / "checkpoints").is_dir():
         if not (path / "latest").exists():
             raise UserError(f"{name} is a run with no checkpoint yet. Wait for one, or `mlm-pretrain stop {name}`.")

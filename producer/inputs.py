@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.config.produce import ProduceConfig, SourceConfig
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 from producer.reading.documents import Reading
 from producer.reading.streams import CHUNK, Stream
 
@@ -106,7 +107,7 @@ def sources_of(config: ProduceConfig) -> list[Source]:
     """Inputs on the command line replace the mixture of the file, as any flag overrides it."""
     described = [SourceConfig(inputs=config.inputs, weight=1)] if config.inputs else config.sources
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
-    excluded = frozenset(_real(Path(path).expanduser()) for path in own if isinstance(path, str | Path))
+    excluded = frozenset(_real(user_path(path)) for path in own if isinstance(path, str | Path))
     total = sum(source.weight for source in described)
     sources: list[Source] = []
     for source in described:
@@ -148,8 +149,8 @@ def _codec(encoding: str | None) -> str | None:
     if encoding is None:
         return None
     try:
-        "".encode(encoding)
-    except LookupError:
+        "a".encode(encoding).decode(encoding, errors="replace")  # Some codecs, such as idna, are not for files.
+    except (LookupError, UnicodeError):
         raise UserError(f"--encoding {encoding!r} is unknown. Use a name such as utf-8, gb18030 or big5.") from None
     name = codecs.lookup(encoding).name
     return _WIDER.get(name, name)

@@ -12,6 +12,7 @@ from pathlib import Path
 from mlm_pretrain import files
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 from mlm_pretrain.hub import locate
 from mlm_pretrain.objectives import BY_MODEL_TYPE, CAUSAL, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -32,7 +33,7 @@ _SIZES = ("tiny", "mini", "base", "large")
 def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
     name = config.tokenizer or config.model or ""
     if config.train_tokenizer:
-        folder = Path(name).expanduser().resolve()
+        folder = user_path(name).resolve()
         if (folder / "tokenizer.json").is_file():
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:

@@ -77,6 +77,11 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         train("--config", tmp_path / "a.toml")
 
 
+def test_a_tilde_is_a_home_folder_only_if_there_is_one():
+    config = train(*REQUIRED, "--spool", "~/s", "--out", "~$run")
+    assert (config.spool, config.out) == (Path.home() / "s", Path("~$run"))
+
+
 def test_python_callers_get_the_same_checks():
     assert TrainConfig(spool="s", out="o", model="tiny").spool == Path("s")
     with pytest.raises(UserError, match="--grad-accum must be at least 1"):

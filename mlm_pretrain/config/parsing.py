@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 
 Settings = TypeVar("Settings")
 
@@ -187,7 +188,7 @@ def _scalar(kind: type, value: Any, base: Path | None) -> Any:
     if kind in (str, Path):
         if not isinstance(value, str | Path) or value == "":
             return None
-        return str(value) if kind is str else (base or Path()) / Path(value).expanduser()
+        return str(value) if kind is str else (base or Path()) / user_path(value)
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from mlm_pretrain.config.parsing import setting, validate
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 
 ObjectiveName = Literal["mlm", "causal"]
 
@@ -18,8 +19,8 @@ def _seconds(default: float | None, help: str) -> Any:
 def split_name(text: str) -> tuple[str, Path]:
     """NAME=PATH, or a PATH that gives its own name."""
     if (named := re.fullmatch(r"([^/=]+)=(.+)", text)) and not Path(text).exists():
-        return named[1], Path(named[2]).expanduser()
-    return Path(text).absolute().stem.replace("=", "_"), Path(text).expanduser()
+        return named[1], user_path(named[2])
+    return Path(text).absolute().stem.replace("=", "_"), user_path(text)
 
 
 def _rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:

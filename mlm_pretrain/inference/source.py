@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 from mlm_pretrain.hub import locate
 from mlm_pretrain.inference.loading import Model, copy_weights, load, set_up_transformers
 from mlm_pretrain.inference.worker import on_passing_thread
@@ -33,7 +34,7 @@ class Source:
     def __init__(self, name: str, options: Loading, *, small: bool = False) -> None:
         self.name, self.device = name, choose_device(options.device)
         self._trust, self._small = options.trust_remote_code, small
-        self._path = Path(name).expanduser().absolute()
+        self._path = user_path(name).absolute()
         self._is_local = self._path.exists()
         self._tried: tuple[Path, int] | None = None
         if self._path.is_file():

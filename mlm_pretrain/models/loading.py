@@ -8,6 +8,7 @@ from mlm_pretrain import objectives
 from mlm_pretrain.config.recipes import dropout_for
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 from mlm_pretrain.hub import locate
 from mlm_pretrain.models import weights
 from mlm_pretrain.models.architecture import CONFIG_FILES, SIZES, Architecture, find_config, of_size, read_config
@@ -73,7 +74,7 @@ def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokeni
             architecture = replace(architecture, vocab_size=tokenizer.vocab_size)
         return architecture, tokenizer
     try:
-        tokenizer = Tokenizer.load(config.tokenizer or str(Path(config.model).expanduser().parent), config.lowercase)
+        tokenizer = Tokenizer.load(config.tokenizer or str(user_path(config.model).parent), config.lowercase)
     except UserError as error:
         if config.tokenizer:
             raise

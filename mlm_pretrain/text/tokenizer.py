@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from mlm_pretrain.errors import UserError
+from mlm_pretrain.files import user_path
 from mlm_pretrain.hub import locate
 
 _FILES = [
@@ -76,7 +77,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name_or_path: str, lowercase: bool | None = None) -> "Tokenizer":
         """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
-        path = Path(name_or_path).expanduser()
+        path = user_path(name_or_path)
         file = path if path.is_file() else _main_file(locate(str(name_or_path), _FILES), name_or_path)
         try:
             settings = _read_json(file.with_name("special_tokens_map.json"))

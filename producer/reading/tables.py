@@ -38,6 +38,8 @@ def find_header(head: str, field: str) -> Header:
             fits = [len(_trimmed(row)) <= len(names) <= len(row) for row in itertools.islice(rows, 10)]
             headers.append(Header(number + 1, delimiter, names, sum(fits) / len(fits) if fits else 1.0))
     named = [header for header in headers if len(matching(header.names, field)) == 1 and not _is_data(header, headers)]
+    if named and named[0].delimiter == _ONE_COLUMN:  # It yields only to a header below that every row agrees with.
+        named = [header for header in named if header is named[0] or header.agreement == 1]
     return max(named or headers, key=_plausibility, default=Header(0, _ONE_COLUMN, [], 0.0))
 
 

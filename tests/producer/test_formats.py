@@ -165,6 +165,12 @@ def test_speech_over_several_rows_of_unquoted_tsv(tmp_path, produce, header, row
     assert sorted(spans(produce(path).records)) == sorted(map(ids_of, texts))
 
 
+def test_a_row_of_one_column_that_looks_like_a_header_is_a_row(tmp_path, produce):
+    texts = ["Ba da.", "hello, text", "Ki, mo.", "Nu pa."]
+    path = write(tmp_path / "a.csv", "\n".join(["text", *texts]))
+    assert sorted(spans(produce(path).records)) == sorted(map(ids_of, texts))
+
+
 def test_format_overrides_the_name_and_the_contents(tmp_path, produce):
     line = '{"text": "Ba."}'
     assert spans(produce(write(tmp_path / "a.jsonl", line), "--format", "text").records) == [ids_of(line)]
