@@ -1,12 +1,14 @@
 """What `./run.sh test` runs. Arguments after the choice of suite go to pytest."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-PYTEST = ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+# One more than the cores, since many tests spend their time waiting for a process.
+PYTEST = ["-m", "pytest", f"--numprocesses={min((os.cpu_count() or 1) + 1, 4)}", "--dist=worksteal"]
 
 
 def commands(arguments: list[str]) -> list[list[str]]:

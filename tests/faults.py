@@ -11,6 +11,9 @@ import threading
 import time
 from collections import Counter
 
+import numpy as np
+
+from mlm_pretrain.records import Record
 from tests.shards import serial_of
 from tests.support import read_lines
 
@@ -107,9 +110,12 @@ def note_records(path):
 
     prepare = Learner.prepare
 
+    def unmasked(record):
+        return np.where(record.labels, record.labels, record.ids) if type(record) is Record else record.ids
+
     def noting(self, records, position):
         with path.open("a") as file:
-            print(json.dumps([position, [serial_of(record.ids) for record in records]]), file=file)
+            print(json.dumps([position, [serial_of(unmasked(record)) for record in records]]), file=file)
         return prepare(self, records, position)
 
     Learner.prepare = noting

@@ -183,10 +183,10 @@ def test_three_trainers_and_two_producers_share_a_spool(processes, tmp_path):
     for trainer in trainers:
         trainer.wait_for("steps of warm-up")
     producers = []
-    for half in (0, 1):  # Each document fills a record, and the trainers mask next to nothing.
+    for half in (0, 1):  # Each document fills a record.
         documents = (record(serial, False)["input_ids"][1:4] + [9] * 19 for serial in range(half, 600, 2))
         (text := tmp_path / f"{half}.txt").write_text("\n\n".join(" ".join(f"w{n}" for n in ids) for ids in documents))
-        flags = ["--spool", spool, "--tokenizer", jobs[0].model.parent, "--max-length", POSITIONS, "--mask-rate", 1e-9]
+        flags = ["--spool", spool, "--tokenizer", jobs[0].model.parent, "--max-length", POSITIONS]
         producers.append(processes.start(*PRODUCER, text, *flags, "--shard-records", 7, "--max-ready", 4))
     for producer in producers:
         producer.finish()
