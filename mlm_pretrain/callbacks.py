@@ -60,8 +60,10 @@ class Evaluating(Callback):
 
     def _evaluate(self, sets: Sequence[HeldOut], logs: Logs) -> None:
         step = self._trainer.progress.step
+        # A finished run does not start again, so nothing would make up for its last evaluation.
+        stopping = self._trainer.is_stopping if step < self._trainer.schedule.last_step else lambda: False
         for held_out in sets:
-            if (scores := evaluate(self._trainer.learner, held_out.records, self._trainer.is_stopping)) is None:
+            if (scores := evaluate(self._trainer.learner, held_out.records, stopping)) is None:
                 return
             line = {"step": step, "name": held_out.name, **scores}
             self._on_line(line)

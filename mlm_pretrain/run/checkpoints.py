@@ -82,6 +82,10 @@ class Checkpoints:
     def mark_best(self, steps_by_merit: Sequence[int]) -> None:
         """Point `best` at the first of these steps that has a checkpoint."""
         folders = {step_of(folder): folder for folder in self.folders()}
+        former = next((folder for folder in folders.values() if folder.name == self._run.best.resolve().name), None)
+        if former and step_of(former) not in steps_by_merit:
+            self._keep_weights(former)
+            log.warning("the held-out data has changed. The best model so far is kept in %s.", self._run.milestones)
         if best := next((folders[step] for step in steps_by_merit if step in folders), None):
             self._point(self._run.best, best)
         elif self._run.best.is_symlink():
@@ -113,6 +117,18 @@ class Checkpoints:
             files.remove(self._run.milestones / folder.name / TRAINER)
         else:
             self._delete(folder)
+
+    def _keep_weights(self, folder: Path) -> None:
+        staging = self._run.checkpoints / _STAGING
+        try:
+            staging.mkdir()
+            for path in filter(Path.is_file, folder.iterdir()):
+                files.sync(shutil.copyfile(path, staging / path.name))
+            files.make_folder(self._run.milestones)
+            files.remove(self._run.milestones / folder.name)
+            files.rename(staging, self._run.milestones / folder.name)
+        finally:
+            files.remove(staging)
 
     def _point(self, link: Path, folder: Path) -> None:
         target = folder.relative_to(self._run.path)

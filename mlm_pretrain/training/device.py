@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -72,10 +74,25 @@ def tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
+        # Newer cards prefer cuDNN's attention, which builds a graph for each new shape, and ours rarely repeat.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     elif device.type == "cpu":
         cpu.keep_freed_memory()
         cpu.limit_kernel_caches()
         cpu.multiply_with_onednn()
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def describe(device: torch.device) -> str:

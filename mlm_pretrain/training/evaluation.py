@@ -9,11 +9,14 @@ import torch
 
 from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.errors import UserError
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.records import Record
+from mlm_pretrain.training.memory import is_out_of_memory
 from mlm_pretrain.training.step import Learner
 
-_BATCH = 8  # Not --batch-size, so that the scores do not depend on it even in their last bits.
+# The size of a batch. Not --batch-size, so that the scores do not depend on that even in their last bits.
+_MOST_RECORDS, _MOST_TOKENS = 8, 4096
 
 
 def evaluate(
@@ -21,10 +24,20 @@ def evaluate(
 ) -> dict[str, Any] | None:
     """The loss, perplexity, accuracy and number of labels. None if `stopping()` came first."""
     total, labels, correct = 0.0, 0, 0
-    for start in range(0, len(records), _BATCH):
+    longest = max(len(record.ids) for record in records)
+    size = max(1, min(_MOST_RECORDS, _MOST_TOKENS // longest))
+    for start in range(0, len(records), size):
         if stopping():
             return None
-        batch = learner.score(records[start : start + _BATCH])
+        try:
+            batch = learner.score(records[start : start + size])
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{learner.device} ran out of memory while scoring records of up to {longest} tokens. "
+                "Evaluate on shorter ones, with a lower --max-length."
+            ) from None
         total, labels, correct = total + batch[0], labels + batch[1], correct + batch[2]
     loss = total / labels
     finite = math.isfinite(loss)

@@ -181,7 +181,7 @@ class Learner:
         if not (useful := [record for record in records if len(record.labelled)]):
             return Score(0.0, 0, 0)
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        with evaluating(self.model.network), explaining_out_of_memory(self.config, self.device):
+        with evaluating(self.model.network), devices.without_tf32(self.device):
             batch = Batch.of(useful, self.model.architecture).to(self.device)
             for logits, labels in self._passes.predict(plain_path(self.model, self.path, self.device), batch):
                 totals[0] += F.cross_entropy(logits, labels, reduction="sum")

@@ -94,6 +94,45 @@ def test_the_best_checkpoint_outlives_pruning_and_crashes(job, tmp_path):
     assert scores["loss"] == best["loss"]
 
 
+def test_the_best_model_is_kept_when_the_held_out_data_changes(job, tmp_path):
+    job.settings |= {"eval_data": write_shard(tmp_path / "held", [always(7)]), "keep_checkpoints": 1}
+    for word, records in ((7, 16), (8, 200)):
+        write_shard(job.spool / "train", [always(word)] * records)
+        job.train()
+    best = (job.run / "best/model.safetensors").read_bytes()
+    write_shard(tmp_path / "held", [always(8)])
+    assert "held-out data has changed" in job.train().log
+    assert job.checkpoints == [54] and (job.run / "best").resolve().name == "step-54"
+    assert (job.run / "milestones/step-4/model.safetensors").read_bytes() == best
+
+
+def test_a_stop_in_the_last_step_does_not_cost_the_last_evaluation(job, tmp_path):
+    fill(job.spool, [8])
+    trainer = job.start(faults.hold_step(2, tmp_path / "gate"), max_steps=2, eval_data=fill(tmp_path, [3])[0])
+    trainer.wait_for("held\n")
+    trainer.signal_group(signal.SIGTERM)
+    trainer.wait_for("stopping cleanly")
+    (tmp_path / "gate").touch()
+    trainer.finish()
+    assert [line["step"] for line in evaluations(job)] == [0, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_whole_run_on_a_device_follows_the_cpu(processes, tmp_path, objective, device):
+    """Training, a resume and evaluation, in the device's own precision and with activation checkpointing."""
+    options = {"objective": objective, "dropout": 0, "schedule": "constant"}
+    options["eval_data"] = fill(tmp_path, [9], labelled=False, first=100)[0]
+    plain, job = (Job(processes, tmp_path / name, **options) for name in ("plain", "job"))
+    for one in (plain, job):
+        fill(one.spool, [24], labelled=False)
+    plain.train()
+    for max_steps in (3, 6):
+        log = job.train(device=device, precision="auto", activation_checkpointing=True, max_steps=max_steps).log
+        assert f"on {device}" in log and "warning" not in log
+    assert [s["loss"] for s in job.metrics] == pytest.approx([s["loss"] for s in plain.metrics], abs=0.05)
+    assert evaluations(job)[0]["loss"] == pytest.approx(evaluations(plain)[0]["loss"], abs=1e-4)
+
+
 def test_sets_that_cannot_be_used_are_refused_before_training(job, tmp_path):
     fill(job.spool, [4])
     write_shard(tmp_path / "foreign", [{"input_ids": [2, 999]}])
