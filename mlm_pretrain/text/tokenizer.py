@@ -32,8 +32,8 @@ _USUAL_NAMES = {
     "cls_token": ("[CLS]", "<s>"),
     "sep_token": ("[SEP]", "</s>"),
     "mask_token": ("[MASK]", "<mask>"),
-    "bos_token": ("<|endoftext|>", "[CLS]", "<s>"),
-    "eos_token": ("<|endoftext|>", "[SEP]", "</s>"),
+    "bos_token": ("[CLS]", "<s>", "<|endoftext|>"),  # Last, since RoBERTa has it too, as an unused leftover.
+    "eos_token": ("[SEP]", "</s>", "<|endoftext|>"),
 }
 _FOR_MASKING = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 _KEPT_SETTINGS = ("model_max_length", "chat_template", "additional_special_tokens", "extra_special_tokens")

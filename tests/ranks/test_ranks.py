@@ -168,7 +168,8 @@ def test_gpus_under_nohup_run_sh_restarts_after_a_kill_and_stops_with_one_checkp
         fill(one.spool, [8], labelled=False, first=40)
     script.wait_for(lambda: len(job.metrics) == 12)
     script.signal_group(signal.SIGTERM)
-    log = script.finish().log
+    assert script.wait(60) == 0
+    log = script.log  # It has torchrun's traceback of the kill.
     assert log.count("checkpoint of step 12 written") == 1 and log.count("Restarting") == 2
     train_ranks(calm, 2)
     assert job.history() == calm.history()

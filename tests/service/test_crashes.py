@@ -112,7 +112,7 @@ def test_random_kills(processes, tmp_path, kills, objective):
     options = {"checkpoint_every_steps": 7, "checkpoint_min_seconds": 0, "max_steps": 100_000, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     rng = random.Random(0)
-    sizes = [rng.randint(1, 60) for _ in range(6 * kills)]
+    sizes = [rng.randint(1, 60) for _ in range(24 + 2 * kills)]
     for one in (calm, job):
         fill(one.spool, sizes, labelled=False)
     began = time.monotonic()
