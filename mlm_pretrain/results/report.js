@@ -163,7 +163,8 @@ function extent(values) {
 
 function draw(figure) {
   const svg = figure.querySelector("svg"), box = svg.getBoundingClientRect();
-  const { left, top } = MARGIN, right = box.width - MARGIN.right, bottom = box.height - MARGIN.bottom;
+  // A hidden frame has no size, and nor has a page for a moment while it is captured.
+  const { left, top } = MARGIN, right = Math.max(left + 80, box.width - MARGIN.right), bottom = Math.max(top + 50, box.height - MARGIN.bottom);
   const layers = layersOf(figure.id, right - left, bottom), [low, high] = extent(layers.flatMap(layer => layer.values));
   const x = step => left + (step - view[0]) / (view[1] - view[0]) * (right - left);
   const y = value => bottom - (value - low) / (high - low) * (bottom - top);

@@ -92,7 +92,7 @@ def test_a_run_of_125_000_steps_stays_small_and_keeps_a_spike_of_one(job, page):
     assert boundaries == pytest.approx([round(boundaries[0], -2) + 100 * n for n in range(len(boundaries))], abs=10)
 
 
-def test_a_run_with_no_step_and_one_with_skipped_steps(job, page):
+def test_a_run_with_no_step_one_with_skipped_steps_and_a_window_with_no_room(job, page):
     job.train()
     show(job, page)
     expect(page.locator("#summary b").first).to_have_text("0")
@@ -103,6 +103,10 @@ def test_a_run_with_no_step_and_one_with_skipped_steps(job, page):
     show(job, page)
     assert drawn(page, "loss", ".line")[0] == pytest.approx([1, 3])
     expect(page.locator("#skipped td")).to_have_text(["2", "train_000000"])
+
+    page.set_viewport_size({"width": 1, "height": 1})
+    page.reload()
+    assert page.locator("#loss .line").get_attribute("d").count("L") == 1
 
 
 def test_where_it_is_written(job, tmp_path):
