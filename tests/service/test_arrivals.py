@@ -41,7 +41,7 @@ def test_files_in_any_order_with_any_names(processes, tmp_path, by):
     for number, order in enumerate(itertools.permutations(SUFFIXES)):
         stem = write_shard(tmp_path / "source" / f"语料 {number}.v2", four_records(4 * number))
         for suffix in order:
-            shutil.copy(file(stem, suffix), job.spool)
+            shutil.copyfile(file(stem, suffix), job.spool / (stem.name + suffix))
             if not set(order[order.index(suffix) + 1 :]) - {".bak"}:
                 trainer.wait_for(lambda: stem.name in trained(job))  # noqa: B023
     trainer.wait_for(lambda: sorted(path for path in job.spool.iterdir() if path.is_file()) == sorted(others))
