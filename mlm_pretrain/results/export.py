@@ -13,7 +13,7 @@ from typing import Literal
 from mlm_pretrain import files
 from mlm_pretrain.errors import UserError
 from mlm_pretrain.results.card import model_card
-from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_folders, step_of
+from mlm_pretrain.run.checkpoints import TRAINER, read_checksums, read_progress, step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder
 
 Choice = int | Literal["latest", "best"]
@@ -83,8 +83,7 @@ def _checksums(folder: Path) -> dict[str, str]:
     """Of the model's files, without the trainer's."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         read_progress(folder)  # It refuses a later release's checkpoint.
-        listed = (line.split("  ", 1) for line in (folder / TRAINER / "SHA256SUMS").read_text().splitlines())
-        digests = {name: digest for digest, name in listed}
+        digests = dict(read_checksums(folder))
         if any(name.startswith(f"{TRAINER}/") for name in digests):
             return {name: digest for name, digest in digests.items() if "/" not in name}
     raise _damaged(folder, f"its {TRAINER} folder cannot be read")

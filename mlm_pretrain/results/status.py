@@ -10,6 +10,7 @@ from typing import Any
 from mlm_pretrain.log import counted
 from mlm_pretrain.results import journals, words
 from mlm_pretrain.run.checkpoints import step_folders, step_of
+from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Line
 from mlm_pretrain.spool import format
@@ -103,7 +104,7 @@ def _current_wait(run: RunFolder) -> float:
 def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | None:
     """A request to finish that the trainer has not seen yet is taken to start now."""
     if settings and (finish := read_json(run.finish)):
-        return min(settings["max_steps"], finish.get("from_step", step) + (finish["steps"] or max(1, step // 10)))
+        return min(settings["max_steps"], sum(decay(finish, step)))
     return settings.get("max_steps")
 
 

@@ -49,7 +49,7 @@ class Checkpoints:
                 continue
             for later, damage in damaged.items():
                 log.warning("%s is damaged: %s. Falling back to %s.", later, damage, folder.name)
-                self._move(later, self._run.damaged)
+                self._move(later, self._run.damaged / later.name)
             self._point(self._run.latest, folder)
             return Checkpoint(folder, read_progress(folder))
         if damaged:
@@ -113,7 +113,7 @@ class Checkpoints:
 
     def _retire(self, folder: Path, milestone_steps: int) -> None:
         if step_of(folder) and step_of(folder) % milestone_steps == 0:
-            self._move(folder, self._run.milestones)
+            self._move(folder, self._run.milestones / folder.name)
             files.remove(self._run.milestones / folder.name / TRAINER)
         else:
             self._delete(folder)
@@ -124,9 +124,7 @@ class Checkpoints:
             staging.mkdir()
             for path in filter(Path.is_file, folder.iterdir()):
                 files.sync(shutil.copyfile(path, staging / path.name))
-            files.make_folder(self._run.milestones)
-            files.remove(self._run.milestones / folder.name)
-            files.rename(staging, self._run.milestones / folder.name)
+            self._move(staging, self._run.milestones / folder.name)
         finally:
             files.remove(staging)
 
@@ -137,10 +135,10 @@ class Checkpoints:
         if not link.is_symlink() or link.readlink() != target:
             files.link(link, target)
 
-    def _move(self, folder: Path, parent: Path) -> None:
-        files.make_folder(parent)
-        files.remove(parent / folder.name)
-        files.rename(folder, parent / folder.name)
+    def _move(self, folder: Path, target: Path) -> None:
+        files.make_folder(target.parent)
+        files.remove(target)
+        files.rename(folder, target)
 
     def _delete(self, folder: Path) -> None:
         files.rename(folder, self._run.checkpoints / _TRASH)  # So that half a checkpoint is never in sight.
@@ -161,6 +159,12 @@ def read_progress(folder: Path) -> Progress:
     return Progress(**state | {"tally": state["tally"] and Tally(**state["tally"])})
 
 
+def read_checksums(folder: Path) -> list[tuple[str, str]]:
+    """Each file's name and SHA-256. Raises ValueError if the list cannot be parsed."""
+    listed = (line.split("  ", 1) for line in (folder / _CHECKSUMS).read_text().splitlines())
+    return [(name, digest) for digest, name in listed]
+
+
 def _seal(folder: Path, progress: Progress) -> None:
     (folder / _STATE).write_bytes(files.to_json({"format_version": FORMAT_VERSION} | dataclasses.asdict(progress)))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -172,10 +176,10 @@ def _seal(folder: Path, progress: Progress) -> None:
 def _find_damage(folder: Path) -> str | None:
     try:
         read_progress(folder)  # First, so that a later release's checkpoint is refused rather than called damaged.
-        listed = [line.split("  ", 1) for line in (folder / _CHECKSUMS).read_text().splitlines()]
-        if _STATE not in (name for _, name in listed):
+        listed = read_checksums(folder)
+        if _STATE not in dict(listed):
             return f"{_CHECKSUMS} is incomplete"
-        return next((f"{name} has changed" for digest, name in listed if _sha256(folder / name) != digest), None)
+        return next((f"{name} has changed" for name, digest in listed if _sha256(folder / name) != digest), None)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except OSError as error:
