@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mlm_pretrain.models.attention import Attention
 from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.embedding import look_up
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Dropout
 
@@ -21,19 +22,23 @@ class ReferenceDecoder:
     """bert4torch's forward pass, on the padded batch. Padding needs no mask, since it comes last."""
 
     def __init__(self, network: Network, dtype: torch.dtype = torch.float32) -> None:
-        self.network, self.dtype = network, dtype
+        self.network, self.dtype, self.head = network, dtype, network.lm_head
 
     def __call__(self, batch: Batch) -> Tensor:
-        with self._precision(batch):
+        with self._precision(batch.ids):
             return self._labelled(self.network([batch.token_layout.pad(batch.ids)]), batch)
 
     def hidden(self, batch: Batch) -> Tensor:
         """What the head is given, at the labelled positions."""
-        with self._precision(batch):
+        with self._precision(batch.ids):
             return self._labelled(_below_head(self.network, batch.token_layout.pad(batch.ids))[0], batch)
 
-    def _precision(self, batch: Batch) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(batch.ids.device.type, self.dtype)
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self._precision(hidden):
+            return self.head(hidden)
+
+    def _precision(self, inputs: Tensor) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(inputs.device.type, self.dtype)
 
     def _labelled(self, padded: Tensor, batch: Batch) -> Tensor:
         return padded.flatten(0, 1).index_select(0, batch.token_layout.places[batch.labelled])
@@ -68,14 +73,15 @@ class TunedDecoder:
         self.network, self.dtype, self.attention, self.dropout = network, dtype, attention, dropout
         # These see only matrices and no lengths, so one compilation serves every batch and layer.
         self.project, self.mix = compiler(self._project), compiler(self._mix)
+        self.head: torch.nn.Linear = network.lm_head
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self._linear(self.network.lm_head, self.hidden(batch))
+        return self._linear(self.head, self.hidden(batch))
 
     def hidden(self, batch: Batch) -> Tensor:
         """What the head is given, at the labelled positions."""
         network, tables = self.network, self.network.embeddings
-        hidden, turns = tables.word_embeddings(batch.ids), None
+        hidden, turns = look_up(tables.word_embeddings, batch.ids), None
         if hasattr(tables, "position_embeddings"):
             hidden = hidden + tables.position_embeddings(batch.positions)
         else:

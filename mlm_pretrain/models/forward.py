@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mlm_pretrain.models.attention import Attention
 from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.embedding import look_up
 from mlm_pretrain.models.families import Network
 
 Dropout = Callable[[Tensor, float], Tensor]
@@ -19,7 +20,7 @@ class ReferenceForward:
     """bert4torch's forward pass: every layer and the head, on every position of the padded batch."""
 
     def __init__(self, network: Network, dtype: torch.dtype = torch.float32) -> None:
-        self.network, self.dtype = network, dtype
+        self.network, self.dtype, self.head = network, dtype, network.mlmDecoder
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = batch.token_layout
@@ -46,22 +47,25 @@ class TunedForward:
     ) -> None:
         self.network, self.dtype, self.attention, self.dropout = network, dtype, attention, dropout
         # These see only [rows, width] matrices and no lengths, so one compilation serves every batch and layer.
-        self.embed, self.mix, self.head = compiler(self._embed), compiler(self._mix), compiler(self._head)
+        self.embed, self.mix, self.transform = compiler(self._embed), compiler(self._mix), compiler(self._transform)
+        self.head: torch.nn.Linear = network.mlmDecoder
 
     def __call__(self, batch: Batch) -> Tensor:
-        hidden = self.embed(batch.ids, batch.positions)
+        return self._linear(self.head, self.hidden(batch))
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """What the head is given, at the labelled positions."""
+        hidden = self.embed(look_up(self.network.embeddings.word_embeddings, batch.ids), batch.positions)
         for layer in self.network.encoderLayer:
             if self.network.gradient_checkpoint and self.network.training:
                 hidden = checkpoint(self._layer, layer, hidden, batch, use_reentrant=False)
             else:
                 hidden = self._layer(layer, hidden, batch)
-        return self.head(hidden)
+        return self.transform(hidden)
 
-    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def _embed(self, words: Tensor, positions: Tensor) -> Tensor:
         tables = self.network.embeddings
-        hidden = (
-            tables.word_embeddings(ids) + tables.segment_embeddings.weight[0] + tables.position_embeddings(positions)
-        )
+        hidden = words + tables.segment_embeddings.weight[0] + tables.position_embeddings(positions)
         return self._drop(tables.layerNorm(hidden))
 
     def _layer(self, layer: Network, hidden: Tensor, batch: Batch) -> Tensor:
@@ -85,10 +89,10 @@ class TunedForward:
         inner = feed.intermediate_act_fn(self._linear(feed.intermediateDense, hidden))
         return layer.ffnLayerNorm(hidden + self._drop(self._linear(feed.outputDense, inner)))
 
-    def _head(self, hidden: Tensor) -> Tensor:
+    def _transform(self, hidden: Tensor) -> Tensor:
         network = self.network
         hidden = network.transform_act_fn(self._linear(network.mlmDense, hidden))
-        return self._linear(network.mlmDecoder, network.mlmLayerNorm(hidden.float()))
+        return network.mlmLayerNorm(hidden.float())
 
     def _linear(self, linear: torch.nn.Linear, hidden: Tensor) -> Tensor:
         return F.linear(hidden.to(self.dtype), linear.weight.to(self.dtype), linear.bias.to(self.dtype))

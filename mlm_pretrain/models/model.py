@@ -1,7 +1,7 @@
 """A model: the bert4torch network, with its architecture and tokenizer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -75,12 +75,16 @@ def _encoder(architecture: Architecture, settings: dict[str, object]) -> Network
     return network
 
 
-@contextmanager
-def evaluating(network: Network) -> Iterator[None]:
+def evaluating(network: Network) -> AbstractContextManager[None]:
     """Switch dropout off for a while."""
-    training = network.training
-    network.eval()
+    return in_mode(network, training=False)
+
+
+@contextmanager
+def in_mode(network: Network, *, training: bool) -> Iterator[None]:
+    before = network.training
+    network.train(training)
     try:
         yield
     finally:
-        network.train(training)
+        network.train(before)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from mlm_pretrain.models import cpu
 from mlm_pretrain.models.attention import Attention, causal_attention, padded_attention, varlen_attention, varlen_fits
@@ -12,7 +14,7 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.decoder_forward import DecoderForward, ReferenceDecoder, TunedDecoder
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
-from mlm_pretrain.training.loss import cross_entropy_, head_cross_entropy_, in_pieces
+from mlm_pretrain.training.loss import head_cross_entropy_, in_pieces
 
 AnyForward = Forward | DecoderForward
 
@@ -26,11 +28,22 @@ class Passes(Protocol):
     def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         """Those that may work here, by name, fastest first."""
 
-    def backpropagate(self, forward: Any, batch: Batch, weight: float) -> Tensor:
-        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss."""
+    def reference_losses(self, forward: Any, batch: Batch) -> Tensor:
+        """Each label's loss, by nothing but bert4torch and torch, for autograd to differentiate."""
 
     def predict(self, forward: Any, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """The logits in fp32 and their labels, in one piece or several."""
+
+    def backpropagate(self, forward: AnyForward, batch: Batch, weight: float) -> Tensor:
+        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss."""
+        if isinstance(forward, TunedForward | TunedDecoder):
+            hidden = forward.hidden(batch)
+            losses, gradient = head_cross_entropy_(hidden, forward.head, batch.labels, weight, forward.dtype)
+            hidden.backward(gradient)
+        else:
+            losses = self.reference_losses(forward, batch)
+            (weight * losses.sum()).backward()
+        return losses.detach()
 
 
 class _Masked(Passes):
@@ -43,11 +56,8 @@ class _Masked(Passes):
             return {"variable-length": varlen_attention, "padded": padded_attention}
         return {"padded": padded_attention}
 
-    def backpropagate(self, forward: Forward, batch: Batch, weight: float) -> Tensor:
-        logits = forward(batch)
-        losses, gradient = cross_entropy_(logits, batch.labels, weight)
-        logits.backward(gradient)
-        return losses
+    def reference_losses(self, forward: ReferenceForward, batch: Batch) -> Tensor:
+        return F.cross_entropy(forward(batch).float(), batch.labels, reduction="none")
 
     def predict(self, forward: Forward, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         yield forward(batch), batch.labels
@@ -61,15 +71,16 @@ class _Causal(Passes):
     def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         return {"causal": cpu.causal_attention if device.type == "cpu" else causal_attention}
 
-    def backpropagate(self, forward: DecoderForward, batch: Batch, weight: float) -> Tensor:
-        hidden, head = forward.hidden(batch), forward.network.lm_head.weight
-        losses, gradient = head_cross_entropy_(hidden, head, batch.labels, weight, forward.dtype)
-        hidden.backward(gradient)
-        return losses
+    def reference_losses(self, forward: ReferenceDecoder, batch: Batch) -> Tensor:
+        def losses(rows: Tensor, labels: Tensor) -> Tensor:
+            return F.cross_entropy(forward.logits(rows).float(), labels, reduction="none")
+
+        pieces = in_pieces(forward.hidden(batch), batch.labels, forward.network.vocab_size)
+        return torch.cat([checkpoint(losses, *piece, use_reentrant=False) for piece in pieces])
 
     def predict(self, forward: DecoderForward, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         for rows, labels in in_pieces(forward.hidden(batch), batch.labels, forward.network.vocab_size):
-            yield forward.network.lm_head(rows), labels
+            yield forward.head(rows), labels
 
 
 PASSES: dict[str, Passes] = {"mlm": _Masked(), "causal": _Causal()}

@@ -79,7 +79,7 @@ def gradient_error(model, peer):
     """The distance between the two gradients, relative to the norm of the peer's whole gradient."""
     family = model.architecture.family
     names = family.weight_names(model.network)
-    ours = family.pack({names[name]: parameter.grad for name, parameter in model.network.named_parameters()})
+    ours = family.pack({names[name]: p.grad.cpu() for name, p in model.network.named_parameters()})
     theirs = {name: parameter.grad for name, parameter in peer.named_parameters()}
     assert ours.keys() == theirs.keys()
     found, expected = (torch.cat([side[name].flatten() for name in theirs]) for side in (ours, theirs))

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from mlm_pretrain.models import cpu
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.training import loss
-from tests.causal.samples import EOS, FAMILIES, POSITIONS, gradient_error, make_records, run_peer, save_peer
+from tests.causal.samples import EOS, FAMILIES, POSITIONS, VOCABULARY, gradient_error, make_records, run_peer, save_peer
 from tests.models.samples import make_learner, train
 from tests.training.test_meta import META, Watcher
 
@@ -127,7 +127,7 @@ def test_the_gpus_path_stays_on_the_device(tmp_path, family, lengths):
     prepared = learner.prepare(make_records(lengths), 0)
     with Watcher() as watcher:
         learner.accumulate(prepared)
-    assert watcher.product_types == {torch.bfloat16} and "embedding_dense_backward" in watcher.operations
+    assert watcher.product_types == {torch.bfloat16} and (VOCABULARY, 32) in watcher.added_to
 
 
 @pytest.mark.slow

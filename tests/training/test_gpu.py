@@ -8,6 +8,7 @@ from safetensors.torch import load, save
 
 from mlm_pretrain.errors import UserError
 from mlm_pretrain.training.device import choose_device
+from tests.causal import samples as causal
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of
 
 pytestmark = pytest.mark.gpu
@@ -34,6 +35,34 @@ def test_the_fastest_path_is_accepted_and_matches_transformers(
     expected.backward()
     assert outcome.loss == pytest.approx(expected.item(), rel=tolerance)
     assert gradient_error(learner.model, peer) < tolerance
+
+
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-2), ("auto", 5e-2)])
+@pytest.mark.parametrize("family", causal.FAMILIES)
+def test_causal_models_match_transformers(tmp_path, gpu, caplog, family, precision, tolerance, compile):
+    peer, records = causal.save_peer(tmp_path, family), causal.make_records([40, 17, 5, 2, 30, 8, 21])
+    torch.compiler.reset()
+    learner = make_learner(tmp_path, gpu, recipe="stock", dropout=0.0, precision=precision, compile=compile)
+    assert "is not used" not in caplog.text
+    outcome = train(learner, records)
+    expected = causal.run_peer(peer, records).loss
+    expected.backward()
+    assert outcome.loss == pytest.approx(expected.item(), rel=tolerance)
+    assert causal.gradient_error(learner.model, peer) < tolerance
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
+def test_the_compiled_path_learns_with_dropout_and_compiles_nothing_after_the_start(tmp_path, gpu, checkpointing):
+    save_peer(tmp_path)
+    torch.compiler.reset()
+    learner = make_learner(tmp_path, gpu, precision="auto", compile=True, activation_checkpointing=checkpointing)
+    assert "compiled" in learner.path
+    before = learner.score(RECORDS).loss_sum
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for step in range(30):
+            assert train(learner, RECORDS[step % 4 :], 7 * step, lr=1e-2).finite
+    assert learner.score(RECORDS).loss_sum < before / 2
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

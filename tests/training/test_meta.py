@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.models.samples import make_learner, make_records, save_peer
+from tests.models.samples import VOCABULARY, make_learner, make_records, save_peer
 
 META = torch.device("meta")
 
@@ -15,7 +15,8 @@ class Watcher(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations, self.product_types = set(), set()
+        self.operations, self.product_types, self.product_sizes = set(), set(), set()
+        self.added_to = set()  # the shapes of the tables that had rows added to them
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
@@ -27,6 +28,9 @@ class Watcher(TorchDispatchMode):
         self.operations.add(name)
         if name in ("mm", "addmm", "_varlen_attn"):
             self.product_types |= {tensor.dtype for tensor in inputs[:3]}
+            self.product_sizes |= {size for tensor in inputs[:3] for size in tensor.shape}
+        if name == "index_add_":
+            self.added_to.add(tuple(result.shape))
         if name == "_varlen_attn":
             assert args[3].dtype == args[4].dtype == torch.int32
         return result
@@ -55,8 +59,17 @@ def test_forward_backward_and_clipping_stay_on_the_device(
         assert learner.clip().is_meta
     assert attention in learner.path
     assert watcher.product_types == {dtype}
-    assert "embedding_dense_backward" in watcher.operations
+    assert "embedding_dense_backward" in watcher.operations and (VOCABULARY, 32) in watcher.added_to
     assert ("_varlen_attn_backward" in watcher.operations) == (attention == "variable-length")
+
+
+def test_an_odd_vocabulary_is_multiplied_at_an_aligned_size(tmp_path):
+    save_peer(tmp_path, vocab_size=1001)
+    learner = make_learner(tmp_path, META, precision="bf16")
+    prepared = learner.prepare(make_records([30, 8]), 0)
+    with Watcher() as watcher:
+        learner.accumulate(prepared)
+    assert max(watcher.product_sizes) == 1024 and 1001 not in watcher.product_sizes
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-from mlm_pretrain.models import cpu
+from mlm_pretrain.models import cpu, embedding
+from mlm_pretrain.training import loss
 from tests.models.samples import VOCABULARY, gradient_error, make_learner, make_records, run_peer, save_peer, train
 
 RECORDS = make_records([30, 8, 21, 13, 40, 5, 17])
-attend = cpu.block_attention
+attend, cross_entropy_ = cpu.block_attention, loss._cross_entropy_
 
 
 def wrong_values(query, *rest):
@@ -48,6 +49,34 @@ def test_a_tuned_path_that_is_wrong_here_gives_way_to_the_reference(tmp_path, mo
     assert_trains_correctly(learner, peer)
 
 
+@pytest.mark.parametrize(
+    ("module", "name", "fault"),
+    [
+        (loss, "_cross_entropy_", lambda logits, labels, weight: cross_entropy_(logits, labels, weight) * 2),
+        (loss, "_cross_entropy_", lambda logits, labels, weight: cross_entropy_(logits, labels, weight * 2)),
+        (loss, "gradient_of", torch.zeros_like),
+        (embedding, "gradient_of", torch.zeros_like),
+    ],
+    ids=["loss", "its gradient", "the head's gradient", "the lookup's gradient"],
+)
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+def test_a_fault_at_either_end_of_the_network_is_found_too(tmp_path, monkeypatch, module, name, fault, tied):
+    peer = save_peer(tmp_path, tie_word_embeddings=tied)
+    monkeypatch.setattr(module, name, fault)
+    learner = make_learner(tmp_path, recipe="stock", dropout=0.0)
+    assert learner.path == "bert4torch's forward pass"
+    assert_trains_correctly(learner, peer)
+
+
+@pytest.mark.parametrize("fault", [missing_kernel, lambda hidden, rate: hidden * torch.nan], ids=["missing", "NaN"])
+def test_a_fault_that_only_dropout_meets_is_found_before_the_first_step(tmp_path, monkeypatch, caplog, fault):
+    save_peer(tmp_path)
+    monkeypatch.setattr(cpu, "dropout", fault)
+    assert "tuned path" in make_learner(tmp_path, dropout=0.0).path
+    assert train(make_learner(tmp_path, dropout=0.1), RECORDS).finite
+    assert "uses the reference" in caplog.text
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_sound_tuned_path_is_accepted_in_silence(tmp_path, caplog, precision):
     save_peer(tmp_path)
@@ -58,13 +87,14 @@ def test_a_sound_tuned_path_is_accepted_in_silence(tmp_path, caplog, precision):
 def test_outside_attention_nothing_is_multiplied_for_padding_or_for_logits_without_a_label(tmp_path):
     save_peer(tmp_path, num_hidden_layers=3)
     learner = make_learner(tmp_path)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}  # torch leaves it out.
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         learner.accumulate(learner.prepare(RECORDS, 0))
     counts = counter.get_flop_counts()["Global"]
     tokens, labels = sum(len(r.ids) for r in RECORDS), sum((r.labels > 0).sum() for r in RECORDS)
     keys_and_values, rest, head = 2 * 32 * 32, 2 * 32 * 32 + 2 * 32 * 48, 32 * 32 + 32 * VOCABULARY
     needed = tokens * (3 * keys_and_values + 2 * rest) + labels * (rest + head)
-    assert counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] == 6 * needed
+    assert counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] + counts[torch.ops.aten.addmm_] == 6 * needed
 
 
 def test_new_lengths_cause_no_new_compilation(tmp_path, monkeypatch):
@@ -74,9 +104,8 @@ def test_new_lengths_cause_no_new_compilation(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     learner = make_learner(tmp_path, compile=True)
     assert "compiled tuned path" in learner.describe()
-    train(learner, RECORDS)
-    compiled = counter.frame_count
-    for lengths in ([40] * 7, [9, 33], [25, 26, 27, 12, 39], [32]):
+    compiled = counter.frame_count  # The check at start-up has met all that training will.
+    for lengths in ([30, 8, 21], [40] * 7, [9, 33], [25, 26, 27, 12, 39], [32]):
         assert train(learner, make_records(lengths, seed=3)).finite
     assert counter.frame_count == compiled > 0
 

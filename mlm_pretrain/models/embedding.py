@@ -1,0 +1,34 @@
+"""A lookup whose backward pass touches only the rows that were looked up."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def look_up(table: torch.nn.Embedding, ids: Tensor) -> Tensor:
+    """Autograd would clear a new table for each micro-batch's gradient, and then add all of it to `grad`."""
+    rows: Tensor = _LookUp.apply(table.weight, table, ids)
+    return rows
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    """Its `grad`, to add to."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, table: torch.nn.Embedding, ids: Tensor) -> Tensor:
+        ctx.table, ctx.ids = table, ids
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[None, ...]:
+        if ctx.table.padding_idx is not None:
+            d_rows = d_rows.masked_fill((ctx.ids == ctx.table.padding_idx)[:, None], 0)
+        gradient_of(ctx.table.weight).index_add_(0, ctx.ids, d_rows)
+        return None, None, None
