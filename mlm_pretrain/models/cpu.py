@@ -30,9 +30,13 @@ def keep_freed_memory() -> None:
 
 
 def limit_kernel_caches() -> None:
-    """oneDNN keeps about half a megabyte for each of the last 1,024 shapes, and most batches bring new ones."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
+    """oneDNN and torch each keep a kernel for the last 1,024 shapes, and most batches bring new ones.
+
+    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough,
+    and it need only last from one layer to the next.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 
 def multiply_with_onednn() -> None:
