@@ -51,7 +51,7 @@ class CheckpointWriter:
     ) -> None:
         self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
         self._config, self._stopping, self._on_disk_full = config, stopping, on_disk_full
-        self._model_files = model_files(learner.model)
+        self._snapshot = Snapshot(model_files(learner.model), {})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._closing = False
@@ -59,8 +59,8 @@ class CheckpointWriter:
     def save(self, progress: Progress) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self.wait()
-        snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._model_files)
-        self._writing = self._thread.submit(self._commit_when_there_is_room, snapshot, progress)
+        self._snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._snapshot)
+        self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
     def is_busy(self) -> bool:

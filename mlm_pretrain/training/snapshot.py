@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -24,15 +25,17 @@ class Snapshot:
     tensor_files: TensorFiles
 
     @classmethod
-    def of(
-        cls, model: Model, more: TensorFiles | None = None, plain_files: Mapping[str, bytes] | None = None
-    ) -> "Snapshot":
-        """`plain_files` are `model_files(model)`, from a caller that keeps them: a tokenizer is slow to save."""
+    def of(cls, model: Model, more: TensorFiles | None = None, replacing: "Snapshot | None" = None) -> "Snapshot":
+        """`replacing` is a snapshot of the same model that nobody needs any more. This one takes over its memory.
+
+        Fresh memory costs several times what the copy itself does, and a tokenizer is slow to save.
+        """
+        spare = replacing.tensor_files if replacing else {}
         copies = {
-            file: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+            file: {name: _copy(tensor, spare.get(file, {}).get(name)) for name, tensor in tensors.items()}
             for file, tensors in {WEIGHTS: model_tensors(model), **(more or {})}.items()
         }
-        return cls(plain_files or model_files(model), copies)
+        return cls(replacing.plain_files if replacing else model_files(model), copies)
 
     @property
     def size(self) -> int:
@@ -44,6 +47,12 @@ class Snapshot:
             (folder / name).write_bytes(data)
         for name, tensors in self.tensor_files.items():
             _save(tensors, folder / name)
+
+
+def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:
+    if spare is None or (spare.shape, spare.dtype) != (tensor.shape, tensor.dtype):
+        spare = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return spare.copy_(tensor.detach())
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
