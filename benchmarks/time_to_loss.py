@@ -6,20 +6,16 @@ once for each of several lengths, so that every point is a finished run, its rat
 
 import argparse
 import json
-import math
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from contest import flags, print_table, run_ours, run_peer, run_python, spread, write_peer_config
-from peers import held_out_loss, records_in, transformers_loss
-from transformers import AutoModelForMaskedLM
-from transformers.utils import logging
+from contest import print_table, run_peer, spread, write_peer_config
+from corpus import BATCH, LENGTH, Corpus
 
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-BATCH, LENGTH, STOCK_STEPS, STOCK_WARMUP, HELD_OUT_SHARE = 32, 128, 700, 35, 0.05
+STOCK_STEPS, STOCK_WARMUP = 700, 35
 
 
 def parse_arguments():
@@ -28,41 +24,22 @@ def parse_arguments():
     parser.add_argument("--name", default="corpus", help="what the report calls it")
     parser.add_argument("--vocabulary", type=int, default=4096, help="of the tokenizer that is trained on the corpus")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--fast-steps", nargs="+", type=int, default=[50, 100])
-    parser.add_argument("--default-steps", nargs="+", type=int, default=[60, 120])
+    parser.add_argument("--fast-steps", nargs="+", type=int, default=[25, 50, 100, 200])
+    parser.add_argument("--default-steps", nargs="+", type=int, default=[60, 120, 240])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--data", type=Path, help="a folder to keep this corpus's shards in, for later calls")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every contestant")
     parser.add_argument("--results", type=Path, help="a JSONL file to add to; the report covers all of it")
     parser.add_argument("--plot", type=Path, help="an SVG file to draw the curves in (needs matplotlib)")
     return parser.parse_args()
 
 
-def produce(folder, spool, *inputs, **options):
-    options = {"spool": folder / spool, "tokenizer": folder / "tokenizer", "max_length": LENGTH} | options
-    run_python("-m", "producer", *inputs, *flags(max_ready=10**6, **options))
-    return folder / spool
-
-
-def prepare(folder, options):
-    """A tokenizer, held-out records with fixed 15% masks, and the rest in two spools: masked, and not yet masked."""
-    folder.mkdir(parents=True, exist_ok=True)
-    held_out = {"held_out": HELD_OUT_SHARE, "held_out_file": folder / "held-out.jsonl"}
-    once = produce(folder, "once", *options.texts, train_tokenizer=options.vocabulary, **held_out)
-    produce(folder, "held-out", folder / "held-out.jsonl")
-    steps = max(STOCK_STEPS, *options.fast_steps, *options.default_steps)
-    passes = math.ceil(steps * BATCH / len(records_in(once))) + 1
-    held_out["held_out_file"] = folder / "held-out-again.jsonl"
-    for spool, mask in (("labelled", "whole-word"), ("unlabelled", "none")):
-        produce(folder, spool, *options.texts, mask=mask, passes=passes, **held_out)
-
-
-def stock_curve(folder, seed, options):
+def stock_curve(corpus, seed, options):
     """[step, seconds since the process started, held-out loss] every 100 steps. Evaluating is not counted."""
-    vocabulary = Tokenizer.load(str(folder / "tokenizer")).vocab_size
-    config = write_peer_config(folder / "peer.json", "tiny", vocabulary, LENGTH)
-    data = {"shards": folder / "labelled", "held_out": folder / "held-out", "batch_size": BATCH}
-    plan = {"steps": STOCK_STEPS, "warmup_steps": STOCK_WARMUP, "seed": seed, "device": options.device}
-    run = run_peer("stock", config=config, **data, **plan)
+    vocabulary = Tokenizer.load(corpus.tokenizer).vocab_size
+    config = write_peer_config(corpus.folder / "peer.json", "tiny", vocabulary, LENGTH)
+    data = {"shards": corpus.spool("whole-word"), "held_out": corpus.held_out, "batch_size": BATCH}
+    plan = {"steps": STOCK_STEPS, "warmup_steps": STOCK_WARMUP, "seed": seed}
+    run = run_peer("stock", config=config, device=options.device, precision=options.precision, **data, **plan)
     clock = run.seconds - sum(step["seconds"] + step.get("eval_seconds", 0) for step in run.steps)
     curve = []
     for step in run.steps:
@@ -72,26 +49,20 @@ def stock_curve(folder, seed, options):
     return curve
 
 
-def our_point(folder, recipe, steps, seed, options):
-    """[steps, seconds of the whole command, held-out loss as transformers computes it from the checkpoint]."""
-    model = {"model": "tiny", "tokenizer": folder / "tokenizer", "max_length": LENGTH, "device": options.device}
-    plan = {"recipe": recipe, "max_steps": steps, "batch_size": BATCH, "grad_accum": 1, "seed": seed}
-    run = run_ours(folder / "unlabelled", folder / "ours", **model, **plan)
-    trained = AutoModelForMaskedLM.from_pretrained(folder / "ours" / "run" / "latest")
-    loss = held_out_loss(trained, transformers_loss(trained), records_in(folder / "held-out"), "cpu")
-    shutil.rmtree(folder / "ours")
-    return [steps, run.seconds, loss]
+def our_point(corpus, recipe, steps, seed, options):
+    """[steps, seconds of the whole command, held-out loss]."""
+    plan = {"recipe": recipe, "max_steps": steps, "seed": seed}
+    return [steps, *corpus.train("tiny", device=options.device, precision=options.precision, **plan)]
 
 
 def measure(options):
     with tempfile.TemporaryDirectory() as temporary:
-        folder = options.data or Path(temporary)
-        if not (folder / "unlabelled").exists():
-            prepare(folder, options)
+        most_steps = max(STOCK_STEPS, *options.fast_steps, *options.default_steps)
+        corpus = Corpus(Path(temporary), options.texts, most_steps, vocabulary=options.vocabulary)
         for seed in options.seeds:
-            curves = {"stock": stock_curve(folder, seed, options)}
+            curves = {"stock": stock_curve(corpus, seed, options)}
             for recipe, lengths in (("fast", options.fast_steps), ("default", options.default_steps)):
-                curves[recipe] = [our_point(folder, recipe, steps, seed, options) for steps in sorted(lengths)]
+                curves[recipe] = [our_point(corpus, recipe, steps, seed, options) for steps in sorted(lengths)]
             yield {"format_version": 1, "corpus": options.name, "seed": seed, "curves": curves}
 
 
@@ -152,8 +123,6 @@ def plot(results, path):
 
 def main():
     options = parse_arguments()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     stored = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     results = [json.loads(line) for line in stored]
     if not results and not options.texts:
