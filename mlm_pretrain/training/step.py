@@ -77,7 +77,7 @@ class Learner:
             network = model.network.to(device)
             network.tie_weights()  # A move to some devices makes new parameters.
             network.gradient_checkpoint = config.activation_checkpointing
-            self.path, self._forward = choose_path(model, device, dtype, config.compile)
+            self.path, self._forward = choose_path(model, device, dtype, config)
             self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
             # Every gradient and then each record's loss, in one buffer, so that one operation covers them all.
             sizes = [parameter.numel() for parameter in self._parameters.values()]

@@ -9,7 +9,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mlm_pretrain.models import cpu, embedding
 from mlm_pretrain.training import loss
-from tests.models.samples import VOCABULARY, gradient_error, make_learner, make_records, run_peer, save_peer, train
+from tests.models.samples import (
+    VOCABULARY,
+    gradient_error,
+    make_learner,
+    make_records,
+    run_peer,
+    save_peer,
+    train,
+    write_vocabulary,
+)
 
 RECORDS = make_records([30, 8, 21, 13, 40, 5, 17])
 attend, cross_entropy_ = cpu.block_attention, loss._cross_entropy_
@@ -47,6 +56,24 @@ def test_a_tuned_path_that_is_wrong_here_gives_way_to_the_reference(tmp_path, mo
     assert learner.describe().endswith("bert4torch's forward pass")
     assert learner.score(RECORDS).labels
     assert_trains_correctly(learner, peer)
+
+
+def blind_queries(query, *rest):
+    return attend(query * 0, *rest)
+
+
+def no_gradient_for_keys(query, key, *rest):
+    return attend(query, key.detach(), *rest)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("attention", [attend, wrong_values, blind_queries, no_gradient_for_keys])
+def test_wrong_attention_is_found_in_a_new_model_though_its_logits_hardly_depend_on_it(
+    tmp_path, monkeypatch, attention, precision
+):
+    monkeypatch.setattr(cpu, "block_attention", attention)
+    learner = make_learner("tiny", tokenizer=str(write_vocabulary(tmp_path)), precision=precision)
+    assert ("tuned path" in learner.path) == (attention is attend)
 
 
 @pytest.mark.parametrize(
