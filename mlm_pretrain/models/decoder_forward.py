@@ -76,7 +76,10 @@ class TunedDecoder:
         self.head: torch.nn.Linear = network.lm_head
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self._linear(self.head, self.hidden(batch))
+        return self.logits(self.hidden(batch))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._linear(self.head, hidden)
 
     def hidden(self, batch: Batch) -> Tensor:
         """What the head is given, at the labelled positions."""

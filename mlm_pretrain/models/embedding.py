@@ -9,8 +9,14 @@ from torch import Tensor
 
 def look_up(table: torch.nn.Embedding, ids: Tensor) -> Tensor:
     """Autograd would clear a new table for each micro-batch's gradient, and then add all of it to `grad`."""
-    rows: Tensor = _LookUp.apply(table.weight, table, ids)
+    rows: Tensor = table(ids) if is_hooked(table) else _LookUp.apply(table.weight, table, ids)
     return rows
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether someone, such as a callback, counts on seeing its calls or its gradients. torch has no public test."""
+    hooks = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+    return any(hooks) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters())
 
 
 def gradient_of(parameter: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from mlm_pretrain.models import cpu
 from mlm_pretrain.models.attention import Attention, causal_attention, padded_attention, varlen_attention, varlen_fits
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.decoder_forward import DecoderForward, ReferenceDecoder, TunedDecoder
+from mlm_pretrain.models.embedding import is_hooked
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
 from mlm_pretrain.training.loss import head_cross_entropy_, in_pieces
@@ -28,20 +29,21 @@ class Passes(Protocol):
     def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         """Those that may work here, by name, fastest first."""
 
-    def reference_losses(self, forward: Any, batch: Batch) -> Tensor:
-        """Each label's loss, by nothing but bert4torch and torch, for autograd to differentiate."""
+    def plain_losses(self, forward: Any, batch: Batch) -> Tensor:
+        """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""
 
     def predict(self, forward: Any, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """The logits in fp32 and their labels, in one piece or several."""
 
     def backpropagate(self, forward: AnyForward, batch: Batch, weight: float) -> Tensor:
         """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss."""
-        if isinstance(forward, TunedForward | TunedDecoder):
+        if isinstance(forward, TunedForward | TunedDecoder) and not is_hooked(forward.head):
             hidden = forward.hidden(batch)
             losses, gradient = head_cross_entropy_(hidden, forward.head, batch.labels, weight, forward.dtype)
-            hidden.backward(gradient)
+            if hidden.requires_grad:  # A callback may have frozen all but the head.
+                hidden.backward(gradient)
         else:
-            losses = self.reference_losses(forward, batch)
+            losses = self.plain_losses(forward, batch)
             (weight * losses.sum()).backward()
         return losses.detach()
 
@@ -56,7 +58,7 @@ class _Masked(Passes):
             return {"variable-length": varlen_attention, "padded": padded_attention}
         return {"padded": padded_attention}
 
-    def reference_losses(self, forward: ReferenceForward, batch: Batch) -> Tensor:
+    def plain_losses(self, forward: Forward, batch: Batch) -> Tensor:
         return F.cross_entropy(forward(batch).float(), batch.labels, reduction="none")
 
     def predict(self, forward: Forward, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
@@ -71,7 +73,7 @@ class _Causal(Passes):
     def attentions(self, network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         return {"causal": cpu.causal_attention if device.type == "cpu" else causal_attention}
 
-    def reference_losses(self, forward: ReferenceDecoder, batch: Batch) -> Tensor:
+    def plain_losses(self, forward: DecoderForward, batch: Batch) -> Tensor:
         def losses(rows: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(forward.logits(rows).float(), labels, reduction="none")
 

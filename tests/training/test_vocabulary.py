@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mlm_pretrain.training import loss
+from tests.causal import samples as causal
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train
 
 
@@ -27,7 +28,7 @@ def test_small_pieces_of_an_odd_vocabulary_match_transformers(
     assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-def test_a_step_allocates_nothing_of_a_tables_size(tmp_path):
+def test_an_fp32_step_allocates_nothing_of_a_tables_size(tmp_path):
     save_peer(tmp_path, vocab_size=20_000)
     learner = make_learner(tmp_path)
     prepared = learner.prepare(make_records([30, 21, 13]), 0)
@@ -46,3 +47,39 @@ def test_tables_that_a_callback_freezes_get_no_gradient(tmp_path, precision):
     train(learner, make_records([30, 21]))
     assert not network.embeddings.word_embeddings.weight.grad.any() and not network.mlmBias.grad.any()
     assert network.embeddings.position_embeddings.weight.grad.any()
+
+
+def test_the_head_can_be_trained_alone(tmp_path):
+    save_peer(tmp_path, tie_word_embeddings=False)
+    learner = make_learner(tmp_path)
+    learner.model.network.requires_grad_(False)
+    head = learner.model.network.mlmDecoder.requires_grad_(True)
+    train(learner, make_records([30, 21]))
+    assert learner.gradient.count_nonzero() == head.weight.numel() + head.bias.numel()
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("table", ["embeddings.word_embeddings", "head"])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_hook_that_freezes_some_rows_is_obeyed(tmp_path, family, table, tied):
+    save, records, head = (
+        (save_peer, make_records, "mlmDecoder")
+        if family == "bert"
+        else (causal.save_peer, causal.make_records, "lm_head")
+    )
+    save(tmp_path, tie_word_embeddings=tied)
+    learners = [make_learner(tmp_path, recipe="stock") for _ in range(2)]
+    hooked, free = (learner.model.network.get_submodule(table.replace("head", head)).weight for learner in learners)
+    hooked.register_hook(lambda gradient: gradient * (torch.arange(len(gradient)) >= 60)[:, None])
+    for learner in learners:
+        train(learner, records([30, 21]))
+    assert free.grad[:60].any() and not hooked.grad[:60].any()
+    torch.testing.assert_close(hooked.grad[60:], free.grad[60:])
+
+
+def test_a_hook_on_the_lookup_sees_every_token(tmp_path):
+    save_peer(tmp_path)
+    learner, seen = make_learner(tmp_path), []
+    learner.model.network.embeddings.word_embeddings.register_forward_hook(lambda *call: seen.append(len(call[2])))
+    train(learner, make_records([30, 21]))
+    assert seen == [51]
