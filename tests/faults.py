@@ -207,3 +207,10 @@ def note_reductions(path):
         return all_reduce(tensor, **options)
 
     dist.all_reduce = noting
+
+
+@_later
+def settle_interned_strings():
+    """pathlib interns names. Python rebuilds its table of them now and then, and the first time that costs 4 MB."""
+    for number in range(500_000):
+        sys.intern(f"name {number}")

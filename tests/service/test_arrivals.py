@@ -206,8 +206,8 @@ def test_three_trainers_and_two_producers_share_a_spool(processes, tmp_path):
 
 @pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_1000_shards(job):
-    """Caches fill during the first thousand. The heap also takes a rare step of 2 to 4 MB, but a leak is steady."""
-    trainer = job.start(checkpoint_min_seconds=0.2, max_steps=9999)
+    """Caches fill during the first thousand."""
+    trainer = job.start(faults.settle_interned_strings(), checkpoint_min_seconds=0.2, max_steps=9999)
     process, samples = psutil.Process(trainer.pid), []
     for hundred in range(20):
         fill(job.spool, [4] * 100, labelled=False, first=400 * hundred)
@@ -216,7 +216,7 @@ def test_memory_and_open_files_stay_flat_over_1000_shards(job):
     assert len(read_lines(job.run / "shards.jsonl")) == 2000
     growth = [after[0] - before[0] for before, after in itertools.pairwise(samples[-11:])]
     assert statistics.median(growth) < 100 << 10, "a kilobyte a shard"
-    assert sum(growth) < 16 << 20
+    assert sum(growth) < 4 << 20
     assert samples[-1][1] <= samples[0][1] + 2 and samples[-1][2] == samples[0][2]
 
 
