@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from mlm_pretrain.models.architecture import of_size
@@ -55,12 +55,14 @@ def run_ours(shards, folder, *extra, **options):
     return run
 
 
-def write_peer_config(path, size, vocab_size, max_length, objective="mlm"):
+def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropout=0.1):
     """The shape of one of our sizes. Whether the decoder is tied is left to each library's default."""
-    config = asdict(of_size(size, vocab_size)) | {"max_position_embeddings": max_length}
+    rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    config = asdict(replace(of_size(size, vocab_size), **rates)) | {"max_position_embeddings": max_length}
     del config["tie_word_embeddings"], config["model_type"]
     if objective == "causal":
         config = of_size(size, vocab_size, "gpt2").for_transformers() | {"n_positions": max_length}
+        config |= dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), dropout)
     path.write_text(json.dumps(config))
     return path
 

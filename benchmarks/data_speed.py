@@ -158,7 +158,7 @@ def resuming(bench: Bench) -> None:
 
 
 def checkpointing(bench: Bench) -> None:
-    """With `base`, the time in the loop's callbacks at a checkpoint, beside a bare copy of the same tensors."""
+    """With `base`, the time in the loop's callbacks at a checkpoint, beside a bare copy into memory that is ready."""
     from bert4torch.callbacks import Callback
 
     from mlm_pretrain import TrainConfig, train
@@ -172,10 +172,11 @@ def checkpointing(bench: Bench) -> None:
             while not (bench.folder / f"checkpoint/run/checkpoints/step-{logs['step']}").exists():
                 time.sleep(0.01)
             written = time.perf_counter()
-            time.sleep(0.5)  # until the snapshot is let go
+            time.sleep(0.5)  # until the older checkpoints are pruned
             state = [*self.model.parameters(), *(t for one in self.optimizer.state.values() for t in one.values())]
+            copies = [tensor.detach().clone() for tensor in state]
             began = time.perf_counter()
-            size = sum(copy.nbytes for copy in [tensor.detach().clone() for tensor in state])
+            size = sum(copy.copy_(tensor.detach()).nbytes for copy, tensor in zip(copies, state, strict=True))
             print(
                 f"A checkpoint of {size / 1e9:.1f} GB stalls training for {stalled - self.ended:.2f} s; "
                 f"a bare copy takes {time.perf_counter() - began:.2f} s, "
@@ -184,7 +185,7 @@ def checkpointing(bench: Bench) -> None:
 
     bench.fill("checkpoint", 1, 100)
     paths = {"spool": bench.folder / "checkpoint/spool", "out": bench.folder / "checkpoint/run"}
-    steps = {"batch_size": 1, "grad_accum": 1, "max_steps": 3, "checkpoint_every_steps": 1, "steps_per_epoch": 1}
+    steps = {"batch_size": 1, "grad_accum": 1, "max_steps": 4, "checkpoint_every_steps": 1, "steps_per_epoch": 1}
     train(TrainConfig(model="base", tokenizer=str(bench.folder), **paths, **steps), [Stopwatch()])
 
 

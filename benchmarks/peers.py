@@ -69,10 +69,11 @@ def transformers_loss(model):
 
 
 def compiled(config, options):
-    from mlm_pretrain.models.cpu import keep_freed_memory
+    """With the process-wide settings that our trainer uses on a CPU: the allocator's, and oneDNN for fp32."""
+    from mlm_pretrain.training.device import tune
 
     if options.device == "cpu":
-        keep_freed_memory()
+        tune(torch.device("cpu"))
     return transformers(config, options, compile=True)
 
 
@@ -96,14 +97,15 @@ def train(options):
         torch.set_float32_matmul_precision("high")  # TF32, as in our trainer
     model, loss, optimizer, schedule = PEERS[options.peer](json.loads(options.config.read_text()), options)
     model.train()
-    batches = iter(DataLoader(records_in(options.shards), options.batch_size, shuffle=True))
+    ahead = {} if options.device == "cpu" else {"num_workers": 1, "pin_memory": True}
+    batches = iter(DataLoader(records_in(options.shards), options.batch_size, shuffle=True, **ahead))
     for step in range(1, options.steps + 1):
         started, tokens = time.perf_counter(), 0
         for _ in range(options.grad_accum):
             ids, labels = next(batches)
             tokens += ids.count_nonzero().item()
             with torch.autocast(torch.device(options.device).type, torch.bfloat16, options.precision == "bf16"):
-                value = loss(ids.to(options.device), labels.to(options.device))
+                value = loss(*(tensor.to(options.device, non_blocking=True) for tensor in (ids, labels)))
             (value / options.grad_accum).backward()
         optimizer.step()
         schedule.step()

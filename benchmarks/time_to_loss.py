@@ -16,6 +16,7 @@ from corpus import BATCH, LENGTH, Corpus
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 STOCK_STEPS, STOCK_WARMUP = 700, 35
+METHOD = ("device", "precision", "vocabulary")
 
 
 def parse_arguments():
@@ -63,7 +64,8 @@ def measure(options):
             curves = {"stock": stock_curve(corpus, seed, options)}
             for recipe, lengths in (("fast", options.fast_steps), ("default", options.default_steps)):
                 curves[recipe] = [our_point(corpus, recipe, steps, seed, options) for steps in sorted(lengths)]
-            yield {"format_version": 1, "corpus": options.name, "seed": seed, "curves": curves}
+            method = {key: getattr(options, key) for key in METHOD}
+            yield {"format_version": 1, "corpus": options.name, "seed": seed, "method": method, "curves": curves}
 
 
 def summarize(result):
@@ -127,6 +129,8 @@ def main():
     results = [json.loads(line) for line in stored]
     if not results and not options.texts:
         sys.exit("There is nothing to report. Name the text files of a corpus.")
+    if options.texts and any(result.get("method") != {k: getattr(options, k) for k in METHOD} for result in results):
+        sys.exit(f"{options.results} was measured with another {' or '.join(METHOD)}. Name a new file.")
     for result in measure(options) if options.texts else ():
         results.append(result)
         if options.results:

@@ -36,9 +36,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant gets")
     parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 100 on a GPU)")
     parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 20 on a GPU)")
-    parser.add_argument(
-        "--peer-steps", nargs=2, type=int, metavar=("WARM", "TIMED"), help="fewer steps for the peers, to save time"
-    )
+    parser.add_argument("--dropout", type=float, default=0.1, help="0 allows variable-length attention on a GPU")
     parser.add_argument("--batch-size", type=int, default=7)
     parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
@@ -99,13 +97,14 @@ def causal_flops_per_token(size):
     return 6 * (layers * (12 * width**2 + LONGEST * width) + width * CAUSAL_VOCABULARY)  # It sees half the keys.
 
 
-def take_turn(name, folder, options):
-    """One contestant's tokens a second, and its peak memory in bytes."""
-    warm, timed = options.peer_steps if options.peer_steps and name != "ours" else (options.warm_steps, options.steps)
-    shards, steps = folder / "shards", warm + timed
-    common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")}
+def take_turn(name, folder, seed, options):
+    """One contestant's tokens a second, and its peak memory in bytes. The seed decides which records are timed."""
+    shards, steps = folder / "shards", options.warm_steps + options.steps
+    common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")} | {
+        "seed": seed
+    }
     if name == "ours":
-        extra = ["--objective", options.objective, *["--compile"] * options.compile]
+        extra = ["--objective", options.objective, "--dropout", options.dropout, *["--compile"] * options.compile]
         run = run_ours(shards, folder / "ours", *extra, model=options.size, tokenizer=folder, max_steps=steps, **common)
         shutil.rmtree(folder / "ours")
         if "warning" in run.log:
@@ -114,17 +113,22 @@ def take_turn(name, folder, options):
             run.peak_bytes = float(peak[1]) * 2**30
     else:
         vocabulary = CAUSAL_VOCABULARY if options.objective == "causal" else VOCABULARY
-        config = write_peer_config(folder / "peer.json", options.size, vocabulary, LONGEST, options.objective)
+        config = write_peer_config(
+            folder / "peer.json", options.size, vocabulary, LONGEST, options.objective, options.dropout
+        )
         run = run_peer(name, config=config, shards=shards, steps=steps, **common)
-        run.peak_bytes = run.steps[-1].get("gpu_bytes", run.peak_bytes)
-    tokens, seconds = (sum(step[key] for step in run.steps[warm:]) for key in ("tokens", "seconds"))
+        run.peak_bytes = run.steps[:3][-1].get("gpu_bytes", run.peak_bytes)  # when ours logs its own
+    tokens, seconds = (sum(step[key] for step in run.steps[options.warm_steps :]) for key in ("tokens", "seconds"))
     return tokens / seconds, run.peak_bytes
 
 
 def report(options, speeds, peaks, matmul, flops):
     records = "full-length records" if options.full_length else f"lengths {SHORTEST}–{LONGEST}"
     print(f"{options.objective}, {options.size}, {options.precision}, {records}, ", end="")
-    print(f"{options.batch_size} × {options.grad_accum}, ", end="")
+    print(
+        f"{options.batch_size} × {options.grad_accum}, dropout {options.dropout}{', --compile' * options.compile}, ",
+        end="",
+    )
     print(f"on {matmul['device']}. Median (range) of {options.rounds} turns.\n")
     ours = statistics.median(speeds["ours"])
     rows = [
@@ -150,18 +154,17 @@ def main():
     speeds, peaks, matmuls = {name: [] for name in names}, {name: [] for name in names}, []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        steps = max(options.warm_steps + options.steps, sum(options.peer_steps or ()))
-        records = steps * options.batch_size * options.grad_accum
+        records = (options.warm_steps + options.steps) * options.batch_size * options.grad_accum
         if options.objective == "causal":
             write_causal_data(folder, records)
             flops = causal_flops_per_token(options.size)
         else:
             write_data(folder, records, shortest)
             flops = flops_per_token(options.size, shortest)
-        for _ in range(options.rounds):
+        for seed in range(options.rounds):
             matmuls += run_python(Path(__file__).with_name("matmul_rate.py"), options.device, options.precision).steps
             for name in names:
-                speed, peak = take_turn(name, folder, options)
+                speed, peak = take_turn(name, folder, seed, options)
                 speeds[name].append(speed)
                 peaks[name].append(peak)
                 print(f"{name}: {speed:,.0f} tokens a second, {peak / 1e6:,.0f} MB", file=sys.stderr)

@@ -9,6 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # One more than the cores, since many tests spend their time waiting for a process.
 PYTEST = ["-m", "pytest", f"--numprocesses={min((os.cpu_count() or 1) + 1, 4)}", "--dist=worksteal"]
+GPU_BENCHMARK = ["benchmarks/train_speed.py", "--device=cuda"]
 
 
 def commands(arguments: list[str]) -> list[list[str]]:
@@ -22,7 +23,8 @@ def commands(arguments: list[str]) -> list[list[str]]:
             return [
                 ["-c", gpu],
                 ["-m", "pytest", "-m", "gpu", *rest],
-                ["benchmarks/train_speed.py", "--device", "cuda"],
+                GPU_BENCHMARK,
+                [*GPU_BENCHMARK, "--batch-size=28", "--dropout=0", "--compile", "--warm-steps=10", "--steps=30"],
             ]
     return [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"], [*PYTEST, *arguments]]
 
