@@ -13,7 +13,8 @@ from mlm_pretrain.errors import BadShard
 
 MAX_INSTRUCTIONS = 100_000  # Besides integers. Tuples nested much deeper than this overflow the C stack.
 
-_INTEGERS = re.compile(rb"(?:M..|K.|J....)*+", re.DOTALL)
+# Each turn of the repeat costs far more than a byte does, so runs of one kind are spelt out.
+_INTEGERS = re.compile(b"(?:%s|%s|%s|M..|K.|J....)*+" % (b"M.." * 16, b"K." * 16, b"K." * 4), re.DOTALL)
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _ARGUMENT_BYTES = {code: opcode.arg.n if opcode.arg else 0 for code, opcode in _OPCODES.items()}
 _LENGTH_BYTES = {

@@ -1,7 +1,7 @@
 """Read a shard's records, and check all of them before any is trained."""
 
-import array
 import hashlib
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -186,8 +186,9 @@ def _integers(record: dict[str, object], key: str, length: int | None = None) ->
         try:
             if not isinstance(value, list | tuple):
                 raise TypeError
-            column = np.frombuffer(array.array("q", value), np.int64)  # Unlike np.array, it takes only integers.
-        except (TypeError, OverflowError):
+            column = np.empty(len(value), np.int64)
+            struct.pack_into(f"{len(value)}q", column.data, 0, *value)  # Unlike np.array, it takes only integers.
+        except (TypeError, struct.error):
             raise BadShard(f"has {key} that are not a flat list of integers. See docs/shard-format.md.") from None
     if length not in (None, len(column)):
         raise BadShard(f"has {length} input_ids but {len(column)} {key}. Both must have the same length.")
