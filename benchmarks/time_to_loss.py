@@ -56,7 +56,7 @@ def our_point(corpus, recipe, steps, seed, options):
     return [steps, *corpus.train("tiny", device=options.device, precision=options.precision, **plan)]
 
 
-def measure(options):
+def measure(options, method):
     with tempfile.TemporaryDirectory() as temporary:
         most_steps = max(STOCK_STEPS, *options.fast_steps, *options.default_steps)
         corpus = Corpus(Path(temporary), options.texts, most_steps, vocabulary=options.vocabulary)
@@ -64,7 +64,6 @@ def measure(options):
             curves = {"stock": stock_curve(corpus, seed, options)}
             for recipe, lengths in (("fast", options.fast_steps), ("default", options.default_steps)):
                 curves[recipe] = [our_point(corpus, recipe, steps, seed, options) for steps in sorted(lengths)]
-            method = {key: getattr(options, key) for key in METHOD}
             yield {"format_version": 1, "corpus": options.name, "seed": seed, "method": method, "curves": curves}
 
 
@@ -129,9 +128,10 @@ def main():
     results = [json.loads(line) for line in stored]
     if not results and not options.texts:
         sys.exit("There is nothing to report. Name the text files of a corpus.")
-    if options.texts and any(result.get("method") != {k: getattr(options, k) for k in METHOD} for result in results):
+    method = {key: getattr(options, key) for key in METHOD}
+    if options.texts and any(result.get("method") != method for result in results):
         sys.exit(f"{options.results} was measured with another {' or '.join(METHOD)}. Name a new file.")
-    for result in measure(options) if options.texts else ():
+    for result in measure(options, method) if options.texts else ():
         results.append(result)
         if options.results:
             with options.results.open("a") as file:

@@ -100,9 +100,8 @@ def causal_flops_per_token(size):
 def take_turn(name, folder, seed, options):
     """One contestant's tokens a second, and its peak memory in bytes. The seed decides which records are timed."""
     shards, steps = folder / "shards", options.warm_steps + options.steps
-    common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")} | {
-        "seed": seed
-    }
+    common = {key: getattr(options, key) for key in ("device", "precision", "batch_size", "grad_accum")}
+    common["seed"] = seed
     if name == "ours":
         extra = ["--objective", options.objective, "--dropout", options.dropout, *["--compile"] * options.compile]
         run = run_ours(shards, folder / "ours", *extra, model=options.size, tokenizer=folder, max_steps=steps, **common)

@@ -7,7 +7,7 @@ from torch import Tensor
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.embedding import gradient_of
-from mlm_pretrain.models.model import Model, in_mode
+from mlm_pretrain.models.model import Model, evaluating, in_mode
 from mlm_pretrain.records import Record
 from mlm_pretrain.training.device import without_tf32
 from mlm_pretrain.training.passes import PASSES, AnyForward
@@ -62,7 +62,7 @@ class Check:
     def _measure(self, forward: AnyForward) -> list[Tensor]:
         """Without dropout: the logits, the losses, and the gradient at both ends of the network and in attention."""
         batch = self._probe
-        with in_mode(self._network, training=False):
+        with evaluating(self._network):
             logits = forward(batch).detach().float()
             losses = self._passes.backpropagate(forward, batch, 1 / len(batch.labels))
         # A tied head's gradient can drown what comes back through the layers. Llama has no table of positions.
