@@ -52,8 +52,8 @@ config=(--config "$here/pretrain.toml") # A later --config replaces it, and flag
 
 case ${1:-} in
 --version) run -m mlm_pretrain "$@" ;;
-"" | -*) run -m mlm_pretrain.supervisor "${config[@]}" "$@" ;;
-train) run -m mlm_pretrain.supervisor "${@:2}" ;;
+"" | -*) run -m mlm_pretrain.cli.supervisor "${config[@]}" "$@" ;;
+train) run -m mlm_pretrain.cli.supervisor "${@:2}" ;;
 produce) run -m producer "${config[@]}" "${@:2}" ;;
 stop | finish | release | status | report | export) run -m mlm_pretrain "$1" "${config[@]}" "${@:2}" ;;
 test) run "$here/scripts/check.py" "${@:2}" ;;

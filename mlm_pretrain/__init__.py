@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlm_pretrain.api import train
+    from mlm_pretrain.common.errors import UserError
     from mlm_pretrain.config.train import TrainConfig
-    from mlm_pretrain.errors import UserError
     from mlm_pretrain.models.loading import load_model
 
 __all__ = ["TrainConfig", "UserError", "load_model", "train"]
 
-_MODULES = {"TrainConfig": "config.train", "UserError": "errors", "load_model": "models.loading", "train": "api"}
+_MODULES = {"TrainConfig": "config.train", "UserError": "common.errors", "load_model": "models.loading", "train": "api"}
 
 
 def __getattr__(name: str) -> Any:

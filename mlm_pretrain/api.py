@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlm_pretrain import log
+from mlm_pretrain.common import log
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.signals import stop_requests
 
 if TYPE_CHECKING:
     from bert4torch.callbacks import Callback

@@ -10,12 +10,12 @@ from typing import Any
 from bert4torch.callbacks import Callback
 from tqdm import tqdm
 
-from mlm_pretrain.heldout import HeldOut
+from mlm_pretrain.evaluation.held_out import HeldOut
+from mlm_pretrain.evaluation.samples import continuation, encode_prompt
+from mlm_pretrain.evaluation.scoring import describe, evaluate
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.run.activity import Activity
-from mlm_pretrain.training.checkpoints import CheckpointWriter
-from mlm_pretrain.training.evaluation import describe, evaluate
-from mlm_pretrain.training.samples import continuation, encode_prompt
+from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 from mlm_pretrain.training.tensorboard import Events
 
 log = logging.getLogger(__name__)

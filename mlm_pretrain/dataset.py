@@ -12,12 +12,12 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch.utils.data import Dataset
 
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.log import counted
-from mlm_pretrain.objectives import Labeller
-from mlm_pretrain.records import Ids, Record
 from mlm_pretrain.run.progress import Portion, Progress
 from mlm_pretrain.spool.supply import Claim, Supply
+from mlm_pretrain.text.objectives import Labeller
+from mlm_pretrain.text.records import Ids, Record
 
 log = logging.getLogger(__name__)
 

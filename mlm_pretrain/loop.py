@@ -8,9 +8,9 @@ from typing import Any
 
 from bert4torch.callbacks import Callback, CallbackList
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.dataset import Step
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.run import finish
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History

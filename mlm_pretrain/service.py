@@ -9,13 +9,13 @@ from functools import partial
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain import files
 from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Sampling
+from mlm_pretrain.common import files
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.dataset import StepStream
-from mlm_pretrain.heldout import load_sets
-from mlm_pretrain.log import counted
+from mlm_pretrain.evaluation.held_out import load_sets
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.model import Model
@@ -30,7 +30,7 @@ from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Expected
 from mlm_pretrain.spool.supply import Claim, Supply
-from mlm_pretrain.training.checkpoints import CheckpointWriter, restore_optimizer, tidy
+from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_optimizer, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.step import Learner
 

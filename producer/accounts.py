@@ -9,9 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.log import counted
 from producer.inputs import Source, label
 from producer.reading.problems import Reject, Unreadable
 from producer.recording import Finished

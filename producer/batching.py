@@ -22,8 +22,8 @@ from producer.inputs import Signature, Source
 from producer.reading import documents
 from producer.reading.documents import Cursor
 from producer.reading.problems import Rewritten, Unreadable
+from producer.reading.sections import Section
 from producer.reading.streams import Stream
-from producer.sections import Section
 from producer.state import Mark, State
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlm_pretrain.common.log import run_program
+from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import parse, read_file
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.log import run_program
-from mlm_pretrain.signals import stop_requests
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.reading.sections import Section
 from producer.recording import Finished, Result
-from producer.sections import Section
 from producer.tokenizing import TextTokenizer
 
 

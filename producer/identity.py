@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain import files, locks
+from mlm_pretrain.common import files, locks
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.parsing import flag
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.inputs import Source
 from producer.state import State

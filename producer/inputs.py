@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
 from mlm_pretrain.config.produce import ProduceConfig, SourceConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
 from producer.reading.documents import Reading
 from producer.reading.streams import CHUNK, Stream
 

@@ -5,8 +5,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
 from producer.accounts import Accounts, Position
 from producer.batching import Batch, Reader
 from producer.concatenating import Cutter

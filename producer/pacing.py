@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.log import counted
 from mlm_pretrain.spool.format import MANIFEST, QUARANTINE, REASON, candidates, file_names
 from mlm_pretrain.spool.watch import watching
 from producer.reading.problems import Stopped

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer import identity
 from producer.accounts import Accounts

@@ -4,9 +4,9 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.accounts import Accounts
 from producer.pacing import QUARANTINE_STREAK, Pacer

@@ -12,7 +12,7 @@ from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.packing import Span, pack
-from producer.sections import Section
+from producer.reading.sections import Section
 from producer.segmenting import Dictionary, Segmenter
 from producer.tokenizing import INSIDE_WORD, TextTokenizer
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from mlm_pretrain import files
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
 from producer.state import State
 
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlm_pretrain.errors import UserError, require_format
+from mlm_pretrain.common.errors import UserError, require_format
 from producer.inputs import Signature
 from producer.reading.documents import Cursor
 from producer.reading.lines import Place

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.lookup import Lookup
-from producer.sections import SECTION, Section
+from producer.reading.sections import SECTION, Section
 from producer.segmenting import Segmenter
 
 # What starts at a token. Each level includes those below it.

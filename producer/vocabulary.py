@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
-from mlm_pretrain.hub import locate
-from mlm_pretrain.objectives import BY_MODEL_TYPE, CAUSAL, MLM, OBJECTIVES, Objective
+from mlm_pretrain.text.objectives import BY_MODEL_TYPE, CAUSAL, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer import selecting

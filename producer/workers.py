@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from mlm_pretrain.signals import stop_signals
+from mlm_pretrain.common.signals import stop_signals
+from producer.reading.sections import Section
 from producer.recording import Result, Work
-from producer.sections import Section
 
 
 class Workers(NamedTuple):

@@ -13,7 +13,7 @@ from collections import Counter
 
 import numpy as np
 
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from tests.shards import serial_of
 from tests.support import read_lines
 
@@ -172,7 +172,7 @@ def out_of_memory_in_the_update():
 
 
 def _before_writing_checkpoints(check):
-    from mlm_pretrain.training.snapshot import Snapshot
+    from mlm_pretrain.models.snapshot import Snapshot
 
     write = Snapshot.write
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.parsing import as_flags, parse
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
 from tests.support import ROOT
 
 REQUIRED = ["--spool", "s", "--out", "o", "--model", "tiny"]

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
 
 Settings = TypeVar("Settings")
 

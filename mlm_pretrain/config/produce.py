@@ -5,9 +5,9 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Literal
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.parsing import setting, validate
 from mlm_pretrain.config.train import ObjectiveName
-from mlm_pretrain.errors import UserError
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
 Document = Literal["file", "paragraph", "line"]

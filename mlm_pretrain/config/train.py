@@ -5,9 +5,9 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
 from mlm_pretrain.config.parsing import setting, validate
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
 
 ObjectiveName = Literal["mlm", "causal"]
 

@@ -5,10 +5,10 @@ from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models import decoder_configs
 from mlm_pretrain.models.families import FAMILIES, Family
-from mlm_pretrain.objectives import BY_MODEL_TYPE, CAUSAL, Objective
+from mlm_pretrain.text.objectives import BY_MODEL_TYPE, CAUSAL, Objective
 
 SIZES = {"tiny": (2, 128), "mini": (4, 256), "base": (12, 768), "large": (24, 1024)}  # layers, width
 HEAD_WIDTH = 64

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlm_pretrain.models.architecture import Architecture
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 
 
 class Layout(NamedTuple):

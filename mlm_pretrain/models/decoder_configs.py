@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 
 Values = dict[str, Any]
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mlm_pretrain.models.attention import Attention
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.embedding import look_up
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Dropout
+from mlm_pretrain.models.tuned.attention import Attention
+from mlm_pretrain.models.tuned.embedding import look_up
 
 Cache = list[tuple[Tensor, Tensor]]  # each layer's keys and values
 

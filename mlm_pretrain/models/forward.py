@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mlm_pretrain.models.attention import Attention
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.embedding import look_up
 from mlm_pretrain.models.families import Network
+from mlm_pretrain.models.tuned.attention import Attention
+from mlm_pretrain.models.tuned.embedding import look_up
 
 Dropout = Callable[[Tensor, float], Tensor]
 

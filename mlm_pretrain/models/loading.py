@@ -4,15 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from mlm_pretrain import objectives
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.recipes import dropout_for
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
-from mlm_pretrain.hub import locate
 from mlm_pretrain.models import weights
 from mlm_pretrain.models.architecture import CONFIG_FILES, SIZES, Architecture, find_config, of_size, read_config
 from mlm_pretrain.models.model import Model, build_network
+from mlm_pretrain.text import objectives
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 # It may list more tokens that end an answer than the tokenizer knows of.

@@ -9,7 +9,7 @@ from bert4torch.models import build_transformer_model
 
 from mlm_pretrain.models.architecture import Architecture, DecoderArchitecture
 from mlm_pretrain.models.families import Network
-from mlm_pretrain.objectives import Objective
+from mlm_pretrain.text.objectives import Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 

@@ -5,7 +5,7 @@ import json
 from torch import Tensor
 
 from mlm_pretrain.models.model import Model
-from mlm_pretrain.objectives import MLM
+from mlm_pretrain.text.objectives import MLM
 
 
 def model_files(model: Model) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.families import Family, Network
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlm_pretrain import locks
+from mlm_pretrain.common import locks
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.log import CRASHED
 from mlm_pretrain.config.parsing import as_flags
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.log import CRASHED
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.ranks.mail import Mail
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.memory import explaining_out_of_memory
-from mlm_pretrain.training.snapshot import Snapshot
 from mlm_pretrain.training.step import Learner, Outcome, Prepared
 
 

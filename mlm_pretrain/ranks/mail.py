@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from mlm_pretrain.log import CRASHED
+from mlm_pretrain.common.log import CRASHED
 
 log = logging.getLogger(__name__)
 

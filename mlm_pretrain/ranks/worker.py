@@ -16,10 +16,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.log import REFUSED, run_program
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.log import REFUSED, run_program
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import Launcher

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlm_pretrain import files
-from mlm_pretrain.errors import UserError, require_format
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError, require_format
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.progress import Progress, Tally
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain import files, locks
-from mlm_pretrain.errors import UserError, require_format
+from mlm_pretrain.common import files, locks
+from mlm_pretrain.common.errors import UserError, require_format
 
 FORMAT_VERSION = 1
 

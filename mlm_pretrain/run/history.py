@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from mlm_pretrain.log import counted
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.run import outliers
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line

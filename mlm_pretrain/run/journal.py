@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
 
 Line = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
 from mlm_pretrain.run.checkpoints import Checkpoint
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History

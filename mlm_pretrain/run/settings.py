@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.parsing import flag
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.errors import BadShard
-from mlm_pretrain.objectives import MLM, OBJECTIVES
-from mlm_pretrain.records import Ids
+from mlm_pretrain.common.errors import BadShard
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
+from mlm_pretrain.text.objectives import MLM, OBJECTIVES
+from mlm_pretrain.text.records import Ids
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
 _IGNORED_LABEL = -100  # transformers' way to write "no label"

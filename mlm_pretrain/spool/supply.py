@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import BadShard
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import BadShard
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
-from mlm_pretrain import files
+from mlm_pretrain.common import files
 from mlm_pretrain.spool.format import BACKUP, DATA, FORMAT_VERSION, INDEX, MANIFEST, PARTS, Manifest, part
 
 _BLOCK = 512

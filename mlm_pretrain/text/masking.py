@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 MASKED, REPLACED = 0.8, 0.1  # The other chosen tokens stay as they are.

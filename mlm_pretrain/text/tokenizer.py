@@ -11,9 +11,9 @@ from typing import Any, cast
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.files import user_path
-from mlm_pretrain.hub import locate
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common.hub import locate
 
 _FILES = [
     "tokenizer.json",

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.embedding import gradient_of
 from mlm_pretrain.models.model import Model, evaluating, in_mode
-from mlm_pretrain.records import Record
+from mlm_pretrain.models.tuned.embedding import gradient_of
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.device import without_tf32
 from mlm_pretrain.training.passes import PASSES, AnyForward
 

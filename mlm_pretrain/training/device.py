@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.models import cpu
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.models.tuned import cpu
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.errors import UserError
 
 _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fragmentation
 

@@ -8,14 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mlm_pretrain.models import cpu
-from mlm_pretrain.models.attention import Attention, causal_attention, padded_attention, varlen_attention, varlen_fits
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.decoder_forward import DecoderForward, ReferenceDecoder, TunedDecoder
-from mlm_pretrain.models.embedding import is_hooked
 from mlm_pretrain.models.families import Network
 from mlm_pretrain.models.forward import Forward, ReferenceForward, TunedForward
-from mlm_pretrain.training.loss import head_cross_entropy_, in_pieces
+from mlm_pretrain.models.tuned import cpu
+from mlm_pretrain.models.tuned.attention import (
+    Attention,
+    causal_attention,
+    padded_attention,
+    varlen_attention,
+    varlen_fits,
+)
+from mlm_pretrain.models.tuned.embedding import is_hooked
+from mlm_pretrain.models.tuned.loss import head_cross_entropy_, in_pieces
 
 AnyForward = Forward | DecoderForward
 

@@ -14,12 +14,12 @@ from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.model import Model, evaluating
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training import device as devices
+from mlm_pretrain.training.forward_choice import choose_path, plain_path
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
 from mlm_pretrain.training.passes import PASSES
-from mlm_pretrain.training.paths import choose_path, plain_path
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 
 log = logging.getLogger(__name__)
 

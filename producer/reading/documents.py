@@ -12,8 +12,8 @@ from producer.reading import json_rows, plain, tables
 from producer.reading.fields import matching
 from producer.reading.lines import Lines, Place
 from producer.reading.problems import Reject, Rewritten
+from producer.reading.sections import Section, sections
 from producer.reading.streams import COMPRESSED_SUFFIXES, Stream
-from producer.sections import Section, sections
 
 _SUFFIXES: dict[str, Format] = {
     ".md": "text",

@@ -7,7 +7,7 @@ from mlm_pretrain.config.produce import Document
 from producer.reading.encodings import BAD
 from producer.reading.lines import Lines
 from producer.reading.problems import Reject
-from producer.sections import SECTION
+from producer.reading.sections import SECTION
 
 
 def documents(lines: Lines, unit: Document, reject: Reject) -> Iterator[Iterable[str]]:

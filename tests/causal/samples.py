@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from mlm_pretrain.records import CausalRecord
+from mlm_pretrain.text.records import CausalRecord
 from tests.text.samples import documents
 
 FAMILIES = ["gpt2", "llama"]

@@ -8,11 +8,11 @@ import transformers
 from bert4torch.models import build_transformer_model
 from safetensors.torch import load_file, save_file
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.evaluation import samples
 from mlm_pretrain.models.architecture import of_size
 from mlm_pretrain.models.loading import load_model, start_model
-from mlm_pretrain.training import samples
-from mlm_pretrain.training.snapshot import Snapshot
+from mlm_pretrain.models.snapshot import Snapshot
 from tests.causal.samples import (
     END,
     EOS,

@@ -11,11 +11,11 @@ from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.architecture import of_size
-from mlm_pretrain.records import CausalRecord
+from mlm_pretrain.text.records import CausalRecord
 from tests import faults
 from tests.causal.samples import EOS, POSITIONS, assert_both_libraries_load, backend, run_peer, save_peer
-from tests.inference.servers import serving
 from tests.producer.shards import jsonl, read_records
+from tests.serving.servers import serving
 from tests.shards import fill, record, write_shard
 from tests.support import PRODUCER, ROOT, read_lines
 from tests.text.samples import documents

@@ -5,9 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mlm_pretrain.models import cpu
 from mlm_pretrain.models.batch import Layout
-from mlm_pretrain.training import loss
+from mlm_pretrain.models.tuned import cpu, loss
 from tests.causal.samples import EOS, FAMILIES, POSITIONS, VOCABULARY, gradient_error, make_records, run_peer, save_peer
 from tests.models.samples import make_learner, train
 from tests.training.test_meta import META, Watcher

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from mlm_pretrain.records import CausalRecord
-from mlm_pretrain.training.snapshot import Snapshot
+from mlm_pretrain.models.snapshot import Snapshot
+from mlm_pretrain.text.records import CausalRecord
 from tests.causal.samples import assert_both_libraries_load, gradient_error, run_peer
 from tests.models.samples import make_learner
 from tests.support import PRODUCER, SHARED, needs_shared, read_lines

@@ -9,7 +9,7 @@ import transformers
 from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.loading import start_model
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.step import Learner
 
 FAMILIES = ["bert", "roberta", "xlm-roberta"]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mlm_pretrain.models import cpu
 from mlm_pretrain.models.batch import Layout
+from mlm_pretrain.models.tuned import cpu
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5])

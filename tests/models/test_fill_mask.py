@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.inference.fill_mask import fill_mask
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.serving.fill_mask import fill_mask
 from tests.models.samples import VOCABULARY, save_peer
 
 

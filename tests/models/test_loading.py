@@ -7,7 +7,7 @@ import torch
 from bert4torch.models import build_transformer_model
 from safetensors.torch import load_file, save_file
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import ReferenceForward
 from mlm_pretrain.models.loading import load_model, start_model

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mlm_pretrain.models import cpu
-from mlm_pretrain.models.attention import padded_attention
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import ReferenceForward, TunedForward
 from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.models.tuned import cpu
+from mlm_pretrain.models.tuned.attention import padded_attention
 from tests.models.samples import FAMILIES, POSITIONS, gradient_error, make_records, run_peer, save_peer
 
 PATHS = {

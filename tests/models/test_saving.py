@@ -9,9 +9,9 @@ import transformers
 from bert4torch.models import build_transformer_model
 from safetensors.torch import save_file
 
-from mlm_pretrain.inference.fill_mask import fill_mask
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.saving import model_files, model_tensors
+from mlm_pretrain.serving.fill_mask import fill_mask
 from mlm_pretrain.text.masking import Masker
 from tests.models.samples import (
     FAMILIES,

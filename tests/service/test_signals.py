@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from mlm_pretrain.signals import SAME_REQUEST_SECONDS
+from mlm_pretrain.common.signals import SAME_REQUEST_SECONDS
 from tests import faults
 from tests.shards import fill
 from tests.support import ROOT, wait_until
@@ -118,7 +118,8 @@ def test_run_sh_says_how_to_get_a_python(processes, tmp_path):
 
 def supervising(processes, run, program, delays):
     code = (
-        "import sys; from pathlib import Path; from mlm_pretrain import log, supervisor as s\n"
+        "import sys; from pathlib import Path; from mlm_pretrain.common import log\n"
+        "from mlm_pretrain.cli import supervisor as s\n"
         f"sys.exit(log.run_program(lambda: s.supervise(['sh', '-c', {program!r}], s.RunFolder(Path('.')), {delays})))"
     )
     run.mkdir()

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlm_pretrain.errors import BadShard
+from mlm_pretrain.common.errors import BadShard
 from mlm_pretrain.spool import format, plain_data
 from mlm_pretrain.spool.reader import Expected, Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode

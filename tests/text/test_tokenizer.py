@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from tests.text.samples import KINDS, chinese, documents, save, toy_tokenizer

@@ -3,9 +3,9 @@ import os
 import pytest
 import torch
 
-from mlm_pretrain.errors import UserError
-from mlm_pretrain.models import cpu
-from mlm_pretrain.models.attention import varlen_fits
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.models.tuned import cpu
+from mlm_pretrain.models.tuned.attention import varlen_fits
 from mlm_pretrain.training.device import choose_device, choose_precision
 from tests.models.samples import CPU, write_vocabulary
 from tests.support import TRAINER

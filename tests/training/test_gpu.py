@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.training.device import choose_device
 from tests.causal import samples as causal
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of

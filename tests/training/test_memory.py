@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mlm_pretrain.errors import UserError
+from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.training.memory import gpu_advice
 from tests.models.samples import make_learner, make_records, save_peer, settings, train
 

@@ -7,8 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-from mlm_pretrain.models import cpu, embedding
-from mlm_pretrain.training import loss
+from mlm_pretrain.models.tuned import cpu, embedding, loss
 from tests.models.samples import (
     VOCABULARY,
     gradient_error,

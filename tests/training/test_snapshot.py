@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlm_pretrain.training.snapshot import Snapshot
+from mlm_pretrain.models.snapshot import Snapshot
 from tests.causal import samples as causal
 from tests.models import samples as masked
 from tests.models.samples import make_learner, same_tensors, train

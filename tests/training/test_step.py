@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from mlm_pretrain.records import Record
+from mlm_pretrain.text.records import Record
 from tests.models.samples import (
     gradient_error,
     make_learner,

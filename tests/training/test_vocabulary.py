@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mlm_pretrain.training import loss
+from mlm_pretrain.models.tuned import loss
 from tests.causal import samples as causal
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train
 

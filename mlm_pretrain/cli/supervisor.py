@@ -1,0 +1,78 @@
+"""What `run.sh` runs in place of `mlm-pretrain train`: the same, restarted when it crashes."""
+
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mlm_pretrain.common.log import CRASHED, REFUSED, run_program
+from mlm_pretrain.common.signals import stop_signals
+from mlm_pretrain.config.parsing import parse
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.run.folder import RunFolder
+
+log = logging.getLogger("mlm_pretrain.cli.supervisor")
+
+DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # Seconds before each restart since the last new checkpoint. Then it gives up.
+
+_TOLD_TO_EXIT = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}  # by a second signal
+
+
+def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = DELAYS) -> int:
+    """Run `command` until it ends on purpose, passing signals on. Return its exit status."""
+    child: subprocess.Popen[bytes] | None = None
+    signalled = False
+
+    def pass_on(number: int, _: object) -> None:
+        nonlocal signalled
+        signalled = True
+        if child:
+            child.send_signal(number)
+
+    def stopping() -> bool:
+        return signalled or run.stop_requested()
+
+    for number in stop_signals():
+        signal.signal(number, pass_on)
+    crashes = 0
+    with run.locked(supervisor=True):
+        while not stopping():
+            before = _newest(run)
+            child = subprocess.Popen(command)
+            if signalled:  # while it was being started
+                child.terminate()
+            status = child.wait()
+            if signalled and -status in stop_signals():  # It had not got as far as handling them.
+                return 0
+            if status in (0, REFUSED, *_TOLD_TO_EXIT) or stopping():
+                return status if status >= 0 else 128 - status
+            crashes = 1 if _newest(run) != before else crashes + 1
+            how = f"was killed by signal {-status}" if status < 0 else f"crashed with status {status}"
+            if crashes > len(delays):
+                log.error("the trainer %s. That is %d times with no new checkpoint, so giving up.", how, crashes)
+                return CRASHED
+            log.warning("the trainer %s. Restarting it in %g s.", how, delays[crashes - 1])
+            _sleep(delays[crashes - 1], stopping)
+    return 0
+
+
+def _newest(run: RunFolder) -> Path | None:
+    return run.latest.readlink() if run.latest.is_symlink() else None
+
+
+def _sleep(seconds: float, stopping: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not stopping():
+        time.sleep(0.05)
+
+
+def _main(arguments: Sequence[str]) -> int:
+    config = parse(TrainConfig, arguments, "mlm-pretrain train", "train")
+    return supervise([sys.executable, "-P", "-m", "mlm_pretrain", "train", *arguments], RunFolder(config.out))
+
+
+if __name__ == "__main__":
+    sys.exit(run_program(lambda: _main(sys.argv[1:])))

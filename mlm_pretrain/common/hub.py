@@ -1,0 +1,44 @@
+"""Find the folder that a model's name stands for."""
+
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.files import user_path
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def locate(name: str, patterns: Sequence[str]) -> Path:
+    """Return the local path of a file, a folder, a run folder's newest checkpoint, or a hub model.
+
+    Of a hub model, only the files that match `patterns` are downloaded.
+    """
+    path = user_path(name)
+    if (path / "settings.json").is_file() and (path / "checkpoints").is_dir():
+        if not (path / "latest").exists():
+            raise UserError(f"{name} is a run with no checkpoint yet. Wait for one, or `mlm-pretrain stop {name}`.")
+        path = path / "latest"
+    if path.exists():
+        return path.resolve()  # Through `latest` once, so that all files come from one checkpoint.
+    if not _HUB_NAME.fullmatch(name) or name.endswith((".json", ".txt")):
+        raise UserError(f"{name}: no such file or folder. Check the path.")
+    return _download(name, list(patterns))
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # Which HTTP library raises depends on huggingface_hub's version.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"{name} is not a folder here, and the model hub did not supply it ({cause}). Check the name. Without a "
+            "network, give a folder that holds the model's files, or set HF_ENDPOINT to a mirror."
+        ) from error

@@ -1,0 +1,124 @@
+"""Copy a checkpoint's model out of a run, whose trainer may be adding and pruning checkpoints meanwhile."""
+
+import errno
+import hashlib
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.reports.card import model_card
+from mlm_pretrain.run.checkpoints import TRAINER, read_checksums, read_progress, step_folders, step_of
+from mlm_pretrain.run.folder import RunFolder
+
+Choice = int | Literal["latest", "best"]
+
+_CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
+_STAGING = ".exporting-"
+
+
+def export(run: RunFolder, target: Path, choice: Choice = "latest", *, bf16: bool = False) -> int:
+    """Write a model folder at `target`, whole or not at all. Return the step that it is of."""
+    _find(run, choice)  # A refusal comes before any folder is made.
+    with _staged(target.resolve()) as staging:
+        step = _copy_chosen(run, choice, staging)
+        if bf16:
+            _to_bf16(staging)
+        card = model_card(run, step, target.resolve().name, json.loads((staging / _CONFIG).read_bytes()))
+        (staging / _CARD).write_bytes(card.encode())
+    return step
+
+
+def _find(run: RunFolder, choice: Choice) -> Path:
+    checkpoints = step_folders(run.checkpoints)
+    kept = {step_of(folder): folder for folder in (*checkpoints, *step_folders(run.milestones))}
+    if not kept:
+        raise UserError(f"{run.path} has no checkpoint yet. Wait for one, or `mlm-pretrain stop {run.path}`.")
+    if choice == "latest":
+        return checkpoints[-1] if checkpoints else kept[max(kept)]
+    if choice == "best":
+        if not run.best.is_symlink():
+            raise UserError(f"{run.path} has no best checkpoint, which takes --eval-data. Leave out --checkpoint.")
+        return run.path / run.best.readlink()
+    if choice not in kept:
+        steps = ", ".join(map(str, sorted(kept)))
+        raise UserError(f"{run.path} has no checkpoint of step {choice}. Give --checkpoint one of {steps}.")
+    return kept[choice]
+
+
+def _copy_chosen(run: RunFolder, choice: Choice, staging: Path) -> int:
+    folder = _find(run, choice)
+    while True:
+        try:
+            _copy(folder, staging, sealed=folder.parent == run.checkpoints)
+            return step_of(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # NFS takes a deleted file from its readers.
+                raise
+            tried, folder = folder, _find(run, choice)
+            if folder == tried:  # So it was not pruned.
+                raise _damaged(folder, f"{Path(error.filename or 'a file').name} is missing") from None
+
+
+def _copy(folder: Path, staging: Path, *, sealed: bool) -> None:
+    """All files are opened first, since pruning cannot take an open file away. A milestone has no checksums."""
+    with ExitStack() as stack:
+        digests = _checksums(folder) if sealed else {}
+        names = digests or {_CONFIG, _WEIGHTS, *(path.name for path in folder.iterdir() if path.is_file())}
+        opened = {name: stack.enter_context((folder / name).open("rb")) for name in names}
+        for name, source in opened.items():
+            with (staging / name).open("w+b") as copy:
+                shutil.copyfileobj(source, copy)
+                copy.seek(0)
+                if sealed and hashlib.file_digest(copy, "sha256").hexdigest() != digests[name]:
+                    raise _damaged(folder, f"{name} has changed")
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Of the model's files, without the trainer's."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        read_progress(folder)  # It refuses a later release's checkpoint.
+        digests = dict(read_checksums(folder))
+        if any(name.startswith(f"{TRAINER}/") for name in digests):
+            return {name: digest for name, digest in digests.items() if "/" not in name}
+    raise _damaged(folder, f"its {TRAINER} folder cannot be read")
+
+
+def _damaged(folder: Path, damage: str) -> UserError:
+    return UserError(f"{folder} is damaged: {damage}. Choose another with --checkpoint STEP.")
+
+
+def _to_bf16(folder: Path) -> None:
+    from safetensors.torch import load_file, save
+
+    tensors = load_file(folder / _WEIGHTS)
+    halved = {name: tensor.bfloat16() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    files.replace(folder / _WEIGHTS, save(halved, metadata={"format": "pt"}))
+    config = json.loads((folder / _CONFIG).read_bytes())
+    (folder / _CONFIG).write_bytes(files.to_json(config | {"dtype": "bfloat16"}))
+
+
+@contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `target`. An empty `target` is filled instead, as it may be a mount point."""
+    exists = target.exists()
+    if exists and (not target.is_dir() or any(not path.name.startswith(_STAGING) for path in target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Remove it, or choose another --to.")
+    staging = (target if exists else target.parent) / f"{_STAGING}{secrets.token_hex(4)}"
+    files.make_folder(staging)
+    try:
+        yield staging
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == _WEIGHTS):  # No model until it is whole.
+            files.sync(path)
+            if exists:
+                files.rename(path, target / path.name)
+        if not exists:
+            files.sync(staging)
+            files.rename(staging, target)
+    finally:
+        files.remove(staging)

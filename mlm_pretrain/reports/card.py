@@ -1,0 +1,120 @@
+"""The model card of an exported checkpoint, in the model hub's format."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.common import formatting
+from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.reports import journals
+from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Line
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.format import Manifest
+
+_MOST_SOURCES = 30
+
+_USE = """\
+```python
+from transformers import AutoTokenizer, {auto_class}
+
+tokenizer = AutoTokenizer.from_pretrained({name})
+model = {auto_class}.from_pretrained({name})
+```
+
+```python
+from bert4torch.models import build_transformer_model
+
+model = build_transformer_model(checkpoint_path={name}{head})
+```"""
+
+
+def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> str:
+    """It tells of the run up to `step`, however far that has come since. `config` is the model's config.json."""
+    settings = read_json(run.settings) or {}
+    steps = [line for line in journals.read(run.metrics) if line["step"] <= step]
+    masked = config["architectures"][0].endswith("ForMaskedLM")
+    header = ["library_name: transformers", f"pipeline_tag: {'fill-mask' if masked else 'text-generation'}"]
+    if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
+        header.append(f"base_model: {json.dumps(settings['model'])}")
+    auto_class, head = ("AutoModelForMaskedLM", ", with_mlm=True") if masked else ("AutoModelForCausalLM", "")
+    sections = [
+        "\n".join(["---", *header, "tags:", "- mlm-pretrain", "---"]),
+        f"# {_text(name)}",
+        f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
+        "## Training",
+        _table(["", ""], _training(settings, steps, step)),
+        "## Data",
+        _table(["Source", "Shards", "Records", "Tokens"], _data(run, settings, steps, step)),
+        "## Held-out loss",
+        _held_out(run, step),
+        "## Use",
+        _USE.format(auto_class=auto_class, head=head, name=json.dumps(formatting.printable(name), ensure_ascii=False)),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training(settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
+    model = formatting.short_paths(settings["model"])
+    if settings["weights"]:
+        yield ["Base model", f"{model}, with the weights of {formatting.short_paths(settings['weights'])}"]
+    else:
+        yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
+    size = settings["batch_size"] * settings["grad_accum"]
+    yield ["Steps", f"{step:,} of {settings['max_steps']:,}, with {counted(size, 'record')} a step"]
+    yield ["Tokens", f"{sum(line['tokens'] for line in steps):,}"]
+    rate = f"peak learning rate {settings['lr']:g}, {counted(settings['warmup_steps'], 'step')} of warm-up"
+    yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
+    if last := steps[-100:]:
+        yield ["Training loss", f"{formatting.loss(journals.mean_loss(last))} over the last {counted(len(last), 'step')}"]
+
+
+def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
+    trained = [line for line in journals.read(run.ledger) if line["outcome"] == "trained"]
+    shards = [line for line in trained if line["last_step"] <= step]
+    part = {key: sum(s[key] for s in steps) - sum(s[key] for s in shards) for key in ("samples", "tokens")}
+    if part["samples"] > 0:  # The shard that the step ended in.
+        later = trained[len(shards) :]
+        source = later[0]["source"] if later else _claimed_source(settings, shards[-1]["claim"] if shards else 0)
+        shards.append(part | {"source": source, "loss": None})
+    sources = journals.by_source(shards)
+    for total in sources[:_MOST_SOURCES]:
+        source = formatting.short_paths(total["source"] or "not named")
+        yield [source, *(f"{total[key]:,}" for key in ("shards", "samples", "tokens"))]
+    if rest := sources[_MOST_SOURCES:]:
+        sums = (f"{sum(total[key] for total in rest):,}" for key in ("shards", "samples", "tokens"))
+        yield [counted(len(rest), "other source"), *sums]
+
+
+def _claimed_source(settings: dict[str, Any], after: int) -> str | None:
+    """The source of a shard that has not retired, and so is not in the ledger."""
+    claims = Claims(Path(settings["spool"]), settings["run_id"])
+    with suppress(OSError, ValueError, BadShard):  # It may have been released, or the spool may be elsewhere.
+        return Manifest.read(claims.stem(after + 1)).source
+    return None
+
+
+def _held_out(run: RunFolder, step: int) -> str:
+    sets = journals.held_out_sets([line for line in journals.read(run.evaluations) if line["step"] <= step])
+    if not sets:
+        return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
+    rows = []
+    for name, lines in sets.items():
+        losses = (f"{formatting.loss(line['loss'])} at step {line['step']:,}" for line in (lines[0], lines[-1]))
+        rows.append([name, *losses, f"{lines[-1]['accuracy']:.1%}", f"{lines[-1]['labels']:,}"])
+    return _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *(list(map(_text, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _text(text: str) -> str:
+    """Keep a name from being read as Markdown or HTML. An underscore within a word is neither."""
+    return re.sub(r"[\\`*|<>\[\]&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", formatting.printable(text))

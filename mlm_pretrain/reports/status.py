@@ -1,0 +1,205 @@
+"""Whether a run is alive, and how it is doing. Only the end of its metrics is read, so a long run answers as fast."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.common import formatting
+from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.reports import journals
+from mlm_pretrain.run.checkpoints import step_folders, step_of
+from mlm_pretrain.run.finish import decay
+from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Line
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.claims import Claims
+
+_PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits only between shards.
+_LOSS_STEPS = 100
+_TAIL_BYTES = 1 << 20
+_STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
+_FLAGS_SHOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """What `status --json` prints. docs/monitoring.md explains each key."""
+
+    state: str
+    error: str | None
+    step: int
+    last_step: int | None
+    step_age_seconds: float | None
+    loss: float | None
+    mean_loss: float | None
+    lr: float | None
+    held_out: dict[str, Line]
+    tokens_per_second: float | None
+    seconds_left: float | None
+    wait_share: float | None
+    producer_is_bottleneck: bool
+    shards_ready: int | None
+    shards_claimed: int | None
+    shards_trained: int
+    shards_quarantined: int
+    flagged: list[Line]
+    checkpoint_step: int | None
+    checkpoint_age_seconds: float | None
+    best_step: int | None
+
+
+def read_status(run: RunFolder) -> Status:
+    state, error = _state(run)
+    settings = read_json(run.settings) or {}
+    recent = journals.parsed(journals.raw_lines(run.metrics, _TAIL_BYTES)[-_PACE_STEPS:])
+    newest: Line = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
+    step, last_step = newest["step"], _last_step(run, settings, newest["step"])
+
+    seconds, waited = (sum(line[key] for line in recent) for key in ("seconds", "wait_seconds"))
+    waiting = _current_wait(run) if state == "waiting" else 0.0
+    share = (waited + waiting) / (seconds + waiting) if seconds + waiting else None
+    ready, claimed = _in_spool(settings)
+    starved = not ready and waited >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
+    left = max(0, last_step - step) * seconds / len(recent) if recent and last_step else None
+    checkpoint_step, checkpoint_time = _newest_checkpoint(run)
+    return Status(
+        state=state,
+        error=error,
+        step=step,
+        last_step=last_step,
+        step_age_seconds=_age(newest["time"]),
+        loss=next((line["loss"] for line in reversed(recent) if line["loss"] is not None), None),
+        mean_loss=journals.mean_loss(recent[-_LOSS_STEPS:]),
+        lr=newest["lr"],
+        held_out={
+            name: _trend(lines) for name, lines in journals.held_out_sets(journals.read(run.evaluations)).items()
+        },
+        tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
+        seconds_left=left,
+        wait_share=share,
+        producer_is_bottleneck=state == "waiting" or starved,
+        shards_ready=ready,
+        shards_claimed=claimed,
+        **_in_ledger(run),
+        checkpoint_step=checkpoint_step,
+        checkpoint_age_seconds=_age(checkpoint_time),
+        best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
+    )
+
+
+def _state(run: RunFolder) -> tuple[str, str | None]:
+    live = run.is_live()  # First: a trainer that ended between the two looks would seem to have crashed.
+    activity = read_json(run.activity) or {"state": "stopped", "error": None}
+    if live:  # Any other word is from before this start.
+        return "waiting" if activity["state"] == "waiting" else "training", None
+    return "crashed" if activity["state"] in ("training", "waiting") else activity["state"], activity["error"]
+
+
+def _current_wait(run: RunFolder) -> float:
+    return _age((read_json(run.activity) or {}).get("since")) or 0.0
+
+
+def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | None:
+    """A request to finish that the trainer has not seen yet is taken to start now."""
+    if settings and (finish := read_json(run.finish)):
+        return min(settings["max_steps"], sum(decay(finish, step)))
+    return settings.get("max_steps")
+
+
+def _trend(scores: Sequence[Line]) -> Line:
+    first, last = scores[0], scores[-1]
+    return {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
+
+
+def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:
+    """The shards that are ready, and those that this run has claimed. Unknown where the spool is out of reach."""
+    with suppress(OSError):
+        if settings:
+            spool = Path(settings["spool"])
+            return len(format.candidates(format.file_names(spool))), len(Claims(spool, settings["run_id"]).numbers())
+    return None, None
+
+
+def _in_ledger(run: RunFolder) -> dict[str, Any]:
+    """Only flagged lines are parsed. A name cannot imitate a key, since its quotes are escaped."""
+    raw = journals.raw_lines(run.ledger)
+    flagged = journals.parsed(text for text in raw if b'"flagged": "' in text)
+    return {
+        "shards_trained": sum(b'"outcome": "trained"' in text for text in raw),
+        "shards_quarantined": sum(b'"outcome": "quarantined"' in text for text in raw),
+        "flagged": [
+            {key: line[key] for key in ("name", "source", "first_step", "last_step", "loss")}
+            | {"reason": line["flagged"]}
+            for line in flagged
+        ],
+    }
+
+
+def _newest_checkpoint(run: RunFolder) -> tuple[int | None, float | None]:
+    while folders := step_folders(run.checkpoints):
+        with suppress(FileNotFoundError):  # It was pruned this instant, so there is a newer one.
+            return step_of(folders[-1]), folders[-1].lstat().st_mtime
+    return None, None
+
+
+def _age(moment: float | None) -> float | None:
+    return None if moment is None else round(max(0.0, time.time() - moment), 3)
+
+
+def describe(status: Status, name: object) -> Iterator[str]:
+    """A status in words, line by line."""
+    of = f" of {status.last_step:,} ({status.step / status.last_step:.0%})" if status.last_step else ""
+    yield f"{name}: {status.state}, at step {status.step:,}{of}"
+    for label, text in _facts(status):
+        yield f"  {label:<12}{formatting.printable(text)}"
+    yield from map(formatting.printable, remarks(status))
+
+
+def _facts(status: Status) -> Iterator[tuple[str, str]]:
+    if status.step_age_seconds is not None:
+        yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
+        over = counted(min(status.step, _LOSS_STEPS), "step")
+        yield "loss", f"{formatting.loss(status.loss)}, and {formatting.loss(status.mean_loss)} over the last {over}"
+    for name, trend in status.held_out.items():
+        then = f", from {formatting.loss(trend['first_loss'])} at step {trend['first_step']:,}"
+        now = f"{name}: {formatting.loss(trend['loss'])} at step {trend['step']:,}"
+        yield "held out", now + then * (trend["step"] != trend["first_step"])
+    if status.tokens_per_second is not None:
+        yield "speed", f"{status.tokens_per_second:,.0f} tokens/s, waiting for data {status.wait_share:.0%} of the time"
+    if status.seconds_left:
+        yield "time left", formatting.duration(status.seconds_left)
+    spool = "" if status.shards_ready is None else f"{status.shards_ready:,} ready, {status.shards_claimed:,} claimed, "
+    yield "shards", f"{spool}{status.shards_trained:,} trained, {status.shards_quarantined:,} quarantined"
+    if status.checkpoint_age_seconds is None:
+        yield "checkpoint", "none yet"
+    else:
+        best = "" if status.best_step is None else f"; the best is step {status.best_step:,}"
+        yield (
+            "checkpoint",
+            f"step {status.checkpoint_step:,}, {formatting.duration(status.checkpoint_age_seconds)} ago{best}",
+        )
+    if (earlier := len(status.flagged) - _FLAGS_SHOWN) > 0:
+        yield "flagged", f"{counted(earlier, 'earlier shard')}, which --json lists, and:"
+    for shard in status.flagged[-_FLAGS_SHOWN:]:
+        yield "flagged", f"{shard['name']}, up to step {shard['last_step']:,}: {shard['reason']}"
+
+
+def remarks(status: Status) -> Iterator[str]:
+    """What the user may want to act on."""
+    if status.state == "crashed":
+        yield (
+            "The trainer ended without a word: it was killed, or its log ends with an error. "
+            f"The same train command resumes from step {status.checkpoint_step or 0:,}."
+        )
+    if status.error:
+        yield f"It stopped with an error: {status.error}"
+    if status.producer_is_bottleneck and status.state in ("training", "waiting"):
+        yield (
+            "The producer is the bottleneck: the trainer runs out of shards. "
+            "Check that a producer is running, give it more --workers, or start another."
+        )
+    elif status.producer_is_bottleneck:
+        yield "The producer was the bottleneck: the trainer ran out of shards."

@@ -1,0 +1,119 @@
+"""Load a model through transformers, and make sure that it is whole and that it runs."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.models.architecture import find_config, read_config
+from mlm_pretrain.serving import low_memory
+from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.masked import MaskedModel
+
+Model = CausalModel | MaskedModel
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_UNSTATED_CONTEXT = 2048
+
+
+def dtype_for(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def set_up_transformers(*, progress_bars: bool) -> None:
+    transformers.logging.set_verbosity_error()  # Its advice is for programmers. What users must know is checked here.
+    if not progress_bars:
+        transformers.logging.disable_progress_bar()
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or it asks the hub to convert a .bin model.
+
+
+def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bool, small: bool = False) -> Model:
+    """`name` is a hub name or a folder, and `folder` has its config. `small` asks for the low-memory form."""
+    try:
+        model = _build(name, folder, device, trust_remote_code, small)
+        _try_out(name, model)
+    except UserError:
+        raise
+    except Exception as error:  # Each file format and each model's code raises its own.
+        if "trust_remote_code=True" in str(error):
+            raise UserError(
+                f"{name} needs its own Python code to run. Read that code, and if you trust it, add "
+                "--trust-remote-code."
+            ) from None
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"{name} does not load as a causal or masked language model ({cause}). Check that it is one, and that its "
+            "files are whole."
+        ) from error
+    if small:
+        low_memory.return_freed_memory()
+    return model
+
+
+def _build(name: str, folder: Path, device: torch.device, trust: bool, small: bool) -> Model:
+    config = _config(name, folder, trust)
+    if config.is_encoder_decoder:
+        raise UserError(f"{name} is an encoder-decoder model. Give a causal or a masked language model.")
+    masked = _is_masked(config)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust)
+    # Without its files, a tokenizer comes back with only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{name} has no tokenizer. Put the tokenizer's files beside the weights.")
+
+    auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
+    dtype = "auto" if small else dtype_for(device)
+    network, report = auto.from_pretrained(
+        name, config=config, dtype=dtype, trust_remote_code=trust, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
+    context = _context(network, tokenizer)
+    if small:
+        low_memory.shrink(network, dtype_for(device))
+        network.config.dtype = dtype_for(device)
+        copy_weights(network, network.config.dtype)
+    return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)
+
+
+def copy_weights(network: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Make a network independent of the file that its weights are mapped from."""
+    for parameter in network.parameters():
+        if parameter.is_cpu and parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype=dtype, copy=True)
+
+
+def _config(name: str, folder: Path, trust: bool) -> Any:
+    path = find_config(folder)
+    if path.name == "config.json" and "model_type" in json.loads(path.read_bytes()):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    return transformers.AutoConfig.for_model(**read_config(path).for_transformers())  # Google's, or bert4torch's.
+
+
+def _is_masked(config: Any) -> bool:
+    """BERT and its kin also have a causal class, which is meant only if the config says so."""
+    has_class = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    has_own_class = "AutoModelForMaskedLM" in getattr(config, "auto_map", {})
+    return (has_class or has_own_class) and not getattr(config, "is_decoder", False)
+
+
+def _context(network: Any, tokenizer: Any) -> int:
+    config = network.config.get_text_config()
+    stated = [getattr(config, key, None) for key in _CONTEXT_KEYS] + [tokenizer.model_max_length]
+    context = next((size for size in stated if isinstance(size, int) and 0 < size < 2**31), _UNSTATED_CONTEXT)
+    positions = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    pad = getattr(positions, "padding_idx", None)
+    return context if pad is None else context - pad - 1  # RoBERTa's positions start after the pad id.
+
+
+@torch.no_grad()
+def _try_out(name: str, model: Model) -> None:
+    """This also settles the tokenizer: its first call changes its state, which two threads must not do at once."""
+    ids = model.tokenizer("a")["input_ids"] or [0]
+    if not model.network(input_ids=torch.tensor([ids], device=model.network.device)).logits.isfinite().all():
+        raise UserError(f"{name} computes values that are not finite. Use an earlier checkpoint.")

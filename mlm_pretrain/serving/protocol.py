@@ -1,0 +1,118 @@
+"""The bodies of requests and answers. Validation and /openapi.json both come from these."""
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TOP_K, Serve
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
+
+
+class Question(_Request):
+    ques: str = Field(min_length=1, description="The text to continue, in fewer tokens than the model's context.")
+
+
+def yuan_request(flags: Serve) -> type[Any]:
+    """The class depends on the flags, so that /openapi.json shows the defaults that this server has."""
+
+    class YuanRequest(_Request):
+        ques_list: list[Question] = Field(min_length=1, max_length=1)
+        tokens_to_generate: int = Field(
+            flags.tokens_to_generate, ge=1, description="New tokens. The end of the context also ends the answer."
+        )
+        do_sample: bool = flags.do_sample
+        temperature: float = Field(flags.temperature, gt=0, le=MAX_TEMPERATURE, description="Only for sampling.")
+        top_k: int = Field(flags.top_k, ge=0, le=MAX_TOP_K, description="Only for sampling. 0 is off.")
+        num_beams: int = Field(flags.num_beams, ge=1, le=MAX_BEAMS)
+
+    return YuanRequest
+
+
+class FillMaskRequest(_Request):
+    inputs: str = Field(min_length=1, description="A text with at least one mask, which fits the model's context.")
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(extra="forbid", json_schema_serialization_defaults_required=True)
+
+
+class Continuation(_Answer):
+    id: Literal["0"] = "0"
+    ans: str = Field(description="The continuation alone, without special tokens.")
+
+
+class Output(_Answer):
+    output: list[Continuation]
+
+
+class YuanSuccess(_Answer):
+    flag: Literal[True] = True
+    errCode: Literal["0"] = "0"
+    errMessage: Literal["success"] = "success"
+    exceptionMsg: Literal[""] = ""
+    resData: Output
+
+
+class Nothing(_Answer):
+    pass
+
+
+class YuanFailure(_Answer):
+    flag: Literal[False] = False
+    errCode: Literal[1, 2] = Field(description="1: bad input. 2: generation failed, or the server is busy.")
+    successMessage: Literal[""] = ""
+    exceptionMsg: str
+    resData: Nothing = Nothing()
+
+
+class Prediction(_Answer):
+    score: float = Field(allow_inf_nan=False, description="The probability.")
+    token: int
+    token_str: str
+    sequence: str = Field(description="The text with this one mask filled.")
+
+
+class Error(_Answer):
+    error: str
+
+
+class Health(_Answer):
+    status: Literal["ok"] = "ok"
+    model: str
+    step: int | None = Field(description="Of the checkpoint that is being served; null for another model.")
+    kind: str = Field(description="causal (for /yuan) or masked (for /fill-mask).")
+    context: int = Field(description="The model's context, in tokens.")
+    requests: int = Field(description="Running or waiting.")
+    needs_token: bool
+
+
+def parse(kind: type[Body], body: bytes) -> Body:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        problems = (f"{_field(problem['loc'])}: {problem['msg']}." for problem in error.errors())
+        raise UserError(" ".join(problems).replace(" after validation", "")) from None
+
+
+def _field(location: tuple[int | str, ...]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:] or "body"
+
+
+def request_body(kind: type[BaseModel]) -> dict[str, Any]:
+    """OpenAPI's description of a body that a route reads for itself."""
+    schema = kind.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        return {key: inlined(value) for key, value in node.items()}
+
+    return {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}

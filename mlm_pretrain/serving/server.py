@@ -1,0 +1,99 @@
+"""`mlm-pretrain serve`: the socket, the threads, and stopping."""
+
+import dataclasses
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+import uvicorn
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.signals import stop_requests
+from mlm_pretrain.config.serving import TOKEN_VARIABLE, Serve
+from mlm_pretrain.serving.routes import make_app
+from mlm_pretrain.serving.source import Source
+from mlm_pretrain.serving.worker import Worker, on_passing_thread
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PORT = 8000
+_GRACE_SECONDS = 5  # for clients that are still sending when the server stops
+
+
+def serve(flags: Serve) -> None:
+    flags = with_environment(flags)
+    with listen(flags) as listener:  # Before the model, so that a port in use is known at once.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for a download on that thread.
+        source = on_passing_thread(lambda: Source(flags.model, flags))
+        with stop_requests() as stop:
+            run(source, flags, listener, stop)
+
+
+def with_environment(flags: Serve) -> Serve:
+    port = flags.port
+    if port is None:
+        stated = os.environ.get("PORT") or str(DEFAULT_PORT)
+        if not stated.isdecimal() or (port := int(stated)) > 65535:
+            raise UserError(f"$PORT is {stated!r}, but a port is a number up to 65535. Correct it, or pass --port.")
+    return dataclasses.replace(flags, port=port, token=flags.token or os.environ.get(TOKEN_VARIABLE) or None)
+
+
+def listen(flags: Serve) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
+        listener = socket.create_server((flags.host, flags.port), family=family)
+    except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UserError(
+            f"cannot listen on {flags.host}, port {flags.port}: {cause}. Choose another --host or --port."
+        ) from None
+    # Connections inherit this. asyncio sets it only on sockets of its own, and without it an answer can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    warn_if_open(listener.getsockname()[0], flags.token)
+    return listener
+
+
+def warn_if_open(address: str, token: str | None) -> None:
+    if not token and not ipaddress.ip_address(address).is_loopback:
+        log.warning(
+            "%s is open to the network, and anyone who reaches it can use the model. Set $%s, or pass --token.",
+            address,
+            TOKEN_VARIABLE,
+        )
+
+
+def run(source: Source, flags: Serve, listener: socket.socket, stop: threading.Event) -> None:
+    """Serve until `stop`."""
+    worker = Worker(stop)
+    config = uvicorn.Config(
+        make_app(source, worker, flags), log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
+    )
+    follower = threading.Thread(target=source.follow, args=(stop,), name="reload")
+    follower.start()
+    host, port = listener.getsockname()[:2]
+    log.info("serving %s on http://%s:%d", source.describe(), f"[{host}]" if ":" in host else host, port)
+    try:
+        _Server(config, stop).run([listener])
+    finally:
+        stop.set()
+        worker.close()
+        follower.join()
+
+
+class _Server(uvicorn.Server):
+    """Stops on an event. uvicorn's own handlers would wait for a generation, and then die of the signal."""
+
+    def __init__(self, config: uvicorn.Config, stop: threading.Event) -> None:
+        super().__init__(config)
+        self._stop = stop
+
+    def capture_signals(self) -> Any:
+        return nullcontext()
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._stop.is_set()

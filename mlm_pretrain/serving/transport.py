@@ -1,0 +1,54 @@
+"""What the routes need of HTTP: the token, a body of bounded size, and noticing that the client has left."""
+
+import asyncio
+import hmac
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.serving import MAX_BODY_BYTES
+
+Result = TypeVar("Result")
+
+
+class TooLarge(UserError):
+    def __init__(self) -> None:
+        super().__init__(f"body: it is over the limit of {MAX_BODY_BYTES:,} bytes. Send a shorter text.")
+
+
+class Unauthorized(Exception):
+    pass
+
+
+def check_token(request: Request, token: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if token and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode())):
+        raise Unauthorized("This server needs its token. Send the header `Authorization: Bearer TOKEN`.")
+
+
+async def read_body(request: Request) -> bytes:
+    """Whatever its Content-Type says: `curl -d` calls JSON a form."""
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise TooLarge
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise TooLarge
+    return bytes(body)
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Await `work`, or cancel it when the client leaves. The body must have been read."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()

@@ -1,0 +1,116 @@
+"""Write checkpoints while training goes on, and wait out a full disk."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.models.saving import model_files
+from mlm_pretrain.models.snapshot import Snapshot
+from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.training.step import Learner
+
+log = logging.getLogger(__name__)
+
+_OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
+_LONGEST_RETRY_SECONDS = 60.0
+
+
+def restore_optimizer(learner: Learner, folder: Path) -> None:
+    learner.load_state_tensors(load_file(folder / _OPTIMIZER))
+
+
+def tidy(checkpoints: Checkpoints, history: History, config: TrainConfig) -> None:
+    checkpoints.mark_best(history.steps_by_merit())
+    checkpoints.prune(config.keep_checkpoints, config.milestone_steps)
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time. `on_disk_full` is told when that starts and stops holding it up."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        checkpoints: Checkpoints,
+        history: History,
+        claims: Claims,
+        config: TrainConfig,
+        *,
+        stopping: Callable[[], bool],
+        on_disk_full: Callable[[bool], None],
+    ) -> None:
+        self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
+        self._config, self._stopping, self._on_disk_full = config, stopping, on_disk_full
+        self._snapshot = Snapshot(model_files(learner.model), {})
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._closing = False
+
+    def save(self, progress: Progress) -> None:
+        """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
+        self.wait()
+        self._snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._snapshot)
+        self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress)
+        self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
+
+    def is_busy(self) -> bool:
+        """Whether a checkpoint is being written. Raises the error of one that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        if self._writing:
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.shutdown()
+
+    def _commit(self, snapshot: Snapshot, progress: Progress) -> None:
+        """The order that keeps every record: its history, then the checkpoint, and only then its shards go."""
+        self._history.sync()
+        self._checkpoints.add(progress, snapshot.write)
+        try:
+            self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", self._claims.spool)
+        tidy(self._checkpoints, self._history, self._config)
+
+    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
+        step, delay = progress.step, 0.5
+        while True:
+            last_try = self._closing or self._stopping()
+            try:
+                self._commit(snapshot, progress)
+                break
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                problem = f"the disk is full ({error.strerror}), so the checkpoint of step {step} is not written"
+                may_help = error.errno != errno.EFBIG  # That is a limit on one file's size.
+            self._on_disk_full(True)
+            if may_help and self._checkpoints.make_room(snapshot.size, self._config.milestone_steps):
+                continue
+            remedy = f"Free {snapshot.size / 1e6:,.0f} MB in {self._config.out}"
+            if last_try:
+                raise UserError(f"{problem}. No shard was deleted. {remedy}, and run the same command.")
+            delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+            log.warning("%s. No shard is deleted or claimed until it is. %s. Next try in %g s.", problem, remedy, delay)
+            deadline = time.monotonic() + delay
+            while time.monotonic() < deadline and not (self._closing or self._stopping()):
+                time.sleep(0.1)
+        log.info("checkpoint of step %d written", step)

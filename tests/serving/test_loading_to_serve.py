@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.serving import Decoding, Loading
+from mlm_pretrain.serving.loading import dtype_for
+from mlm_pretrain.serving.source import Source
+from tests.models.samples import save_peer
+from tests.serving import samples
+
+OWN_CODE = """
+import pathlib, transformers
+pathlib.Path({mark!r}).touch()
+class OwnConfig(transformers.GPT2Config):
+    model_type = "own"
+class OwnModel(transformers.GPT2LMHeadModel):
+    config_class = OwnConfig
+"""
+
+
+def load(folder, small=False, **options):
+    return Source(str(folder), Loading(device="cpu", **options), small=small).current.model
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+DAMAGE = {
+    "is not a model folder": lambda folder: (folder / "config.json").unlink(),
+    "does not load": lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"),
+    "has no weights for transformer.ln_f.bias": lambda f: edit_weights(f, lambda t: t.pop("transformer.ln_f.bias")),
+    "not finite": lambda folder: edit_weights(folder, lambda t: t["transformer.ln_f.bias"].fill_(float("nan"))),
+    "has no tokenizer": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
+    "encoder-decoder": lambda folder: transformers.T5Config().save_pretrained(folder),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_half_a_model_is_refused(tmp_path, causal, message):
+    DAMAGE[message](shutil.copytree(causal, tmp_path / "model"))
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / "model")
+
+
+def test_a_file_or_a_missing_path_is_refused(causal):
+    with pytest.raises(UserError, match="is a file"):
+        load(causal / "config.json")
+    with pytest.raises(UserError, match="no such file or folder"):
+        load(causal / "missing")
+
+
+def test_a_models_own_code_runs_only_with_the_flag(tmp_path, causal, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, mark = shutil.copytree(causal, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark)))
+    edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    )
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        load(folder)
+    assert not mark.exists()
+    assert type(load(folder, trust_remote_code=True).network).__name__ == "OwnModel"
+    assert mark.exists()
+
+
+def test_a_folder_in_googles_layout(tmp_path, masked):
+    folder = shutil.copytree(masked, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["model_type"], config["architectures"]
+    (folder / "config.json").unlink()
+    (folder / "bert_config.json").write_text(json.dumps(config))
+    assert load(folder).fill("w7 [MASK]") == load(masked).fill("w7 [MASK]")
+
+
+def test_bf16_is_for_gpus_whatever_the_file_has(tmp_path):
+    assert dtype_for(torch.device("cuda", 0)) == torch.bfloat16
+    assert load(samples.save(tmp_path, samples.make_causal().bfloat16())).network.dtype == torch.float32
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("small", [False, True])
+def test_on_a_gpu(tmp_path, masked, small):
+    samples.save(tmp_path, samples.make_reciter("abcdef"))
+    model, filler = (Source(str(f), Loading(device="cuda"), small=small).current.model for f in (tmp_path, masked))
+    assert (model.network.dtype, model.network.device.type) == (torch.bfloat16, "cuda")
+    assert model.decode(model.generate(model.encode("ab"), Decoding(), lambda: False)) == "cdef"
+    assert len(filler.fill("w7 [MASK]")[0]) == 5
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_the_low_memory_form_is_a_third_of_the_size_and_computes_nearly_the_same(tmp_path, family, monkeypatch):
+    monkeypatch.setattr("mlm_pretrain.serving.low_memory._BLOCK", 3000)  # Several blocks, and a short last one.
+    if family == "bert":
+        save_peer(tmp_path, hidden_size=64)
+    else:
+        samples.save(tmp_path, samples.make_causal(family, hidden_size=64, initializer_range=0.1).bfloat16())
+    on_disk = (tmp_path / "model.safetensors").read_bytes()
+    small, full = load(tmp_path, small=True).network, load(tmp_path).network
+
+    def size(network):
+        return sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers()))
+
+    ids = torch.arange(5, 35)[None]
+    with torch.no_grad():
+        found, expected = small(ids).logits, full(ids).logits
+    assert found.dtype == torch.float32
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert size(small) < size(full) / 3
+    assert torch.allclose(small.get_input_embeddings().weight, full.get_input_embeddings().weight, atol=0.01)
+    assert (tmp_path / "model.safetensors").read_bytes() == on_disk
