@@ -8,7 +8,7 @@ from peers import held_out_loss, records_in, transformers_loss
 from transformers import AutoModelForMaskedLM
 from transformers.utils import logging
 
-from mlm_pretrain.models.architecture import SIZES
+from mlm_pretrain.config.families import SIZES
 
 BATCH, LENGTH, HELD_OUT_SHARE = 32, 128, 0.05
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from contest import print_table, spread
 from corpus import Corpus
 
+from mlm_pretrain.config.families import SIZES
 from mlm_pretrain.config.recipes import RECIPES, resolve
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.models.architecture import SIZES
 
 
 def changes(model, steps):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from contest import print_table, run_ours, run_peer, run_python, spread, write_peer_config
 
-from mlm_pretrain.models.architecture import SIZES
+from mlm_pretrain.config.families import SIZES
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer

@@ -12,7 +12,7 @@ from mlm_pretrain.common.log import run_program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import parse, read_file
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -39,5 +39,5 @@ def _step_size(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path)
     path = parser.parse_known_args(arguments)[0].config
-    values = read_file(TrainConfig, path, "train") if path else {}
-    return int(values.get("batch_size", TrainConfig.batch_size) * values.get("grad_accum", TrainConfig.grad_accum))
+    values = read_file(OptimizingSettings, path, "train") if path else {}
+    return OptimizingSettings(**{key: values[key] for key in values.keys() & {"batch_size", "grad_accum"}}).step_size

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlm_pretrain.common import files, locks
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.parsing import flag
+from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.inputs import Source

@@ -13,8 +13,9 @@ from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
+from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.text.objectives import BY_MODEL_TYPE, CAUSAL, MLM, OBJECTIVES, Objective
+from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer import selecting
@@ -27,7 +28,6 @@ from producer.reading.streams import Stream
 log = logging.getLogger(__name__)
 
 SAMPLE = 50_000_000  # characters
-_SIZES = ("tiny", "mini", "base", "large")
 
 
 def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
@@ -38,7 +38,7 @@ def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: thread
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:
             _train(folder, config.train_tokenizer, config, sources, stop)
-    elif not config.tokenizer and name.removeprefix("llama-") in _SIZES:
+    elif not config.tokenizer and as_size(name):
         raise UserError(f"the model {name!r} is a size, and has no tokenizer of its own. Give --tokenizer.")
     return Tokenizer.load(name, config.lowercase)
 
@@ -51,8 +51,8 @@ def objective_for(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
 
 def _objective_of_model(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
     """As the trainer would find it: that of the settings file's model, or else of the model that has the tokenizer."""
-    if config.model and config.model.removeprefix("llama-") in _SIZES:
-        return MLM if config.model in _SIZES else CAUSAL
+    if config.model and (size := as_size(config.model)):
+        return BY_MODEL_TYPE[size[1]]
     with suppress(UserError, OSError, ValueError, LookupError, TypeError):  # There need not be any model.
         path = locate(config.model, ["config.json"]) if config.model and config.tokenizer else tokenizer.folder
         if path:

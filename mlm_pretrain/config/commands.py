@@ -4,8 +4,8 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mlm_pretrain.config.parsing import setting
-from mlm_pretrain.config.train import ObjectiveName
+from mlm_pretrain.config.families import ObjectiveName
+from mlm_pretrain.config.fields import setting
 
 
 def _run() -> Any:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Literal
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.parsing import setting, validate
-from mlm_pretrain.config.train import ObjectiveName
+from mlm_pretrain.config.families import ObjectiveName
+from mlm_pretrain.config.fields import Group, setting
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
 Document = Literal["file", "paragraph", "line"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceConfig:
+class SourceConfig(Group):
     """One corpus of a mixture. What it does not say about reading comes from the producer's settings."""
 
     inputs: tuple[Path, ...] = setting(MISSING, "files, folders or globs", flag=False)
@@ -25,12 +25,9 @@ class SourceConfig:
     text_field: str | None = setting(None, "as --text-field")
     encoding: str | None = setting(None, "as --encoding")
 
-    def __post_init__(self) -> None:
-        validate(self)
-
 
 @dataclass(frozen=True, kw_only=True)
-class ProduceConfig:
+class ProduceConfig(Group):
     """Turn text into shards in a spool. The same command, run again, takes only what is new."""
 
     inputs: tuple[Path, ...] = setting((), "files, folders, globs, or - for stdin", positional=True, metavar="INPUT")
@@ -82,7 +79,7 @@ class ProduceConfig:
     json: bool = setting(False, "print the summary as JSON")
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         if not self.inputs and not self.sources:
             raise UserError("there is no INPUT. Name files, folders or globs, or list [[produce.sources]] in --config.")
         if not self.tokenizer and (self.train_tokenizer or not self.model):

@@ -2,7 +2,7 @@
 
 from dataclasses import MISSING, dataclass
 
-from mlm_pretrain.config.parsing import setting
+from mlm_pretrain.config.fields import setting
 
 MAX_BODY_BYTES = 2**20
 MAX_BEAMS = 16

@@ -1,4 +1,4 @@
-"""The trainer's settings."""
+"""The trainer's settings, in the groups that its parts receive."""
 
 import re
 from dataclasses import MISSING, dataclass
@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
-from mlm_pretrain.config.parsing import setting, validate
-
-ObjectiveName = Literal["mlm", "causal"]
+from mlm_pretrain.config.families import ObjectiveName
+from mlm_pretrain.config.fields import Group, setting
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -28,11 +27,8 @@ def _rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
-    """Train on the shards that arrive in a spool. The same command, run again, resumes."""
-
-    spool: Path = setting(MISSING, "the folder that shards arrive in", metavar="DIR")
-    out: Path = setting(MISSING, "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
+class ModelSettings(Group):
+    """What a new run starts from."""
 
     model: str = setting(
         MISSING, "a hub name, a model or run folder, a config file, or tiny, mini, base or large", maybe_path=True
@@ -47,6 +43,11 @@ class TrainConfig:
     weights: Path | None = setting(None, "start from these weights, such as the stock bert_model.ckpt", metavar="FILE")
     from_scratch: bool = setting(False, "take the model's shape and tokenizer, but not its weights")
     max_length: int = setting(512, "the positions of a new model, and the length of evaluation records", least=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizingSettings(Group):
+    """The steps, and the learning rate of each."""
 
     recipe: Literal["default", "stock", "fast"] = setting("default", "the optimizer, and the defaults that suit it")
     max_steps: int = setting(125_000, "optimizer steps in the whole run", least=1)
@@ -67,6 +68,22 @@ class TrainConfig:
         None, "the share of tokens to mask in records without labels (default: the recipe's)", above=0, below=1
     )
     seed: int = setting(0, "decides new weights, the order of data, masks and dropout", least=0, below=2**63)
+    steps_per_epoch: int = setting(625, "what callbacks see as an epoch", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
+            raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
+
+    @property
+    def step_size(self) -> int:
+        """The records in one optimizer step."""
+        return self.batch_size * self.grad_accum
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Group):
+    """Where and how a step is computed."""
 
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     gpus: int | Literal["all"] = setting(1, "share each step among this many GPUs", metavar="N|all", least=1)
@@ -75,11 +92,21 @@ class TrainConfig:
     compile: bool = setting(False, "compile the model with torch.compile")
     activation_checkpointing: bool = setting(False, "recompute each layer in the backward pass, to save memory")
 
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSettings(Group):
+    """When checkpoints are taken, and which are kept."""
+
+    out: Path = setting(MISSING, "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
     checkpoint_every_steps: int = setting(625, "take a checkpoint at least this often", least=1)
     checkpoint_min_seconds: float = _seconds(300.0, "shards that retire within this time share a checkpoint")
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints to keep", least=1)
     milestone_steps: int = setting(10_000, "keep the weights of every Nth step for good", least=1)
-    steps_per_epoch: int = setting(625, "what callbacks see as an epoch", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSettings(Group):
+    """Watching the model learn."""
 
     eval_data: tuple[str, ...] = setting(
         (),
@@ -94,18 +121,23 @@ class TrainConfig:
     sample_every_steps: int = setting(625, "how often to continue the prompts", least=1)
     tensorboard: bool = setting(False, "also write TensorBoard events, to RUN/tensorboard")
 
+
+@dataclass(frozen=True, kw_only=True)
+class SpoolSettings(Group):
+    """Waiting for shards, and what becomes of them."""
+
+    spool: Path = setting(MISSING, "the folder that shards arrive in", metavar="DIR")
     keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
     settle_seconds: float = _seconds(60.0, "quarantine an incomplete shard that stays unchanged this long")
     flush_seconds: float = _seconds(60.0, "after waiting this long, train the leftover records as a short step")
     poll_seconds: float = setting(5.0, "how often to look at a spool that sends no events", metavar="SECONDS", above=0)
     exit_when_idle: float | None = _seconds(None, "stop after waiting this long for data (default: wait for ever)")
 
-    def __post_init__(self) -> None:
-        validate(self)
-        if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
-            raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
 
-    @property
-    def step_size(self) -> int:
-        """The records in one optimizer step."""
-        return self.batch_size * self.grad_accum
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+    ModelSettings, OptimizingSettings, DeviceSettings, CheckpointSettings, EvaluationSettings, SpoolSettings
+):
+    """Train on the shards that arrive in a spool. The same command, run again, resumes."""
+
+    everyday = ("spool", "out", "model", "max_steps", "batch_size", "grad_accum", "lr", "eval_data", "gpus")

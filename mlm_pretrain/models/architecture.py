@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.families import SIZES
 from mlm_pretrain.models import decoder_configs
 from mlm_pretrain.models.families import FAMILIES, Family
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, CAUSAL, Objective
 
-SIZES = {"tiny": (2, 128), "mini": (4, 256), "base": (12, 768), "large": (24, 1024)}  # layers, width
 HEAD_WIDTH = 64
 CONFIG_FILES = ("config.json", "bert_config.json", "bert4torch_config.json")
 

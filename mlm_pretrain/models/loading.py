@@ -7,10 +7,11 @@ from pathlib import Path
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
+from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.recipes import dropout_for
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models import weights
-from mlm_pretrain.models.architecture import CONFIG_FILES, SIZES, Architecture, find_config, of_size, read_config
+from mlm_pretrain.models.architecture import CONFIG_FILES, Architecture, find_config, of_size, read_config
 from mlm_pretrain.models.model import Model, build_network
 from mlm_pretrain.text import objectives
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ def start_model(config: TrainConfig) -> Model:
     if config.weights and config.from_scratch:
         raise UserError("--weights starts from a file's weights, and --from-scratch from new ones. Drop one of them.")
     dropout = dropout_for(config)
-    path = None if config.model.removeprefix("llama-") in SIZES else locate(config.model, CONFIG_FILES)
+    path = None if as_size(config.model) else locate(config.model, CONFIG_FILES)
     architecture, tokenizer = _shape(config, path)
     objectives.require(config.objective, architecture.objective, config.model)
     if config.weights:
@@ -63,8 +64,7 @@ def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokeni
         if config.tokenizer is None:
             raise UserError(f"--model {config.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
         tokenizer = Tokenizer.load(config.tokenizer, config.lowercase)
-        family, _, size = config.model.rpartition("-")
-        family = family or objectives.OBJECTIVES[config.objective or "mlm"].model_types[0]
+        size, family = as_size(config.model, config.objective)  # type: ignore[misc]
         architecture = replace(of_size(size, tokenizer.vocab_size, family), pad_token_id=_pad_id(tokenizer))
         return replace(architecture, max_position_embeddings=config.max_length), tokenizer
     if path.is_dir():

@@ -71,7 +71,10 @@ def _training(settings: dict[str, Any], steps: Sequence[Line], step: int) -> Ite
     rate = f"peak learning rate {settings['lr']:g}, {counted(settings['warmup_steps'], 'step')} of warm-up"
     yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
     if last := steps[-100:]:
-        yield ["Training loss", f"{formatting.loss(journals.mean_loss(last))} over the last {counted(len(last), 'step')}"]
+        yield [
+            "Training loss",
+            f"{formatting.loss(journals.mean_loss(last))} over the last {counted(len(last), 'step')}",
+        ]
 
 
 def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:

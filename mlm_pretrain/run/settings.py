@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.parsing import flag
+from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims

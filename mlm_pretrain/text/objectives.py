@@ -1,4 +1,4 @@
-"""What a model learns to predict, as far as the data is concerned. training/passes.py has the computing side."""
+"""What a model learns to predict, as far as the data is concerned. models/forward.py has the computing side."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.train import ObjectiveName
+from mlm_pretrain.config.families import FAMILIES, ObjectiveName
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.records import CausalRecord, Ids, Record
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -17,7 +17,6 @@ Labeller = Callable[[Ids, Ids | None, np.random.Generator], Record]
 
 class Objective(Protocol):
     name: ObjectiveName
-    model_types: tuple[str, ...]  # as in config.json; a plain size is built as the first
     bare_records: bool  # A stored record is its ids alone, with no padding and no labels.
 
     def check(self, tokenizer: Tokenizer) -> None:
@@ -30,7 +29,7 @@ class Objective(Protocol):
 
 
 class _Masked(Objective):
-    name, model_types, bare_records = "mlm", ("bert", "roberta", "xlm-roberta"), False
+    name, bare_records = "mlm", False
 
     def check(self, tokenizer: Tokenizer) -> None:
         tokenizer.require_masking()
@@ -43,7 +42,7 @@ class _Masked(Objective):
 
 
 class _Causal(Objective):
-    name, model_types, bare_records = "causal", ("gpt2", "llama"), True
+    name, bare_records = "causal", True
 
     def check(self, tokenizer: Tokenizer) -> None:
         """Every tokenizer that loads can end a document."""
@@ -58,7 +57,7 @@ class _Causal(Objective):
 MLM: Objective = _Masked()
 CAUSAL: Objective = _Causal()
 OBJECTIVES: dict[str, Objective] = {objective.name: objective for objective in (MLM, CAUSAL)}
-BY_MODEL_TYPE = {kind: objective for objective in OBJECTIVES.values() for kind in objective.model_types}
+BY_MODEL_TYPE = {kind: OBJECTIVES[family.objective] for kind, family in FAMILIES.items()}
 
 
 def require(asked: str | None, objective: Objective, model: str) -> None:
