@@ -26,8 +26,8 @@ def _produce(arguments: Sequence[str]) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # The offset of each token is a tuple, and none of them is in a cycle.
     with stop_requests() as stop:
-        from producer.accounts import in_words
         from producer.pipeline import produce
+        from producer.publishing.accounts import in_words
 
         summary = produce(config, stop, _step_size(arguments))
     text, encoding = json.dumps(summary) if config.json else in_words(summary), sys.stdout.encoding or "utf-8"

@@ -13,22 +13,22 @@ from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer import identity
-from producer.accounts import Accounts
-from producer.batching import Reader
-from producer.concatenating import Concatenator, Cutter
-from producer.inputs import Source, label, sources_of
-from producer.mixing import Feed, mixed
-from producer.pacing import Pacer, is_disk_full
-from producer.publishing import Publisher, recover
+from producer.cleaning.held_out import HeldOutFile
+from producer.publishing import resuming as identity
+from producer.publishing.accounts import Accounts
+from producer.publishing.pacing import Pacer, is_disk_full
+from producer.publishing.shards import Publisher, recover
+from producer.publishing.state import State
 from producer.reading.problems import Stopped
-from producer.recording import Recorder, Work
-from producer.segmenting import read_dictionary
-from producer.selecting import HeldOutFile
-from producer.state import State
-from producer.vocabulary import objective_for, tokenizer_for
-from producer.watching import InputWatcher
-from producer.workers import Workers, working
+from producer.reading.sources import Source, label, sources_of
+from producer.reading.watching import InputWatcher
+from producer.records.batching import Reader
+from producer.records.causal import Concatenator, Cutter
+from producer.records.masked import Recorder, Work
+from producer.records.mixing import Feed, mixed
+from producer.records.segmenting import read_dictionary
+from producer.records.vocabulary import objective_for, tokenizer_for
+from producer.records.workers import Workers, working
 
 log = logging.getLogger(__name__)
 

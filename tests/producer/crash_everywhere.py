@@ -10,7 +10,9 @@ import sys
 from pathlib import Path
 
 import producer.pipeline  # noqa: F401 - imported once, before the forks
-from producer import batching, cli, state
+from producer import cli
+from producer.publishing import state
+from producer.records import batching
 
 
 def run(folder, arguments, fatal):

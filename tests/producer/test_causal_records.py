@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from producer import batching
+from producer.records import batching
 from tests.causal.samples import END, EOS, backend, write_tokenizer
 from tests.producer.shards import append, jsonl, read_records, stems, write
 from tests.support import PRODUCER, wait_until

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from producer import batching
+from producer.records import batching
 from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.text.samples import TRADITIONAL, chinese, documents
 

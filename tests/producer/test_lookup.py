@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.lookup import Lookup
+from producer.records.lookup import Lookup
 from tests.text.samples import KINDS, documents, toy_tokenizer
 
 PARTS = [
@@ -66,7 +66,7 @@ def test_any_text(name, texts):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cache_that_overflows(monkeypatch, kind):
-    monkeypatch.setattr("producer.lookup.CACHED_WORDS", 30)
+    monkeypatch.setattr("producer.records.lookup.CACHED_WORDS", 30)
     lookup = Lookup(toy_tokenizer(kind))
     for text in documents(30):
         assert_same(toy_tokenizer(kind), lookup, [text, "ba" * 30])

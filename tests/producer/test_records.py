@@ -209,7 +209,7 @@ def test_each_pass_has_every_token_with_fresh_masks_in_a_fresh_order(tmp_path, p
 
 
 def test_deduplication(tmp_path, produce, monkeypatch):
-    monkeypatch.setattr("producer.batching.BATCH", 3000)
+    monkeypatch.setattr("producer.records.batching.BATCH", 3000)
     texts = documents(100)
     write(tmp_path / "texts" / "a.jsonl", jsonl(texts + texts[:30]))
     write(tmp_path / "texts" / "b.txt", "\n\n".join(texts[:50]))

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
-from producer.accounts import Accounts, Position
-from producer.batching import Batch, Reader
-from producer.concatenating import Cutter
-from producer.recording import Finished, Result
-from producer.selecting import HeldOutFile
-from producer.state import State
-from producer.workers import Workers
+from producer.cleaning.held_out import HeldOutFile
+from producer.publishing.accounts import Accounts, Position
+from producer.publishing.state import State
+from producer.records.batching import Batch, Reader
+from producer.records.causal import Cutter
+from producer.records.masked import Finished, Result
+from producer.records.workers import Workers
 
 
 class Feed:

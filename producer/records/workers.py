@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mlm_pretrain.common.signals import stop_signals
 from producer.reading.sections import Section
-from producer.recording import Result, Work
+from producer.records.masked import Result, Work
 
 
 class Workers(NamedTuple):

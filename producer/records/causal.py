@@ -9,8 +9,8 @@ import numpy as np
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.reading.sections import Section
-from producer.recording import Finished, Result
-from producer.tokenizing import TextTokenizer
+from producer.records.masked import Finished, Result
+from producer.records.tokenizing import TextTokenizer
 
 
 class Concatenator:

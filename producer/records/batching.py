@@ -16,15 +16,15 @@ from pathlib import Path
 import numpy as np
 
 from mlm_pretrain.config.produce import ProduceConfig
-from producer import selecting
-from producer.accounts import Rejections
-from producer.inputs import Signature, Source
+from producer.cleaning import held_out as selecting
+from producer.publishing.accounts import Rejections
+from producer.publishing.state import Mark, State
 from producer.reading import documents
 from producer.reading.documents import Cursor
 from producer.reading.problems import Rewritten, Unreadable
 from producer.reading.sections import Section
+from producer.reading.sources import Signature, Source
 from producer.reading.streams import Stream
-from producer.state import Mark, State
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
-from producer.state import State
+from producer.publishing.state import State
 
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.
 _OPENING = b'{"text": "'

@@ -18,11 +18,11 @@ from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
-from producer import selecting
-from producer.accounts import Rejections
-from producer.inputs import Source
+from producer.cleaning import held_out as selecting
+from producer.publishing.accounts import Rejections
 from producer.reading import documents
 from producer.reading.problems import Unreadable
+from producer.reading.sources import Source
 from producer.reading.streams import Stream
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from producer.tokenizing import INSIDE_WORD, LINE, SENTENCE, WORD, Tokens
+from producer.records.tokenizing import INSIDE_WORD, LINE, SENTENCE, WORD, Tokens
 
 Span = tuple[int, int]  # A stretch of one section. In a record, a separator follows each.
 

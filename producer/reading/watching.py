@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlm_pretrain.config.produce import ProduceConfig
-from producer.inputs import Signature, Source
 from producer.reading.problems import Stopped
+from producer.reading.sources import Signature, Source
 
 log = logging.getLogger(__name__)
 

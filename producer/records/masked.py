@@ -11,10 +11,10 @@ from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.packing import Span, pack
 from producer.reading.sections import Section
-from producer.segmenting import Dictionary, Segmenter
-from producer.tokenizing import INSIDE_WORD, TextTokenizer
+from producer.records.packing import Span, pack
+from producer.records.segmenting import Dictionary, Segmenter
+from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 
 
 class Finished(NamedTuple):

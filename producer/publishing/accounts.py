@@ -12,9 +12,9 @@ from tqdm import tqdm
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config.produce import ProduceConfig
-from producer.inputs import Source, label
 from producer.reading.problems import Reject, Unreadable
-from producer.recording import Finished
+from producer.reading.sources import Source, label
+from producer.records.masked import Finished
 
 log = logging.getLogger(__name__)
 

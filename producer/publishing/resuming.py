@@ -14,8 +14,8 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.inputs import Source
-from producer.state import State
+from producer.publishing.state import State
+from producer.reading.sources import Source
 
 PRODUCERS = ".producers"
 

@@ -8,9 +8,9 @@ from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.spool.writer import ShardWriter, publish
-from producer.accounts import Accounts
-from producer.pacing import QUARANTINE_STREAK, Pacer
-from producer.state import State
+from producer.publishing.accounts import Accounts
+from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
+from producer.publishing.state import State
 
 STAGED = "staged"
 _MANIFEST_BYTES = 1024

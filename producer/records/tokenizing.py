@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.lookup import Lookup
 from producer.reading.sections import SECTION, Section
-from producer.segmenting import Segmenter
+from producer.records.lookup import Lookup
+from producer.records.segmenting import Segmenter
 
 # What starts at a token. Each level includes those below it.
 INSIDE_WORD, WORD, LINE, SENTENCE = range(4)

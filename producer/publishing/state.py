@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm_pretrain.common.errors import UserError, require_format
-from producer.inputs import Signature
 from producer.reading.documents import Cursor
 from producer.reading.lines import Place
-from producer.recording import Finished
+from producer.reading.sources import Signature
+from producer.records.masked import Finished
 
 FORMAT_VERSION = 1
 
