@@ -11,7 +11,7 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from mlm_pretrain.models.architecture import of_size
+from mlm_pretrain.models.configs import of_size
 
 PEERS = Path(__file__).with_name("peers.py")
 

@@ -19,8 +19,9 @@ import numpy as np
 import psutil
 
 from mlm_pretrain.spool.format import MANIFEST, PARTS, part
-from mlm_pretrain.spool.reader import Expected, Shard
+from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode, publish
+from mlm_pretrain.text.records import Expected
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 VOCABULARY, LENGTH = 21_128, 512

@@ -36,15 +36,15 @@ def hand_out(rank: int, folder: Path, fingerprint: str) -> None:
     """Rank 0 claims, checks, reads and sends as in training, and keeps no slice. Rank 1 takes them all, and is idle."""
     import torch.distributed as dist
 
-    from mlm_pretrain.config.train import TrainConfig
+    from mlm_pretrain.config.train import OptimizingSettings, SpoolSettings
     from mlm_pretrain.dataset import StepStream
     from mlm_pretrain.ranks.learners import slices
     from mlm_pretrain.ranks.mail import Mail
     from mlm_pretrain.run.progress import Progress
     from mlm_pretrain.spool.claims import Claims
-    from mlm_pretrain.spool.reader import Expected
     from mlm_pretrain.spool.supply import Supply
     from mlm_pretrain.text.masking import Masker
+    from mlm_pretrain.text.records import Expected
     from mlm_pretrain.text.tokenizer import Tokenizer
 
     dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
@@ -53,11 +53,13 @@ def hand_out(rank: int, folder: Path, fingerprint: str) -> None:
         while mail.receive() != "end":
             pass
         return
-    config = TrainConfig(spool=folder / "feed/spool", out=folder, model="mini", exit_when_idle=0)
-    claims = Claims(config.spool, "bench")
-    supply = Supply(claims, Expected(VOCABULARY, LENGTH, 0, fingerprint), config, 1)
+    settings, size = SpoolSettings(spool=folder / "feed/spool", exit_when_idle=0), OptimizingSettings().step_size
+    claims = Claims(settings.spool, "bench")
+    supply = Supply(claims, Expected(VOCABULARY, LENGTH, 0, fingerprint), settings, 1, size, 0)
     masker = Masker(Tokenizer.load(str(folder)))
-    stream = StepStream(supply, masker, lambda records, at: mail.send(slices(records, at, 1)), config, Progress())
+    stream = StepStream(
+        supply, masker, lambda records, at: mail.send(slices(records, at, 1)), settings, Progress(), size, 0
+    )
     with claims.owned(), supply.running():
         began = time.perf_counter()
         tokens = sum(step.tokens for step in stream.steps(lambda: False, lambda: None))

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from mlm_pretrain.common import log
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.signals import stop_requests
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.parsing import as_flags
+from mlm_pretrain.config.train import DeviceSettings, TrainConfig
 from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
 
@@ -25,14 +26,14 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     if not logging.getLogger("mlm_pretrain").hasHandlers():
         log.setup()
     with stop_requests() as stop:  # Before the seconds that torch takes to import.
-        if not launcher.is_worker() and (ranks := launcher.count_ranks(config)) > 1:
+        if not launcher.is_worker() and (ranks := launcher.count_ranks(config.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
-            status = launcher.launch(config, ranks, stop)
+            status = launcher.launch(as_flags(config), ranks, stop)
         else:
-            from mlm_pretrain.service import serve
+            from mlm_pretrain.service import run_trainer
 
-            status = serve(config, callbacks, stop)
+            status = run_trainer(config, callbacks, stop)
     if status:
         raise SystemExit(status)
     return RunFolder(config.out).latest

@@ -10,10 +10,13 @@ from typing import Any
 from bert4torch.callbacks import Callback
 from tqdm import tqdm
 
+from mlm_pretrain.common import formatting
+from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
 from mlm_pretrain.evaluation.held_out import HeldOut
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
 from mlm_pretrain.evaluation.scoring import describe, evaluate
 from mlm_pretrain.loop import Trainer
+from mlm_pretrain.reports.totals import mean_loss
 from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 from mlm_pretrain.training.tensorboard import Events
@@ -28,27 +31,26 @@ _LINE_SECONDS = 30.0
 class Evaluating(Callback):
     """Scores the held-out sets before the first step, every so many steps, and when the data or the schedule ends."""
 
-    def __init__(self, trainer: Trainer, sets: Sequence[HeldOut], on_line: Callable[[Logs], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, sets: Sequence[HeldOut], every_steps: int, on_line: Callable[[Logs], None]
+    ) -> None:
         super().__init__()
-        self._trainer, self._sets, self._on_line = trainer, sets, on_line
+        self._trainer, self._sets, self._every_steps, self._on_line = trainer, sets, every_steps, on_line
         self._journal = trainer.history.evaluations
         # The last step that each set was scored at. One whose data has changed is a new set.
-        self._scored = {(line["name"], line["digest"]): line["step"] for line in reversed([*self._journal.backwards()])}
+        self._scored = {(line["name"], line["digest"]): line["step"] for line in self._journal.read()}
         self._best_step = next(iter(trainer.history.steps_by_merit()), None)
 
     def is_at_its_best(self) -> bool:
         return self._best_step == self._trainer.progress.step
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self._trainer.progress.step % self._trainer.config.eval_every_steps == 0:  # A stop may have cut it short.
+        if self._trainer.progress.step % self._every_steps == 0:  # A stop may have cut it short.
             self._catch_up({})
         self._evaluate([one for one in self._sets if (one.name, one.digest) not in self._scored], {})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if (
-            logs["step"] % self._trainer.config.eval_every_steps == 0
-            or logs["step"] == self._trainer.schedule.last_step
-        ):
+        if logs["step"] % self._every_steps == 0 or logs["step"] == self._trainer.schedule.last_step:
             self._catch_up(logs)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -77,29 +79,34 @@ class Evaluating(Callback):
 class Sampling(Callback):
     """Continues the user's prompts in the log, every so many steps."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, settings: EvaluationSettings, seed: int) -> None:
         super().__init__()
-        self._trainer = trainer
-        self._prompts = {text: encode_prompt(trainer.learner.model, text) for text in trainer.config.sample_prompt}
+        self._trainer, self._every_steps, self._seed = trainer, settings.sample_every_steps, seed
+        self._prompts = {text: encode_prompt(trainer.learner.model, text) for text in settings.sample_prompt}
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         trainer = self._trainer
-        if logs["step"] % trainer.config.sample_every_steps:
+        if logs["step"] % self._every_steps:
             return
         for text, ids in self._prompts.items():
-            added = continuation(trainer.learner.model, ids, trainer.config.seed, trainer.is_stopping)
+            added = continuation(trainer.learner.model, ids, self._seed, trainer.is_stopping)
             if not trainer.is_stopping():
                 log.info("step %d continues %r with %r", logs["step"], text, added)
 
 
 class Checkpointing(Callback):
-    """It saves `trainer.sound`: a checkpoint within a streak of skipped steps would have their shards deleted."""
+    """It saves `trainer.last_finite`: a checkpoint within a streak of skipped steps would have their shards deleted."""
 
     def __init__(
-        self, trainer: Trainer, writer: CheckpointWriter, saved_step: int | None, is_best: Callable[[], bool]
+        self,
+        trainer: Trainer,
+        writer: CheckpointWriter,
+        settings: CheckpointSettings,
+        saved_step: int | None,
+        is_best: Callable[[], bool],
     ) -> None:
         super().__init__()
-        self._trainer, self._writer, self._is_best = trainer, writer, is_best
+        self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, is_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
         self._retired = self._owed = False
@@ -112,26 +119,26 @@ class Checkpointing(Callback):
         self._retired = True
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        config = self._trainer.config
-        by_steps = logs["step"] % config.checkpoint_every_steps == 0 or logs["step"] % config.milestone_steps == 0
-        self._owed |= by_steps or logs["samples"] < config.step_size or self._is_best()
-        rested = time.monotonic() - self._saved_at >= config.checkpoint_min_seconds
-        if self._is_sound() and (self._owed or (not self._writer.is_busy() and self._retired and rested)):
+        settings, step_size = self._settings, self._trainer.optimizing.step_size
+        by_steps = logs["step"] % settings.checkpoint_every_steps == 0 or logs["step"] % settings.milestone_steps == 0
+        self._owed |= by_steps or logs["samples"] < step_size or self._is_best()
+        rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
+        if not self._is_skipping() and (self._owed or (not self._writer.is_busy() and self._retired and rested)):
             self._save()
 
     def on_idle(self) -> None:
-        if not self._writer.is_busy() and self._is_sound() and self._trainer.progress.step:
+        if not self._writer.is_busy() and not self._is_skipping() and self._trainer.progress.step:
             self._save()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._save()
         self._writer.wait()
 
-    def _is_sound(self) -> bool:
-        return self._trainer.sound == self._trainer.progress
+    def _is_skipping(self) -> bool:
+        return self._trainer.last_finite != self._trainer.progress
 
     def _save(self) -> None:
-        progress = self._trainer.sound
+        progress = self._trainer.last_finite
         if progress.step != self._saved_step:
             self._writer.save(progress)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
@@ -141,11 +148,11 @@ class Checkpointing(Callback):
 class Reporting(Callback):
     """A progress bar on a terminal or a line every half minute in a log; the activity; and TensorBoard's events."""
 
-    def __init__(self, trainer: Trainer, activity: Activity) -> None:
+    def __init__(self, trainer: Trainer, activity: Activity, *, tensorboard: bool) -> None:
         super().__init__()
         done, self._last_step = trainer.progress.step, lambda: trainer.schedule.last_step
         self._activity = activity
-        self._events = Events(trainer.run.tensorboard, done) if trainer.config.tensorboard else None
+        self._events = Events(trainer.run.tensorboard, done) if tensorboard else None
         self._bar = tqdm(initial=done, total=self._last_step(), unit="step", dynamic_ncols=True, disable=None)
         self._unreported: list[Logs] = []
         self._reported_at = -math.inf
@@ -190,8 +197,5 @@ class Reporting(Callback):
 
 
 def _summary(steps: list[Logs]) -> str:
-    learned = [step for step in steps if step["loss"] is not None]
-    labels = sum(step["labels"] for step in learned)
-    loss = f"{sum(step['loss'] * step['labels'] for step in learned) / labels:.4f}" if labels else "none"
     speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-    return f"loss {loss}, lr {steps[-1]['lr']:.2e}, {speed:,.0f} tokens/s"
+    return f"loss {formatting.loss(mean_loss(steps))}, lr {steps[-1]['lr']:.2e}, {speed:,.0f} tokens/s"

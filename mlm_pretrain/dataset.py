@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from mlm_pretrain.common.formatting import counted
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.run.progress import Portion, Progress
 from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.text.objectives import Labeller
@@ -71,12 +71,14 @@ class StepStream(Generic[Batches]):
         supply: Supply,
         labeller: Labeller,
         prepare: Callable[[Sequence[Record], int], Batches],
-        config: TrainConfig,
+        settings: SpoolSettings,
         start: Progress,
+        step_size: int,
+        seed: int,
         on_claim: Callable[[Claim], None] = lambda claim: None,
     ) -> None:
-        self._supply, self._labeller, self._prepare, self._config = supply, labeller, prepare, config
-        self._start, self._on_claim = start, on_claim
+        self._supply, self._labeller, self._prepare, self._settings = supply, labeller, prepare, settings
+        self._start, self._on_claim, self._step_size, self._seed = start, on_claim, step_size, seed
         self._position = start.records
         self._unplanned: deque[tuple[ShardDataset, range]] = deque()
         self._at_hand = 0
@@ -92,17 +94,17 @@ class StepStream(Generic[Batches]):
 
     def _gather(self, timeout: float = 0) -> bool:
         """Take claims until there are records for a full step, and say whether there are."""
-        while self._at_hand < self._config.step_size and (claim := self._supply.take(timeout)):
+        while self._at_hand < self._step_size and (claim := self._supply.take(timeout)):
             self._on_claim(claim)
             places = range(self._start.offset if claim.number == self._start.claim else 0, len(claim.shard))
-            self._unplanned.append((ShardDataset(claim, self._labeller, self._config.seed), places))
+            self._unplanned.append((ShardDataset(claim, self._labeller, self._seed), places))
             self._at_hand += len(places)
             timeout = 0
-        return self._at_hand >= self._config.step_size
+        return self._at_hand >= self._step_size
 
     def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> bool:
         """Wait until a step is due, full or short. False if the stream ends instead."""
-        config, seen, since = self._config, self._at_hand, time.monotonic()
+        settings, seen, since = self._settings, self._at_hand, time.monotonic()
         said, remind_at = "", 0.0
         while not stopping():
             if self._gather(_TICK_SECONDS):
@@ -112,8 +114,8 @@ class StepStream(Generic[Batches]):
             if not self._supply.is_dry():
                 continue
             waited = time.monotonic() - since
-            leaving = config.exit_when_idle is not None and waited >= config.exit_when_idle
-            if self._at_hand and (leaving or waited >= config.flush_seconds):
+            leaving = settings.exit_when_idle is not None and waited >= settings.exit_when_idle
+            if self._at_hand and (leaving or waited >= settings.flush_seconds):
                 return True
             if leaving or waited >= _IDLE_SECONDS:
                 if (message := self._waiting_for()) != said or time.monotonic() > remind_at:
@@ -121,17 +123,17 @@ class StepStream(Generic[Batches]):
                     remind_at = time.monotonic() + _REMINDER_SECONDS
                 on_idle()
             if leaving:
-                log.info("no data for %g seconds, so stopping", config.exit_when_idle)
+                log.info("no data for %g seconds, so stopping", settings.exit_when_idle)
                 break
         return False
 
     def _waiting_for(self) -> str:
-        leftovers = f" ({counted(self._at_hand, 'record')} at hand, a step takes {self._config.step_size})"
-        first = f"waiting for shards in {self._config.spool}{leftovers if self._at_hand else ''}"
+        leftovers = f" ({counted(self._at_hand, 'record')} at hand, a step takes {self._step_size})"
+        first = f"waiting for shards in {self._settings.spool}{leftovers if self._at_hand else ''}"
         return "\n  ".join([first, *self._supply.remarks])
 
     def _plan(self, loader: ThreadPoolExecutor) -> Future[Step[Batches]]:
-        size = missing = min(self._config.step_size, self._at_hand)
+        size = missing = min(self._step_size, self._at_hand)
         plan = []
         while missing:
             dataset, places = self._unplanned.popleft()

@@ -9,7 +9,7 @@ from typing import Any
 from bert4torch.callbacks import Callback, CallbackList
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.dataset import Step
 from mlm_pretrain.run import finish
 from mlm_pretrain.run.folder import RunFolder
@@ -32,7 +32,7 @@ class Trainer:
     def __init__(
         self,
         learner: Learner,
-        config: TrainConfig,
+        optimizing: OptimizingSettings,
         run: RunFolder,
         history: History,
         progress: Progress,
@@ -40,14 +40,14 @@ class Trainer:
     ) -> None:
         self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
         self.progress = progress
-        self.sound = progress  # the same, but from before any streak of skipped steps that is going on
-        self.schedule = Schedule(config)
-        self.learner, self.config, self.run, self.history = learner, config, run, history
+        self.last_finite = progress  # the same, but from before any streak of skipped steps that is going on
+        self.schedule = Schedule(optimizing)
+        self.learner, self.optimizing, self.run, self.history = learner, optimizing, run, history
         self._stop_requested = stop_requested
         self._skipped = 0
 
     def is_finished(self) -> bool:
-        self.schedule = Schedule(self.config, finish.accept(self.run, self.progress.step))
+        self.schedule = Schedule(self.optimizing, finish.accept(self.run, self.progress.step))
         return self.progress.step >= self.schedule.last_step
 
     def is_stopping(self) -> bool:
@@ -56,7 +56,7 @@ class Trainer:
         return self.stop_training
 
     def fit(self, steps: Iterator[Step[Any]], callbacks: Sequence[Callback]) -> None:
-        hooks, per_epoch = self._wire(callbacks), self.config.steps_per_epoch
+        hooks, per_epoch = self._wire(callbacks), self.optimizing.steps_per_epoch
         logs: dict[str, Any] = {}
         hooks.on_train_begin()
         clock = time.perf_counter()
@@ -88,8 +88,8 @@ class Trainer:
         hooks.on_train_end(logs)
 
     def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:
-        hooks, per_epoch = CallbackList(callbacks), self.config.steps_per_epoch
-        params = {"epochs": -(-self.config.max_steps // per_epoch), "steps": per_epoch, "metrics": ["loss"]}
+        hooks, per_epoch = CallbackList(callbacks), self.optimizing.steps_per_epoch
+        params = {"epochs": -(-self.optimizing.max_steps // per_epoch), "steps": per_epoch, "metrics": ["loss"]}
         hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
         return hooks
 
@@ -98,7 +98,7 @@ class Trainer:
         self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
         if outcome.finite:
             if step.labels or not self._skipped:  # A step without labels says nothing about the weights' health.
-                self.sound, self._skipped = self.progress, 0
+                self.last_finite, self._skipped = self.progress, 0
             return
         self._skipped += 1
         shards = ", ".join(logs["skipped"])

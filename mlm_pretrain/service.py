@@ -13,7 +13,15 @@ from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Samplin
 from mlm_pretrain.common import files
 from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.config import recipes
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import (
+    CheckpointSettings,
+    DeviceSettings,
+    EvaluationSettings,
+    ModelSettings,
+    OptimizingSettings,
+    SpoolSettings,
+    TrainConfig,
+)
 from mlm_pretrain.dataset import StepStream
 from mlm_pretrain.evaluation.held_out import load_sets
 from mlm_pretrain.loop import Trainer
@@ -28,7 +36,6 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.reader import Expected
 from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_optimizer, tidy
 from mlm_pretrain.training.device import choose_device
@@ -37,24 +44,19 @@ from mlm_pretrain.training.step import Learner
 log = logging.getLogger(__name__)
 
 
-def serve(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:
+def run_trainer(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:
     """Train until the run is finished or `stop` is set, alone or as one of torchrun's workers. Return the status."""
     if is_worker():
-        return work(config, partial(_lead, config, callbacks, stop), stop)
+        return work(config.only(DeviceSettings), partial(_lead, config, callbacks, stop), stop)
     _lead(config, callbacks, stop, partial(Learner, device=choose_device(config.device)))
     return 0
-
-
-def expected_by(model: Model) -> Expected:
-    pad_id, fingerprint = model.tokenizer.ids_by_role.get("pad_token"), model.tokenizer.fingerprint
-    return Expected(model.vocab_size, model.max_length, pad_id, fingerprint, model.objective.name)
 
 
 def _lead(
     given: TrainConfig,
     callbacks: Sequence[Callback],
     stop: threading.Event,
-    make_learner: Callable[[Model, TrainConfig], Learner],
+    make_learner: Callable[..., Learner],
 ) -> None:
     run = RunFolder(given.out)
     with run.locked():
@@ -67,20 +69,23 @@ def _lead(
             Checkpoints(run).clear()
             checkpoint = None
         model, config = _load(given, settings, checkpoint)
-        learner = make_learner(model, config)
+        optimizing, keeping = config.only(OptimizingSettings), config.only(CheckpointSettings)
+        learner = make_learner(model, optimizing, config.only(DeviceSettings), max_length=config.max_length)
         if checkpoint:
             restore_optimizer(learner, checkpoint.folder)
 
         history, activity = History(run), Activity(run)
-        claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined)
+        claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
         with recovery.holding(run, claims), activity.running():
-            progress = recovery.rewind(checkpoint, history, claims, archive=config.keep_shards)
-            tidy(Checkpoints(run), history, config)
-            trainer = Trainer(learner, config, run, history, progress, lambda: stop.is_set() or run.stop_requested())
+            progress = recovery.rewind(checkpoint, history, claims)
+            tidy(Checkpoints(run), history, keeping)
+            trainer = Trainer(
+                learner, optimizing, run, history, progress, lambda: stop.is_set() or run.stop_requested()
+            )
             _announce(learner, config, checkpoint, claims)
             if not trainer.is_finished():
-                _fit(trainer, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
-                tidy(Checkpoints(run), history, config)  # The last evaluation may have come after the last checkpoint.
+                _fit(trainer, config, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
+                tidy(Checkpoints(run), history, keeping)  # The last evaluation may have come after the last checkpoint.
             _conclude(trainer, claims, activity)
 
 
@@ -91,7 +96,7 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
         model = load_model(str(checkpoint.folder), recipes.dropout_for(config))
         pretrained = settings.stored["pretrained"]
     else:
-        model = start_model(config)
+        model = start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
         pretrained = model.pretrained
     config = replace(config, objective=model.objective.name)
     config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
@@ -101,31 +106,34 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
 
 def _fit(
     trainer: Trainer,
+    config: TrainConfig,
     claims: Claims,
     activity: Activity,
     callbacks: Sequence[Callback],
     checkpoint: Checkpoint | None,
     on_claim: Callable[[Claim], None],
 ) -> None:
-    learner, config, start = trainer.learner, trainer.config, trainer.progress
-    tokenizer, expected = learner.model.tokenizer, expected_by(learner.model)
-    sampling = Sampling(trainer)
-    held_out = load_sets(config.eval_data, tokenizer, expected, config.max_length, config.spool)
-    supply = Supply(claims, expected, config, recovery.next_claim_number(start, trainer.history))
-    labeller = learner.model.objective.labeller(tokenizer, config.mask_rate or 0.0)
-    stream = StepStream(supply, labeller, learner.prepare, config, start, on_claim)
+    learner, model, start = trainer.learner, trainer.learner.model, trainer.progress
+    spool, keeping = config.only(SpoolSettings), config.only(CheckpointSettings)
+    sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
+    held_out = load_sets(config.eval_data, model, config.max_length, config.spool)
+    first_claim = recovery.next_claim_number(start, trainer.history)
+    supply = Supply(claims, model.expected, spool, first_claim, config.step_size, config.seed)
+    labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
+    stream = StepStream(supply, labeller, learner.prepare, spool, start, config.step_size, config.seed, on_claim)
     writer = CheckpointWriter(
         learner,
         Checkpoints(trainer.run),
         trainer.history,
         claims,
-        config,
+        keeping,
         stopping=trainer.is_stopping,
         on_disk_full=supply.pause,
     )
-    reporting = Reporting(trainer, activity)
-    evaluating = Evaluating(trainer, held_out, reporting.on_evaluation)
-    checkpointing = Checkpointing(trainer, writer, start.step if checkpoint else None, evaluating.is_at_its_best)
+    reporting = Reporting(trainer, activity, tensorboard=config.tensorboard)
+    evaluating = Evaluating(trainer, held_out, config.eval_every_steps, reporting.on_evaluation)
+    saved_step = start.step if checkpoint else None
+    checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best)
 
     def on_idle() -> None:
         reporting.on_idle()
@@ -170,7 +178,7 @@ def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Cla
 
 
 def _conclude(trainer: Trainer, claims: Claims, activity: Activity) -> None:
-    saved = trainer.sound
+    saved = trainer.last_finite
     if saved.step < trainer.schedule.last_step:
         activity.note("stopped")
         log.info("stopped at step %d. The same command resumes from %s", saved.step, trainer.run.latest)

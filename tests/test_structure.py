@@ -1,49 +1,107 @@
-"""Imports point one way, and the light parts stay light."""
+"""Imports point one way, the light parts stay light, and each thing is known in few places."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 
 import pytest
 
+from mlm_pretrain.config.families import FAMILIES
+from tests.imports import chain, graph, sources, within
 from tests.support import ROOT
 
 HEAVY = ("torch", "bert4torch", "transformers")
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def ours(*names):
     return tuple(f"mlm_pretrain.{name}" for name in names)
 
 
+STORY = ours("api", "service", "callbacks", "loop", "dataset")
+LIGHT = ours("reports", "run", "spool", "text", "config", "common")
+LAYERS = (*ours("cli"), *STORY, *ours("serving", "ranks", "evaluation", "training", "models"), *LIGHT)
+FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
+
+TREES = sources(ROOT, "mlm_pretrain", "producer")
+NAMED, LOADED = graph(TREES, for_types=True), graph(TREES, for_types=False)
+LOADED["mlm_pretrain.models.families"] |= FAMILY_FILES  # It imports them by name.
+
+# Beyond what the order of the layers says, and through any number of other modules.
 FORBIDDEN = {
     "mlm_pretrain": ("producer",),
-    "producer": (*HEAVY, *ours("models", "training", "inference", "run", "ranks")),
-    "mlm_pretrain/config": (*HEAVY, *ours("models", "training", "spool", "run", "text")),
-    "mlm_pretrain/text": (*HEAVY, *ours("models", "training", "spool", "run")),
-    "mlm_pretrain/spool": (*HEAVY, *ours("models", "training", "text", "run")),
-    "mlm_pretrain/run": (*HEAVY, *ours("models", "training", "inference")),
-    "mlm_pretrain/results": ("bert4torch", "transformers", *ours("inference", "loop", "service")),
-    "mlm_pretrain/models": ("transformers", *ours("spool", "run", "training", "inference")),
-    "mlm_pretrain/training": ("transformers", *ours("inference", "ranks", "loop", "service")),
-    "mlm_pretrain/ranks": ("transformers", *ours("inference", "spool", "loop", "service")),
-    **{f"mlm_pretrain/{name}.py": ours("inference") for name in ("loop", "dataset", "callbacks", "service")},
+    "producer": (*HEAVY, *LAYERS[:-4]),
+    **dict.fromkeys(LIGHT, HEAVY),
+    **dict.fromkeys(STORY, ours("serving")),
+    **dict.fromkeys(ours("ranks", "evaluation", "training"), ("transformers",)),
+    "mlm_pretrain.ranks": ("transformers", *ours("spool")),
+    "mlm_pretrain.models": ("transformers", *ours("spool", "run")),
+    "mlm_pretrain.models.export": ("transformers", "bert4torch"),  # It copies from a run.
+    "mlm_pretrain.serving.server": ("bert4torch",),
+    "mlm_pretrain.serving.console": ("bert4torch",),
 }
 
 
 @pytest.mark.parametrize("part", FORBIDDEN)
-def test_imports_point_one_way(part):
-    paths = [ROOT / part] if part.endswith(".py") else list((ROOT / part).rglob("*.py"))
-    assert paths
-    prefixes = tuple(f"{name}." for name in FORBIDDEN[part])
-    assert [(path.name, name) for path in paths for name in imports(path) if f"{name}.".startswith(prefixes)] == []
+def test_a_part_does_not_reach_what_it_must_do_without(part):
+    modules = [
+        name for name in TREES if within(name, [part]) and (name == part or name not in FORBIDDEN or "." not in part)
+    ]
+    assert modules
+    assert [way for name in modules if (way := chain(LOADED, name, FORBIDDEN[part]))] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    modules, above = [name for name in TREES if within(name, [layer])], LAYERS[: LAYERS.index(layer)]
+    assert modules
+    assert [(name, other) for name in modules for other in NAMED[name] if within(other, above)] == []
+
+
+def test_the_spool_takes_from_text_only_what_a_record_is():
+    taken = set().union(*(NAMED[name] for name in TREES if within(name, ours("spool"))))
+    assert {name for name in taken if within(name, ours("text"))} == set(ours("text.objectives", "text.records"))
+
+
+def test_there_is_no_cycle():
+    assert set(graphlib.TopologicalSorter(NAMED).static_order()) >= TREES.keys()
+
+
+def test_an_import_is_followed_through_modules_packages_and_functions(tmp_path):
+    files = {
+        "a": "from p.b import f",
+        "b": "def f():\n    from p.c import d",
+        "c/d": "",
+        "c/__init__": "import torch.nn",
+    }
+    (tmp_path / "p/c").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / f"p/{name}.py").write_text(text)
+    imports = graph(sources(tmp_path, "p"), for_types=False)
+    assert chain(imports, "p.a", HEAVY) == ["p.a", "p.b", "p.c.d", "p.c", "torch.nn"]
+    assert chain(imports, "p.a", ["tor"]) is None
+
+
+def test_every_module_is_in_the_story_or_in_a_folder_of_the_layout():
+    assert {name for name in TREES if name.startswith("mlm") and not within(name, LAYERS)} == {
+        "mlm_pretrain",
+        "mlm_pretrain.__main__",
+    }
+
+
+def test_few_modules_know_all_the_settings():
+    knowing = [name for name, tree in TREES.items() if "TrainConfig" in ast.unparse(tree)]
+    assert 0 < len(knowing) <= 10, knowing
+
+
+def test_a_family_is_its_file_and_its_line():
+    assert {name for name in TREES if name.startswith("mlm_pretrain.models.families.")} == FAMILY_FILES
+    assert [name for name in TREES.keys() - FAMILY_FILES if NAMED[name] & FAMILY_FILES] == []
+    # BERT is the default, and bert4torch's own configs confuse it with RoBERTa.
+    others = re.compile("'(" + "|".join(FAMILIES.keys() - {"bert", "roberta"}) + ")-?'")
+    naming = {name for name, tree in TREES.items() if others.search(ast.unparse(tree))}
+    assert naming - FAMILY_FILES == {"mlm_pretrain.config.families"}
 
 
 @pytest.mark.parametrize("words", ["mlm_pretrain --help", "mlm_pretrain train --help", "producer --help"])

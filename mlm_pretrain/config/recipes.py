@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 
 T = TypeVar("T")
+Settings = TypeVar("Settings", bound=OptimizingSettings)
 _BASE_WIDTH = 768
 
 
@@ -55,24 +56,24 @@ RECIPES = {
 }
 
 
-def resolve(config: TrainConfig, pretrained: bool, width: int = _BASE_WIDTH) -> TrainConfig:
+def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> Settings:
     """Fill in, from the recipe, the settings that the user left open."""
-    recipe = RECIPES[config.recipe]
-    warmup = _given(config.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * config.max_steps)))
+    recipe = RECIPES[settings.recipe]
+    warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * settings.max_steps)))
     lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)
     return replace(
-        config,
-        lr=_given(config.lr, recipe.lr_continuing if pretrained else lr_from_scratch),
-        schedule=config.schedule or recipe.schedule,
+        settings,
+        lr=_given(settings.lr, recipe.lr_continuing if pretrained else lr_from_scratch),
+        schedule=settings.schedule or recipe.schedule,
         warmup_steps=warmup,
-        decay_steps=_given(config.decay_steps, round(recipe.decay_share * config.max_steps)),
-        mask_rate=_given(config.mask_rate, recipe.mask_rate),
+        decay_steps=_given(settings.decay_steps, round(recipe.decay_share * settings.max_steps)),
+        mask_rate=_given(settings.mask_rate, recipe.mask_rate),
     )
 
 
-def dropout_for(config: TrainConfig) -> float | None:
+def dropout_for(settings: OptimizingSettings) -> float | None:
     """The dropout rate to train with, or None for the model's own rates."""
-    return _given(config.dropout, RECIPES[config.recipe].dropout)
+    return _given(settings.dropout, RECIPES[settings.recipe].dropout)
 
 
 def _given(value: T | None, default: T) -> T:

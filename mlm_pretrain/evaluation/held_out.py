@@ -15,11 +15,11 @@ import numpy as np
 from mlm_pretrain.common.errors import BadShard, UserError
 from mlm_pretrain.common.log import REFUSED
 from mlm_pretrain.config.train import split_name
+from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool.inspection import find_stems
-from mlm_pretrain.spool.reader import Expected, Shard
-from mlm_pretrain.text.objectives import OBJECTIVES, Labeller
-from mlm_pretrain.text.records import Record
-from mlm_pretrain.text.tokenizer import Tokenizer
+from mlm_pretrain.spool.reader import Shard
+from mlm_pretrain.text.objectives import Labeller
+from mlm_pretrain.text.records import Expected, Record
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,9 @@ class HeldOut(NamedTuple):
     digest: str  # of the records and their masks
 
 
-def load_sets(
-    given: Sequence[str], tokenizer: Tokenizer, expected: Expected, max_length: int, spool: Path | None = None
-) -> list[HeldOut]:
+def load_sets(given: Sequence[str], model: Model, max_length: int, spool: Path | None = None) -> list[HeldOut]:
     """Each of `given` is PATH or NAME=PATH. Text is cut into records of `max_length`, or what the model can take."""
     sets: list[HeldOut] = []
-    objective = OBJECTIVES[expected.objective]
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")
@@ -45,11 +42,9 @@ def load_sets(
         if spool and any(stem.parent.resolve() == spool.resolve() for stem in stems):
             raise UserError(f"--eval-data {path} is in the spool, so it would be trained and deleted. Move it out.")
         with tempfile.TemporaryDirectory() as scratch:
-            stems = stems or _produce(
-                path, Path(scratch), tokenizer, objective.name, min(max_length, expected.max_length)
-            )
-            labeller = objective.labeller(tokenizer, MASK_RATE)
-            records = [record for stem in stems for record in _read(stem, expected, labeller)]
+            stems = stems or _produce(path, Path(scratch), model, min(max_length, model.max_length))
+            labeller = model.objective.labeller(model.tokenizer, MASK_RATE)
+            records = [record for stem in stems for record in _read(stem, model.expected, labeller)]
         if not any(len(record.labelled) for record in records):
             raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
         records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
@@ -77,11 +72,11 @@ def _checksum(*columns: np.ndarray) -> int:
     return checksum
 
 
-def _produce(text: Path, scratch: Path, tokenizer: Tokenizer, objective: str, max_length: int) -> list[Path]:
-    for name, data in tokenizer.files().items():
+def _produce(text: Path, scratch: Path, model: Model, max_length: int) -> list[Path]:
+    for name, data in model.tokenizer.files().items():
         (scratch / name).write_bytes(data)
     flags = {"spool": scratch / "spool", "tokenizer": scratch, "max-length": max_length, "mask": "none"}
-    flags |= {"objective": objective, "max-ready": sys.maxsize, "workers": 1}
+    flags |= {"objective": model.objective.name, "max-ready": sys.maxsize, "workers": 1}
     command = [sys.executable, "-P", "-m", "producer", *(f"--{key}={value}" for key, value in flags.items())]
     # In a session of its own: a Ctrl-C that cut it short would leave a part of the set.
     done = subprocess.run([*command, text.absolute()], capture_output=True, text=True, start_new_session=True)

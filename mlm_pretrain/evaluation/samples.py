@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.models.decoder_forward import next_logits
-from mlm_pretrain.models.model import Model, evaluating
+from mlm_pretrain.models.decoder import next_logits
+from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.objectives import CAUSAL
 
 NEW_TOKENS, TOP_K = 64, 50
@@ -35,7 +35,7 @@ def continuation(
     """The text that follows. The random numbers are its own, and the same each time, so only the model varies."""
     tokenizer, generator = model.tokenizer, torch.Generator().manual_seed(seed)
     ids, unseen, cache = list(prompt), prompt, None
-    with evaluating(model.network):
+    with model.in_mode(training=False):
         while len(ids) < min(len(prompt) + NEW_TOKENS, model.max_length) and not stopping():
             logits, cache = next_logits(model.network, unseen, cache)
             # A model's vocabulary may be rounded up beyond the tokenizer's.

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.recipes import resolve
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.memory import is_out_of_memory
@@ -47,8 +45,7 @@ def evaluate(
 
 def evaluate_model(model: Model, records: Sequence[Record], device: torch.device) -> dict[str, Any]:
     """For a model that is not being trained: the same path, and so the same scores, as during a run."""
-    config = resolve(TrainConfig(spool=Path(), out=Path(), model="-", precision="fp32"), pretrained=True)
-    return evaluate(Learner(model, config, device), records) or {}
+    return evaluate(Learner(model, OptimizingSettings(), DeviceSettings(precision="fp32"), device), records) or {}
 
 
 def describe(scores: dict[str, Any]) -> str:

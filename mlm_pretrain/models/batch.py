@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_pretrain.models.architecture import Architecture
-from mlm_pretrain.text.records import Record
+from mlm_pretrain.text.records import Ids, Record
 
 
 class Layout(NamedTuple):
@@ -51,14 +50,14 @@ class Batch(NamedTuple):
     label_layout: Layout
 
     @classmethod
-    def of(cls, records: Sequence[Record], architecture: Architecture) -> Self:
+    def of(cls, records: Sequence[Record], positions_of: Callable[[Ids], Ids]) -> Self:
         """Pack records, each of which has at least one label."""
         labels, own = np.concatenate([record.labels for record in records]), [record.labelled for record in records]
         starts = np.cumsum([0, *(len(record.ids) for record in records[:-1])])
         labelled = np.concatenate([places + start for places, start in zip(own, starts, strict=True)])
         arrays = (
             np.concatenate([record.ids for record in records]),
-            np.concatenate([_positions(record, architecture) for record in records]),
+            np.concatenate([positions_of(record.ids) for record in records]),
             labelled,
             labels[labelled],
         )
@@ -67,16 +66,13 @@ class Batch(NamedTuple):
         label_layout = Layout.of([len(places) for places in own])
         return cls(ids, positions, where, targets, token_layout, label_layout)
 
+    def at_labels(self, padded: Tensor) -> Tensor:
+        """[records, longest, ...] to [labels, ...]."""
+        return padded.flatten(0, 1).index_select(0, self.token_layout.places[self.labelled])
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         ids, positions, labelled, labels = map(change, self[:4])
         return Batch(ids, positions, labelled, labels, self.token_layout.map(change), self.label_layout.map(change))
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
-
-
-def _positions(record: Record, architecture: Architecture) -> np.ndarray:
-    if not architecture.family.positions_follow_pad:
-        return np.arange(len(record.ids))
-    counted = record.ids != architecture.pad_token_id  # RoBERTa skips a pad id wherever it stands.
-    return np.cumsum(counted) * counted + architecture.pad_token_id

@@ -8,10 +8,10 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.families import as_size
-from mlm_pretrain.config.recipes import dropout_for
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.models import weights
-from mlm_pretrain.models.architecture import CONFIG_FILES, Architecture, find_config, of_size, read_config
+from mlm_pretrain.models.architecture import Architecture
+from mlm_pretrain.models.configs import CONFIG_FILES, find_config, of_size, read_config
 from mlm_pretrain.models.model import Model, build_network
 from mlm_pretrain.text import objectives
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -20,28 +20,29 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 _KEPT_FILES = ("generation_config.json",)
 
 
-def start_model(config: TrainConfig) -> Model:
-    """The model that a new run starts from. The same settings give the same weights."""
-    if config.weights and config.from_scratch:
+def start_model(settings: ModelSettings, dropout: float | None = None, seed: int = 0) -> Model:
+    """The model that a new run starts from. The same arguments give the same weights."""
+    if settings.weights and settings.from_scratch:
         raise UserError("--weights starts from a file's weights, and --from-scratch from new ones. Drop one of them.")
-    dropout = dropout_for(config)
-    path = None if as_size(config.model) else locate(config.model, CONFIG_FILES)
-    architecture, tokenizer = _shape(config, path)
-    objectives.require(config.objective, architecture.objective, config.model)
-    if config.weights:
-        return _with_weights(str(config.weights), config.weights, architecture, tokenizer, dropout, config.seed)
-    if path and path.is_dir() and not config.from_scratch:
-        folder = _fetch_weights(config.model, path)
-        return _with_weights(config.model, folder, architecture, tokenizer, dropout, config.seed)
+    name, path = settings.model, None
+    if size := as_size(name, settings.objective):
+        architecture, tokenizer = _shape_of_size(settings, *size)
+    else:
+        architecture, tokenizer = _shape_in(settings, path := locate(name, CONFIG_FILES))
+    objectives.require(settings.objective, architecture.objective, name)
+    if settings.weights:
+        return _with_weights(str(settings.weights), settings.weights, architecture, tokenizer, dropout, seed)
+    if path and path.is_dir() and not settings.from_scratch:
+        return _with_weights(name, _fetch_weights(name, path), architecture, tokenizer, dropout, seed)
 
     # The default length cannot be told from no choice, so it never takes away positions that a config asks for.
-    length = config.max_length
-    if length == TrainConfig.max_length:
+    length = settings.max_length
+    if length == ModelSettings.max_length:
         length = max(length, architecture.max_position_embeddings - architecture.first_position)
     architecture = replace(architecture, pad_token_id=_pad_id(tokenizer))
     architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
-    _check_vocabulary(config.model, architecture, tokenizer)
-    return Model(build_network(architecture, dropout, config.seed), architecture, tokenizer, pretrained=False)
+    _check_vocabulary(name, architecture, tokenizer)
+    return Model(build_network(architecture, dropout, seed), architecture, tokenizer, pretrained=False)
 
 
 def load_model(name_or_path: str | os.PathLike[str], dropout: float | None = None) -> Model:
@@ -58,28 +59,31 @@ def load_model(name_or_path: str | os.PathLike[str], dropout: float | None = Non
     return model
 
 
-def _shape(config: TrainConfig, path: Path | None) -> tuple[Architecture, Tokenizer]:
-    """The architecture and tokenizer of a model folder or a config file, or with no `path`, of a size."""
-    if path is None:
-        if config.tokenizer is None:
-            raise UserError(f"--model {config.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
-        tokenizer = Tokenizer.load(config.tokenizer, config.lowercase)
-        size, family = as_size(config.model, config.objective)  # type: ignore[misc]
-        architecture = replace(of_size(size, tokenizer.vocab_size, family), pad_token_id=_pad_id(tokenizer))
-        return replace(architecture, max_position_embeddings=config.max_length), tokenizer
+def _shape_of_size(settings: ModelSettings, size: str, model_type: str) -> tuple[Architecture, Tokenizer]:
+    if settings.tokenizer is None:
+        raise UserError(f"--model {settings.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
+    tokenizer = Tokenizer.load(settings.tokenizer, settings.lowercase)
+    architecture = of_size(size, tokenizer.vocab_size, model_type)
+    return replace(
+        architecture, pad_token_id=_pad_id(tokenizer), max_position_embeddings=settings.max_length
+    ), tokenizer
+
+
+def _shape_in(settings: ModelSettings, path: Path) -> tuple[Architecture, Tokenizer]:
+    """Of a model folder or a config file."""
     if path.is_dir():
         architecture = read_config(find_config(path))
-        tokenizer = Tokenizer.load(config.tokenizer or config.model, config.lowercase)
-        if config.from_scratch and config.tokenizer:
+        tokenizer = Tokenizer.load(settings.tokenizer or settings.model, settings.lowercase)
+        if settings.from_scratch and settings.tokenizer:
             architecture = replace(architecture, vocab_size=tokenizer.vocab_size)
         return architecture, tokenizer
     try:
-        tokenizer = Tokenizer.load(config.tokenizer or str(user_path(config.model).parent), config.lowercase)
+        tokenizer = Tokenizer.load(settings.tokenizer or str(user_path(settings.model).parent), settings.lowercase)
     except UserError as error:
-        if config.tokenizer:
+        if settings.tokenizer:
             raise
         read_config(path, vocab_size=2**31)  # If this is no config at all, that is the thing to say.
-        raise UserError(f"{config.model} has no usable tokenizer beside it. Add --tokenizer.") from error
+        raise UserError(f"{settings.model} has no usable tokenizer beside it. Add --tokenizer.") from error
     return read_config(path, tokenizer.vocab_size), tokenizer
 
 
@@ -99,11 +103,11 @@ def _with_weights(
     name: str, path: Path, architecture: Architecture, tokenizer: Tokenizer, dropout: float | None, seed: int = 0
 ) -> Model:
     _check_vocabulary(name, architecture, tokenizer)
-    tensors = weights.read_weights(path, architecture.family)
-    if weights.has_own_decoder(tensors, architecture.family):
+    tensors = weights.read_weights(path, architecture)
+    if weights.has_own_decoder(tensors, architecture):
         architecture = replace(architecture, tie_word_embeddings=False)
     network = build_network(architecture, dropout, seed)
-    weights.fill(network, tensors, architecture.family, name)
+    weights.fill(network, tensors, architecture, name)
     kept = {file: (path / file).read_bytes() for file in _KEPT_FILES if (path / file).is_file()}
     return Model(network, architecture, tokenizer, pretrained=True, kept_files=kept)
 

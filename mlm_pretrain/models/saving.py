@@ -23,7 +23,7 @@ def model_files(model: Model) -> dict[str, bytes]:
 def model_tensors(model: Model) -> dict[str, Tensor]:
     """The live weights under transformers' names. Copy each before saving: an untied model lists one bias twice."""
     state = model.network.state_dict()
-    return model.architecture.family.pack({saved: state[name] for name, saved in _saved_names(model).items()})
+    return model.architecture.pack({saved: state[name] for name, saved in _saved_names(model).items()})
 
 
 def _mapping(model: Model) -> dict[str, dict[str, str]]:
@@ -32,10 +32,10 @@ def _mapping(model: Model) -> dict[str, dict[str, str]]:
 
 
 def _saved_names(model: Model) -> dict[str, str]:
-    family = model.architecture.family
-    names = family.weight_names(model.network)
-    if model.architecture.tie_word_embeddings:
-        names[f"{family.output}.weight"] = family.embeddings
+    architecture = model.architecture
+    names = architecture.weight_names(model.network)
+    if architecture.tie_word_embeddings:
+        names[f"{architecture.reference.output}.weight"] = architecture.embeddings
         if "mlmBias" in names:
             names["mlmDecoder.bias"] = names["mlmBias"]
     return names

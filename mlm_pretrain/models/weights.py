@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.models.families import Family, Network
+from mlm_pretrain.models.architecture import Architecture, Tensors
+from mlm_pretrain.models.forward import Network
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def _indexed_files(index: Path) -> list[Path]:
         raise UserError(f"{index} is not an index of weights ({error}). Copy or download the model again.") from None
 
 
-def read_weights(path: Path, family: Family) -> dict[str, Tensor]:
+def read_weights(path: Path, family: Architecture) -> Tensors:
     """The tensors of a file or a model folder, under bert4torch's names or those that transformers uses today."""
     files = weight_files(path) if path.is_dir() else [path]
     if not files:
@@ -55,12 +56,12 @@ def read_weights(path: Path, family: Family) -> dict[str, Tensor]:
     return family.unpack({_modern(name, family): tensor for name, tensor in tensors.items()})
 
 
-def _is_native(tensors: dict[str, Tensor]) -> bool:
+def _is_native(tensors: Tensors) -> bool:
     """Whether these have bert4torch's own names, as in the stock trainer's bert_model.ckpt."""
     return any(name.startswith(_NATIVE_LAYERS) for name in tensors)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path) -> Tensors:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
     try:
@@ -78,20 +79,20 @@ def _read(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _modern(name: str, family: Family) -> str:
+def _modern(name: str, family: Architecture) -> str:
     """Old files say gamma and beta, and those of a model without its head have no prefix."""
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
     return f"{family.prefix}.{name}" if name.startswith(tuple(f"{part}." for part in family.parts)) else name
 
 
-def has_own_decoder(tensors: dict[str, Tensor], family: Family) -> bool:
-    native = _is_native(tensors)
-    decoder = tensors.get(f"{family.output if native else family.head[family.output]}.weight")
+def has_own_decoder(tensors: Tensors, family: Architecture) -> bool:
+    native, output = _is_native(tensors), family.reference.output
+    decoder = tensors.get(f"{output if native else family.head[output]}.weight")
     embeddings = tensors.get("embeddings.word_embeddings.weight" if native else family.embeddings)
     return decoder is not None and embeddings is not None and not torch.equal(decoder, embeddings)
 
 
-def fill(network: Network, tensors: dict[str, Tensor], family: Family, source: str) -> None:
+def fill(network: Network, tensors: Tensors, family: Architecture, source: str) -> None:
     """Load every parameter. Only a whole MLM head or pooler may be missing, and keeps its new weights."""
     names = family.weight_names(network)
     if _is_native(tensors):

@@ -11,15 +11,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlm_pretrain.common import locks
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.log import CRASHED
-from mlm_pretrain.config.parsing import as_flags
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import DeviceSettings
 
 log = logging.getLogger(__name__)
 
@@ -42,28 +41,28 @@ def refusing_once() -> Iterator[None]:
         raise
 
 
-def count_ranks(config: TrainConfig) -> int:
-    if config.gpus == 1:
+def count_ranks(settings: DeviceSettings) -> int:
+    if settings.gpus == 1:
         return 1
     import torch
 
     from mlm_pretrain.training.device import choose_device
 
-    if config.device == "cpu" or not torch.cuda.is_available():  # This much takes none of a GPU's memory.
-        choose_device(config.device)
-        if config.gpus != "all" and config.device == "auto":
-            log.warning("there is no GPU here, so --gpus %s starts that many processes on the CPU", config.gpus)
-        return 1 if config.gpus == "all" else config.gpus
+    if settings.device == "cpu" or not torch.cuda.is_available():  # This much takes none of a GPU's memory.
+        choose_device(settings.device)
+        if settings.gpus != "all" and settings.device == "auto":
+            log.warning("there is no GPU here, so --gpus %s starts that many processes on the CPU", settings.gpus)
+        return 1 if settings.gpus == "all" else settings.gpus
     found = torch.cuda.device_count()
-    if config.gpus != "all" and config.gpus > found:
-        raise UserError(f"--gpus is {config.gpus}, but torch finds {found}. Lower it, or check CUDA_VISIBLE_DEVICES.")
-    return found if config.gpus == "all" else config.gpus
+    if settings.gpus != "all" and settings.gpus > found:
+        raise UserError(f"--gpus is {settings.gpus}, but torch finds {found}. Lower it, or check CUDA_VISIBLE_DEVICES.")
+    return found if settings.gpus == "all" else settings.gpus
 
 
-def launch(config: TrainConfig, ranks: int, stop: threading.Event) -> int:
-    """Train on `ranks` processes of this machine, and return the job's exit status."""
+def launch(flags: Sequence[str], ranks: int, stop: threading.Event) -> int:
+    """Run `train` with `flags` on `ranks` processes of this machine, and return the job's exit status."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *torchrun, "-m", "mlm_pretrain", "train", *as_flags(config)]
+    command = [sys.executable, *torchrun, "-m", "mlm_pretrain", "train", *flags]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "PYTHONSAFEPATH": "1"}
     defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

@@ -10,17 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.ranks.mail import Mail
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.memory import explaining_out_of_memory
 from mlm_pretrain.training.step import Learner, Outcome, Prepared
 
 
 class Start(NamedTuple):
-    config: TrainConfig
+    optimizing: OptimizingSettings
+    hardware: DeviceSettings
+    max_length: int
     model: Snapshot  # So the other machines need neither a shared folder nor the model hub.
 
 
@@ -73,18 +74,20 @@ def divide(records: int, ranks: int) -> list[range]:
 class RankLearner(Learner):
     """Not DistributedDataParallel: its buckets change after the first step, so a resume is not exact on 3 ranks."""
 
-    def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
-        super().__init__(model, config, team.device)
+    def __init__(
+        self, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, team: Team, max_length: int
+    ) -> None:
+        super().__init__(model, optimizing, hardware, team.device, max_length)
         self._team = team
         self._refusal: str | None = None  # The exception itself would keep the activations in memory.
 
     def prepare_slice(self, part: Slice) -> Prepared:
         prepared = super().prepare(part.records, part.position + part.first, part.first)
-        return prepared._replace(labels=part.step_labels, share=part.step_records / self.config.step_size)
+        return prepared._replace(labels=part.step_labels, share=part.step_records / self.optimizing.step_size)
 
     def accumulate(self, prepared: Prepared) -> None:
         try:
-            with explaining_out_of_memory(self.config, self.device):
+            with self._explaining_memory():
                 super().accumulate(prepared)
         except UserError as error:  # The others are waiting in the reduction, and a NaN tells them.
             self._refusal = str(error)
@@ -107,15 +110,17 @@ class RankLearner(Learner):
 class Leader(RankLearner):
     """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to."""
 
-    def __init__(self, model: Model, config: TrainConfig, team: Team) -> None:
-        team.mail.broadcast(Start(config, Snapshot.of(model)))
+    def __init__(
+        self, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, team: Team, max_length: int
+    ) -> None:
+        team.mail.broadcast(Start(optimizing, hardware, max_length, Snapshot.of(model)))
         with together():
-            super().__init__(model, config, team)
+            super().__init__(model, optimizing, hardware, team, max_length)
 
     def describe(self) -> str:
-        ranks, config = dist.get_world_size(), self.config
-        sizes = " or ".join(map(str, sorted({len(part) for part in divide(config.step_size, ranks)})))
-        division = f"each takes {sizes} of a step's {config.step_size} records, up to {config.batch_size} at a time"
+        ranks, size, at_once = dist.get_world_size(), self.optimizing.step_size, self.optimizing.batch_size
+        sizes = " or ".join(map(str, sorted({len(part) for part in divide(size, ranks)})))
+        division = f"each takes {sizes} of a step's {size} records, up to {at_once} at a time"
         return f"{ranks} ranks like {super().describe()}; {division}"
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:

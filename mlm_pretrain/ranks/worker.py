@@ -19,9 +19,8 @@ import torch.distributed as dist
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.log import REFUSED, run_program
 from mlm_pretrain.config import recipes
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import DeviceSettings
 from mlm_pretrain.models.loading import load_model
-from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import Launcher
 from mlm_pretrain.ranks.learners import Go, Leader, RankLearner, Restore, SharedRefusal, Slice, Start, Team, together
 from mlm_pretrain.ranks.mail import Mail
@@ -35,16 +34,14 @@ class End(NamedTuple):
     status: int
 
 
-def work(
-    config: TrainConfig, lead: Callable[[Callable[[Model, TrainConfig], Learner]], None], stop: threading.Event
-) -> int:
+def work(settings: DeviceSettings, lead: Callable[[Callable[..., Learner]], None], stop: threading.Event) -> int:
     """Return the job's exit status. On rank 0, `lead` is called with the way to make its Learner, and trains."""
     launcher = Launcher(stop)
     _meet()
     if dist.get_rank():
         logging.getLogger("mlm_pretrain").setLevel(logging.ERROR)
     try:
-        team = _form_team(config, stop, launcher)
+        team = _form_team(settings, stop, launcher)
     except UserError as error:
         status = REFUSED if dist.get_rank() else run_program(partial(_raise, error))
         dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
@@ -78,14 +75,14 @@ def _meet() -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_MEETING)
 
 
-def _form_team(config: TrainConfig, stop: threading.Event, launcher: Launcher) -> Team:
+def _form_team(settings: DeviceSettings, stop: threading.Event, launcher: Launcher) -> Team:
     with together():
-        if ":" in config.device:
-            raise UserError(f"--device {config.device} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
-        device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+        if ":" in settings.device:
+            raise UserError(f"--device {settings.device} is one GPU. Choose several with CUDA_VISIBLE_DEVICES.")
+        device = choose_device(settings.device, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-    timeout = timedelta(seconds=config.collective_timeout)
+    timeout = timedelta(seconds=settings.collective_timeout)
     gradients = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     dist.all_reduce(torch.zeros(1, device=device), group=gradients)  # NCCL takes its memory now, while there is some.
     return Team(device, gradients, Mail(timeout, stop, launcher.is_gone))
@@ -110,10 +107,11 @@ class _Follower:
 
     def _obey(self, order: object) -> None:
         match order:
-            case Start(config, snapshot):
+            case Start(optimizing, hardware, max_length, snapshot):
                 with together(), tempfile.TemporaryDirectory() as folder:
                     snapshot.write(Path(folder))
-                    self._learner = RankLearner(load_model(folder, recipes.dropout_for(config)), config, self._team)
+                    model = load_model(folder, recipes.dropout_for(optimizing))
+                    self._learner = RankLearner(model, optimizing, hardware, self._team, max_length)
             case Restore(tensors):
                 self._learner.load_state_tensors(tensors)
             case Go(lr):

@@ -11,9 +11,9 @@ from typing import Any
 from mlm_pretrain.common import formatting
 from mlm_pretrain.common.errors import BadShard
 from mlm_pretrain.common.formatting import counted
-from mlm_pretrain.reports import journals
+from mlm_pretrain.reports.totals import by_source, held_out_sets, mean_loss
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.format import Manifest
 
@@ -37,7 +37,7 @@ model = build_transformer_model(checkpoint_path={name}{head})
 def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> str:
     """It tells of the run up to `step`, however far that has come since. `config` is the model's config.json."""
     settings = read_json(run.settings) or {}
-    steps = [line for line in journals.read(run.metrics) if line["step"] <= step]
+    steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
     masked = config["architectures"][0].endswith("ForMaskedLM")
     header = ["library_name: transformers", f"pipeline_tag: {'fill-mask' if masked else 'text-generation'}"]
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
@@ -73,19 +73,19 @@ def _training(settings: dict[str, Any], steps: Sequence[Line], step: int) -> Ite
     if last := steps[-100:]:
         yield [
             "Training loss",
-            f"{formatting.loss(journals.mean_loss(last))} over the last {counted(len(last), 'step')}",
+            f"{formatting.loss(mean_loss(last))} over the last {counted(len(last), 'step')}",
         ]
 
 
 def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
-    trained = [line for line in journals.read(run.ledger) if line["outcome"] == "trained"]
+    trained = [line for line in Journal(run.ledger).read() if line["outcome"] == "trained"]
     shards = [line for line in trained if line["last_step"] <= step]
     part = {key: sum(s[key] for s in steps) - sum(s[key] for s in shards) for key in ("samples", "tokens")}
     if part["samples"] > 0:  # The shard that the step ended in.
         later = trained[len(shards) :]
         source = later[0]["source"] if later else _claimed_source(settings, shards[-1]["claim"] if shards else 0)
         shards.append(part | {"source": source, "loss": None})
-    sources = journals.by_source(shards)
+    sources = by_source(shards)
     for total in sources[:_MOST_SOURCES]:
         source = formatting.short_paths(total["source"] or "not named")
         yield [source, *(f"{total[key]:,}" for key in ("shards", "samples", "tokens"))]
@@ -103,7 +103,7 @@ def _claimed_source(settings: dict[str, Any], after: int) -> str | None:
 
 
 def _held_out(run: RunFolder, step: int) -> str:
-    sets = journals.held_out_sets([line for line in journals.read(run.evaluations) if line["step"] <= step])
+    sets = held_out_sets([line for line in Journal(run.evaluations).read() if line["step"] <= step])
     if not sets:
         return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.common import files, formatting
-from mlm_pretrain.reports import journals
 from mlm_pretrain.reports.status import read_status, remarks
+from mlm_pretrain.reports.totals import by_source, held_out_sets
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.journal import Journal, Line
 
 _MOST_POINTS = 5000  # of a curve: many times a screen's width, so that there is more to see after zooming in
 _MOST_ROWS = 200
@@ -30,9 +30,9 @@ def write_report(run: RunFolder, target: Path) -> None:
 
 
 def _render(run: RunFolder) -> str:
-    status, steps, ledger = read_status(run), journals.read(run.metrics), journals.read(run.ledger)
+    status, steps, ledger = read_status(run), Journal(run.metrics).read(), Journal(run.ledger).read()
     trained = [line for line in ledger if line["outcome"] == "trained"]
-    sets, sources = journals.held_out_sets(journals.read(run.evaluations)), journals.by_source(trained)
+    sets, sources = held_out_sets(Journal(run.evaluations).read()), by_source(trained)
     settings = read_json(run.settings) or {}
     totals = {key: sum(line[key] for line in steps) for key in ("tokens", "seconds", "wait_seconds")}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -4,22 +4,22 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import formatting
 from mlm_pretrain.common.formatting import counted
-from mlm_pretrain.reports import journals
+from mlm_pretrain.reports.totals import held_out_sets, mean_loss
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
 _PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits only between shards.
 _LOSS_STEPS = 100
-_TAIL_BYTES = 1 << 20
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
 _FLAGS_SHOWN = 5
 
@@ -54,7 +54,7 @@ class Status:
 def read_status(run: RunFolder) -> Status:
     state, error = _state(run)
     settings = read_json(run.settings) or {}
-    recent = journals.parsed(journals.raw_lines(run.metrics, _TAIL_BYTES)[-_PACE_STEPS:])
+    recent = [*islice(Journal(run.metrics).backwards(), _PACE_STEPS)][::-1]
     newest: Line = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
     step, last_step = newest["step"], _last_step(run, settings, newest["step"])
 
@@ -72,11 +72,9 @@ def read_status(run: RunFolder) -> Status:
         last_step=last_step,
         step_age_seconds=_age(newest["time"]),
         loss=next((line["loss"] for line in reversed(recent) if line["loss"] is not None), None),
-        mean_loss=journals.mean_loss(recent[-_LOSS_STEPS:]),
+        mean_loss=mean_loss(recent[-_LOSS_STEPS:]),
         lr=newest["lr"],
-        held_out={
-            name: _trend(lines) for name, lines in journals.held_out_sets(journals.read(run.evaluations)).items()
-        },
+        held_out={name: _trend(lines) for name, lines in held_out_sets(Journal(run.evaluations).read()).items()},
         tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
         seconds_left=left,
         wait_share=share,
@@ -125,15 +123,14 @@ def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:
 
 def _in_ledger(run: RunFolder) -> dict[str, Any]:
     """Only flagged lines are parsed. A name cannot imitate a key, since its quotes are escaped."""
-    raw = journals.raw_lines(run.ledger)
-    flagged = journals.parsed(text for text in raw if b'"flagged": "' in text)
+    ledger = Journal(run.ledger)
     return {
-        "shards_trained": sum(b'"outcome": "trained"' in text for text in raw),
-        "shards_quarantined": sum(b'"outcome": "quarantined"' in text for text in raw),
+        "shards_trained": ledger.count('"outcome": "trained"'),
+        "shards_quarantined": ledger.count('"outcome": "quarantined"'),
         "flagged": [
             {key: line[key] for key in ("name", "source", "first_step", "last_step", "loss")}
             | {"reason": line["flagged"]}
-            for line in flagged
+            for line in ledger.read(containing='"flagged": "')
         ],
     }
 

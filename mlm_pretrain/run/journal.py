@@ -1,11 +1,10 @@
 """A JSONL file that only grows, except when a resume cuts its end off."""
 
 import json
-import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,11 @@ from mlm_pretrain.common import files
 
 Line = dict[str, Any]
 
+_BLOCK = 1 << 16
+
 
 class Journal:
-    """Safe to share between threads. While the disk is full, lines wait in memory."""
+    """Threads may share it, and other processes read it at any time. While the disk is full, lines wait in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,59 +41,72 @@ class Journal:
         files.sync(self.path)
 
     def mentions(self, text: str) -> bool:
-        with self._lock, self._mapped() as data:
-            return data.find(text.encode()) >= 0 or text.encode() in self._unwritten
+        with self._lock:
+            return text.encode() in self._unwritten or self.count(text) > 0
+
+    def count(self, text: str) -> int:
+        """How often the file has `text`. Nothing is parsed."""
+        return sum(block.count(text.encode()) for _, block in self._blocks())
+
+    def backwards(self, containing: str = "") -> Iterator[Line]:
+        """The whole lines, from the newest."""
+        return (line for line, _ in self._lines(containing.encode()))
+
+    def read(self, containing: str = "") -> list[Line]:
+        return [*self.backwards(containing)][::-1]
 
     def rewind(self, is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]) -> None:
         """Revise, or drop, each line after the last that `is_settled`. Only those are read, however long the file."""
-        with self._lock:
-            kept = b""
-            with self._mapped() as data:
-                end = 0
-                for line, line_end in _backwards(data):
-                    if is_settled(line):
-                        end = line_end
-                        break
-                    kept = (_encode(revised) if (revised := revise(line)) else b"") + kept
-                tail = data[end:]
-                rewritten = None if tail.startswith(kept) else data[:end] + kept
-            if rewritten is not None:
-                files.replace(self.path, rewritten)
+        if not self.path.exists():
+            return
+        with self._lock, self.path.open("rb") as file:
+            kept, end = b"", 0
+            for line, line_end in self._lines():
+                if is_settled(line):
+                    end = line_end
+                    break
+                kept = (_encode(revised) if (revised := revise(line)) else b"") + kept
+            file.seek(end)
+            if not (tail := file.read()).startswith(kept):
+                files.replace(self.path, self.path.read_bytes()[:end] + kept)
             elif tail != kept:
                 files.truncate(self.path, end + len(kept))
-
-    def backwards(self) -> Iterator[Line]:
-        """The whole lines, from the newest."""
-        with self._mapped() as data:
-            yield from (line for line, _ in _backwards(data))
 
     def _write(self) -> None:
         with self.path.open("ab", buffering=0) as file:
             while self._unwritten:
                 del self._unwritten[: os.write(file.fileno(), self._unwritten)]
 
-    @contextmanager
-    def _mapped(self) -> Iterator[mmap.mmap | bytes]:
-        if not self.path.exists() or not self.path.stat().st_size:
-            yield b""
-            return
-        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield data
+    def _lines(self, containing: bytes = b"") -> Iterator[tuple[Line, int]]:
+        """From the newest, each with the offset of its end. Any that a crash has torn is passed over."""
+        for start, block in self._blocks():
+            end = start + len(block)
+            for text in reversed(block.split(b"\n")[:-1]):
+                try:
+                    line = json.loads(text.decode()) if containing in text else None
+                except ValueError:
+                    line = None
+                if isinstance(line, dict):
+                    yield line, end
+                end -= len(text) + 1
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole lines with their offsets, from the end.
+
+        They are read, not mapped: if a resume cut the file meanwhile, a map would end another process in SIGBUS.
+        """
+        with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
+            end, size = file.seek(0, os.SEEK_END), _BLOCK
+            while end:
+                start = max(0, end - size)
+                data = os.pread(file.fileno(), end - start, start)
+                first, last = data.find(b"\n") + 1 if start else 0, data.rfind(b"\n") + 1
+                if start and first == last:  # No line is whole in it.
+                    size *= 2
+                else:
+                    yield start + first, data[first:last]
+                    end = start + first
 
 
 def _encode(line: Line) -> bytes:
     return json.dumps(line, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace") + b"\n"
-
-
-def _backwards(data: mmap.mmap | bytes) -> Iterator[tuple[Line, int]]:
-    """Each line with the offset of its end, passing over any that a crash has torn."""
-    end = data.rfind(b"\n") + 1
-    while end:
-        start = data.rfind(b"\n", 0, end - 1) + 1
-        try:
-            line = json.loads(data[start:end])
-        except ValueError:
-            line = None
-        if isinstance(line, dict):
-            yield line, end
-        end = start

@@ -28,10 +28,10 @@ def holding(run: RunFolder, claims: Claims) -> Iterator[None]:
             files.sync(run.path)
 
 
-def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims, *, archive: bool) -> Progress:
+def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims) -> Progress:
     """Return where training goes on from. Afterwards, the claims that are left all have records to train."""
     progress = checkpoint.progress if checkpoint else Progress()
-    claims.discard_before(progress.claim, archive=archive)
+    claims.discard_before(progress.claim)
     claims.restore_from(progress.claim)
     held = claims.numbers()
     history.rewind(progress, held)

@@ -24,14 +24,13 @@ def release(path: Path) -> str:
         raise UserError(f"{path} is being trained. First end that with `mlm-pretrain stop {path}`.")
     with run.locked():
         settings, history = Settings(run), History(run)
-        claims = Claims(Path(settings.stored["spool"]), settings.run_id, history.record_quarantined)
+        spool, keep = Path(settings.stored["spool"]), settings.stored["keep_shards"]
+        claims = Claims(spool, settings.run_id, history.record_quarantined, keep=keep)
         if not claims.spool.is_dir():
             raise UserError(f"the spool {claims.spool} is not there. Mount it, or if it is lost, make an empty one.")
         settings.check_owner(claims)
         with recovery.holding(run, claims):
-            progress = recovery.rewind(
-                Checkpoints(run).recover(), history, claims, archive=settings.stored["keep_shards"]
-            )
+            progress = recovery.rewind(Checkpoints(run).recover(), history, claims)
             return f"{_give_all_back(claims)} {counted(progress.offset, 'record')} will repeat."
 
 

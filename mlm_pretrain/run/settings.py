@@ -12,7 +12,7 @@ from typing import Any
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.fields import flag
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -125,7 +125,7 @@ def _values(config: TrainConfig) -> dict[str, Any]:
     return values
 
 
-def _fingerprints(config: TrainConfig) -> dict[str, str]:
+def _fingerprints(config: ModelSettings) -> dict[str, str]:
     """Of the local files that the settings name, which can change while their names stay."""
     found = {}
     model = Path(config.model)

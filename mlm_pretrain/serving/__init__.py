@@ -1,1 +1,1 @@
-"""Using a trained model."""
+"""Using a trained model: fill-mask, generation, the server and its page, and the console."""

@@ -14,22 +14,18 @@ from mlm_pretrain.common.log import REFUSED
 from mlm_pretrain.config.serving import Chat, Decoding
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.conversation import Conversation
+from mlm_pretrain.serving.fill_mask import MaskedModel, describe
 from mlm_pretrain.serving.low_memory import return_freed_memory
-from mlm_pretrain.serving.masked import MaskedModel
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.streaming import TextStream, printable
 
 
 class _Filling:
     def __init__(self, model: MaskedModel) -> None:
-        self._model, self.hint = model, f"Type a text with {model.tokenizer.mask_token} in it."
+        self._model, self.hint = model, f"Type a text with {model.mask_token} in it."
 
     def answer(self, text: str, interrupted: threading.Event) -> None:
-        masks = (
-            "\n".join(f"{one['score']:6.1%}  {one['token_str']}\t{one['sequence']}" for one in mask)
-            for mask in self._model.fill(text)
-        )
-        print(printable("\n\n".join(masks)), flush=True)
+        print(printable(describe(self._model.fill(text))), flush=True)
 
 
 class _Continuing:

@@ -1,66 +1,126 @@
 """Ask a model what stands at the masks in a text."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import TunedForward
-from mlm_pretrain.models.model import Model, evaluating
 from mlm_pretrain.models.tuned.attention import padded_attention
 from mlm_pretrain.text.objectives import MLM
 from mlm_pretrain.text.records import Record
 
+if TYPE_CHECKING:  # A server does without bert4torch.
+    from mlm_pretrain.models.model import Model
 
-@dataclass(frozen=True)
-class Prediction:
+
+class Prediction(NamedTuple):
     token: int
     token_str: str
     score: float  # the probability
     sequence: str  # the text with this one mask filled
 
 
-def fill_mask(model: Model, text: str, top_k: int = 5) -> list[list[Prediction]]:
-    """For each mask in `text`, the `top_k` likeliest tokens, best first."""
-    tokenizer = model.tokenizer
-    if model.objective is not MLM:
-        raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
-    if top_k < 1:
-        raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
-    if tokenizer.mask_token not in text:  # Few people know which of the two a model uses.
-        text = text.replace("[MASK]", tokenizer.mask_token).replace("<mask>", tokenizer.mask_token)
-    if any("\ud800" <= character <= "\udfff" for character in text):  # How Python passes on an argument's bad bytes.
-        raise UserError("The text has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
-    ids = np.array(tokenizer.encode_masked(text), dtype=np.int64)
-    masked = ids == tokenizer.mask_id
-    if not masked.any():
-        raise UserError(f"The text has no mask. Write {tokenizer.mask_token} where the model should fill in a token.")
-    if len(ids) > model.max_length:
-        raise UserError(f"The text has {len(ids)} tokens, but the model takes {model.max_length}. Shorten it.")
+class MaskFiller:
+    """A subclass says how its library encodes, computes and decodes. `context` is the most tokens in a text."""
 
-    # A model's vocabulary may be rounded up beyond the tokenizer's.
-    probabilities = _probabilities(model, Record(ids, masked.astype(np.int64)))[:, : tokenizer.vocab_size]
-    scores, tokens = probabilities.topk(min(top_k, tokenizer.vocab_size))
-    places = np.flatnonzero(masked).tolist()
-    return [
-        [_prediction(model, ids.tolist(), place, *best) for best in zip(its_tokens, its_scores, strict=True)]
-        for place, its_tokens, its_scores in zip(places, tokens.tolist(), scores.tolist(), strict=True)
-    ]
+    def __init__(self, mask_token: str, mask_id: int, vocab_size: int, context: int) -> None:
+        self.mask_token, self.context, self._mask_id, self._vocab_size = mask_token, context, mask_id, vocab_size
+
+    def checked(self, text: str, label: str = "The text") -> tuple[str, list[int]]:
+        """The text with the model's own mask token, and its ids. `label` is what an error calls it."""
+        if self.mask_token not in text:  # Few people know which of the two a model uses.
+            text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
+        if any("\ud800" <= character <= "\udfff" for character in text):  # Python's form of an argument's bad bytes
+            raise UserError(f"{label} has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
+        if self._mask_id not in (ids := self._encode(text)):
+            raise UserError(f"{label} has no mask. Write {self.mask_token} where the model should fill in a token.")
+        if len(ids) > self.context:
+            raise UserError(f"{label} has {len(ids):,} tokens, but the model takes {self.context:,}. Shorten it.")
+        return text, ids
+
+    @torch.no_grad()
+    def fill(self, text: str, top_k: int = 5) -> list[list[Prediction]]:
+        """For each mask, the `top_k` likeliest tokens, best first."""
+        if top_k < 1:
+            raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
+        text, ids = self.checked(text)
+        places = [place for place, token in enumerate(ids) if token == self._mask_id]
+        # A model's vocabulary may be rounded up beyond the tokenizer's.
+        probabilities = self._logits(text, places).float().softmax(-1)[:, : self._vocab_size]
+        scores, tokens = probabilities.topk(min(top_k, probabilities.shape[1]))
+
+        def prediction(place: int, token: int, score: float) -> Prediction:
+            filled = [*ids[:place], token, *ids[place + 1 :]]
+            return Prediction(token, self._decode([token]), score, self._sequence(filled, len(places)))
+
+        return [
+            [prediction(place, *best) for best in zip(its_tokens, its_scores, strict=True)]
+            for place, its_tokens, its_scores in zip(places, tokens.tolist(), scores.tolist(), strict=True)
+        ]
+
+    def _encode(self, text: str) -> list[int]:
+        raise NotImplementedError
+
+    def _logits(self, text: str, places: list[int]) -> Tensor:
+        raise NotImplementedError
+
+    def _decode(self, ids: list[int]) -> str:
+        raise NotImplementedError
+
+    def _sequence(self, ids: list[int], masks: int) -> str:
+        return self._decode(ids[1:-1])
 
 
-@torch.no_grad()
-def _probabilities(model: Model, record: Record) -> torch.Tensor:
-    network = model.network
-    batch = Batch.of([record], model.architecture).to(network.mlmBias.device)
-    with evaluating(network):
-        return TunedForward(network, torch.float32, padded_attention)(batch).softmax(-1)
+class Bert4torchFiller(MaskFiller):
+    """For the commands that work without transformers."""
+
+    def __init__(self, model: "Model") -> None:
+        if model.objective is not MLM:
+            raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
+        self._model, tokenizer = model, model.tokenizer
+        super().__init__(tokenizer.mask_token, tokenizer.mask_id, tokenizer.vocab_size, model.max_length)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._model.tokenizer.encode_masked(text)
+
+    def _logits(self, text: str, places: list[int]) -> Tensor:
+        model, family, ids = self._model, self._model.architecture, np.array(self._encode(text))
+        network = model.network
+        forward = family.tuned(network, torch.float32, padded_attention) if family.tuned else family.reference(network)
+        batch = model.batch([Record(ids, np.bincount(places, minlength=len(ids)))])
+        with model.in_mode(training=False):
+            return forward(batch.to(forward.head.weight.device))
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._model.tokenizer.backend.decode(ids, skip_special_tokens=False))
 
 
-def _prediction(model: Model, ids: list[int], place: int, token: int, score: float) -> Prediction:
-    decode = model.tokenizer.backend.decode
-    ids[place] = token
-    return Prediction(
-        token, decode([token], skip_special_tokens=False), score, decode(ids[1:-1], skip_special_tokens=False)
-    )
+class MaskedModel(MaskFiller):
+    """Any masked model and tokenizer of transformers. It answers as their pipeline does, which the server promises."""
+
+    kind = "masked"
+
+    def __init__(self, network: Any, tokenizer: Any, context: int) -> None:
+        self.network, self.tokenizer = network, tokenizer
+        super().__init__(
+            tokenizer.mask_token, tokenizer.mask_token_id, max(tokenizer.get_vocab().values()) + 1, context
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text)["input_ids"])
+
+    def _logits(self, text: str, places: list[int]) -> Tensor:
+        return self.network(**self.tokenizer(text, return_tensors="pt").to(self.network.device)).logits[0, places]
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids))
+
+    def _sequence(self, ids: list[int], masks: int) -> str:
+        shown = [token for token in ids if token != self.tokenizer.pad_token_id]
+        return str(self.tokenizer.decode(shown, skip_special_tokens=masks == 1))
+
+
+def describe(masks: list[list[Prediction]]) -> str:
+    return "\n\n".join("\n".join(f"{p.score:6.1%}  {p.token_str}\t{p.sequence}" for p in mask) for mask in masks)

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.models.architecture import find_config, read_config
+from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import low_memory
 from mlm_pretrain.serving.causal import CausalModel
-from mlm_pretrain.serving.masked import MaskedModel
+from mlm_pretrain.serving.fill_mask import MaskedModel
 
 Model = CausalModel | MaskedModel
 

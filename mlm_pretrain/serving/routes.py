@@ -14,7 +14,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.causal import CausalModel
-from mlm_pretrain.serving.masked import MaskedModel
+from mlm_pretrain.serving.fill_mask import MaskedModel
 from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.transport import TooLarge, Unauthorized, check_token, read_body, while_connected
@@ -95,7 +95,7 @@ class Routes:
         self._admit(text)
         await asyncio.to_thread(self._masked().checked, text, "inputs")
         masks = await self._worker.run(lambda _: self._masked().fill(text))
-        return [[Prediction(**one) for one in mask] for mask in masks]
+        return [[Prediction(**one._asdict()) for one in mask] for mask in masks]
 
     def _admit(self, text: str) -> None:
         if self._flags.log_prompts:

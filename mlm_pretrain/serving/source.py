@@ -11,7 +11,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.serving import Loading
-from mlm_pretrain.models.architecture import CONFIG_FILES
+from mlm_pretrain.models.configs import CONFIG_FILES
 from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers

@@ -28,15 +28,23 @@ QuarantineNote = dict[str, Any]  # id, name, claim, samples, reason, and `stem`:
 
 
 class Claims:
-    """`on_quarantine` hears of each shard that is set aside, and may hear of it twice if there is a crash."""
+    """`on_quarantine` hears of each shard that is set aside, and may hear of it twice if there is a crash.
+
+    With `keep`, trained shards are archived instead of deleted.
+    """
 
     def __init__(
-        self, spool: Path, run_id: str, on_quarantine: Callable[[QuarantineNote], None] = lambda note: None
+        self,
+        spool: Path,
+        run_id: str,
+        on_quarantine: Callable[[QuarantineNote], None] = lambda note: None,
+        *,
+        keep: bool = False,
     ) -> None:
         self.spool = spool
         self.folder = spool / format.CLAIMED / run_id
         self._archive = spool / format.ARCHIVE / run_id
-        self._on_quarantine = on_quarantine
+        self._on_quarantine, self._keep = on_quarantine, keep
         self._sweeping = threading.Lock()  # One thread claims, and another discards.
 
     @classmethod
@@ -100,11 +108,11 @@ class Claims:
     def give_back(self, number: int) -> None:
         self._send(number, ".", {})
 
-    def discard_before(self, number: int, *, archive: bool) -> None:
+    def discard_before(self, number: int) -> None:
         """Delete, or archive, the claims whose records are all in a durable checkpoint."""
         with self._sweeping:
             for done in (n for n in self.numbers() if n < number):
-                if archive:
+                if self._keep:
                     files.make_folder(self._archive)
                     files.rename(self._claim(done), self._archive / self._claim(done).name)
                 else:

@@ -10,7 +10,8 @@ from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.reader import Expected, Shard
+from mlm_pretrain.spool.reader import Shard
+from mlm_pretrain.text.records import Expected
 
 Report = dict[str, Any]
 

@@ -15,20 +15,10 @@ from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
 from mlm_pretrain.text.objectives import MLM, OBJECTIVES
-from mlm_pretrain.text.records import Ids
+from mlm_pretrain.text.records import Expected, Ids
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
 _IGNORED_LABEL = -100  # transformers' way to write "no label"
-
-
-class Expected(NamedTuple):
-    """What the model that will train on a shard can take."""
-
-    vocab_size: int
-    max_length: int
-    pad_id: int | None
-    tokenizer_fingerprint: str
-    objective: str = "mlm"
 
 
 class StoredRecord(NamedTuple):

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import BadShard
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.reader import Cancelled, Contents, Expected, Shard
+from mlm_pretrain.spool.reader import Cancelled, Contents, Shard
 from mlm_pretrain.spool.watch import watching
+from mlm_pretrain.text.records import Expected
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,11 @@ class Supply:
     A bad shard uses up no number, so the order of the good ones does not depend on when it was found.
     """
 
-    def __init__(self, claims: Claims, expected: Expected, config: TrainConfig, first_number: int) -> None:
-        self._claims, self._expected, self._config = claims, expected, config
-        self._number = first_number
+    def __init__(
+        self, claims: Claims, expected: Expected, settings: SpoolSettings, first_number: int, step_size: int, seed: int
+    ) -> None:
+        self._claims, self._expected, self._settings = claims, expected, settings
+        self._number, self._step_size, self._seed = first_number, step_size, seed
         self._last_checked = 0
         self._held = deque(claims.numbers())
         self._arrivals = Arrivals(claims.spool)
@@ -114,7 +117,7 @@ class Supply:
             if not self._interrupted:
                 log.warning("the disk is full, so no shard can move in %s. Free some space.", self._claims.spool)
             self._interrupted = True
-            self._closing.wait(self._config.poll_seconds)
+            self._closing.wait(self._settings.poll_seconds)
             return None
         self._interrupted = False
         return seconds
@@ -122,14 +125,14 @@ class Supply:
     def _move(self) -> float | None:
         """Claim, check or quarantine one shard. With nothing to do, return the seconds until the next look."""
         with self._lock:
-            wanted = sum(len(claim.shard) for claim in self._checked) < self._config.step_size
+            wanted = sum(len(claim.shard) for claim in self._checked) < self._step_size
         if self._held:
             self._check(self._held.popleft())
             return None
         self._arrivals.scan()
         self._remove_late_backups()
         incomplete = self._arrivals.incomplete()
-        settled = [name for name, seconds in incomplete.items() if seconds >= self._config.settle_seconds]
+        settled = [name for name, seconds in incomplete.items() if seconds >= self._settings.settle_seconds]
         ready = self._arrivals.ready()
         self._found_nothing = self._found_nothing and not (ready or settled)
         if not self._paused and (name := settled[0] if settled else self._choose(ready) if wanted else None):
@@ -142,12 +145,12 @@ class Supply:
             with self._lock:
                 self._found_nothing = True
                 self._lock.notify()
-        due = [] if self._paused else [self._config.settle_seconds - seconds for seconds in incomplete.values()]
-        return min([self._config.poll_seconds, *due])
+        due = [] if self._paused else [self._settings.settle_seconds - seconds for seconds in incomplete.values()]
+        return min([self._settings.poll_seconds, *due])
 
     def _choose(self, ready: list[str]) -> str | None:
         while ready:
-            name = ready.pop(random.Random(f"{self._config.seed}:{self._number}").randrange(len(ready)))
+            name = ready.pop(random.Random(f"{self._seed}:{self._number}").randrange(len(ready)))
             if self._arrivals.is_still_whole(name):
                 return name
         return None

@@ -30,3 +30,13 @@ class CausalRecord(Record):
     @property
     def labelled(self) -> NDArray[np.intp]:
         return np.arange(len(self.ids) - 1)
+
+
+class Expected(NamedTuple):
+    """What the model that will train on a shard can take."""
+
+    vocab_size: int
+    max_length: int
+    pad_id: int | None
+    tokenizer_fingerprint: str
+    objective: str = "mlm"

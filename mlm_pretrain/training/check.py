@@ -1,42 +1,48 @@
 """Whether a forward pass computes, on this very device, what bert4torch computes."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.model import Model, evaluating, in_mode
+from mlm_pretrain.models.forward import Forward
+from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned.embedding import gradient_of
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.device import without_tf32
-from mlm_pretrain.training.passes import PASSES, AnyForward
 
 _MOST_REHEARSED_TOKENS = 4096
 # The gradient of attention's scores is a small difference of large terms, and kernels round it each in their own way.
 _ATTENTION_TOLERANCE = 0.1
 
 
-class Check:
-    """It leaves the weights as they were, and without gradients."""
+class BatchSize(NamedTuple):
+    records: int
+    length: int
 
-    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, config: TrainConfig) -> None:
-        self._network, self._passes = model.network, PASSES[model.objective.name]
+
+class Check:
+    """It leaves the weights as they were, and without gradients. `compile_for` is as for `choose_forward`."""
+
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None) -> None:
+        self._model, self._network, reference = model, model.network, model.architecture.reference
         self._probe = self._rehearsal = _random_batch(model, [24, 7, 13]).to(device)
-        if config.compile:  # The compiler tunes its kernels for the first size that it meets.
-            length = min(config.max_length, model.max_length, _MOST_REHEARSED_TOKENS)
-            records = min(config.batch_size, _MOST_REHEARSED_TOKENS // length)
+        if compile_for:  # The compiler tunes its kernels for the first size that it meets.
+            length = min(compile_for.length, model.max_length, _MOST_REHEARSED_TOKENS)
+            records = min(compile_for.records, _MOST_REHEARSED_TOKENS // length)
             self._rehearsal = _random_batch(model, [length] * (records - 1) + [max(1, length - 1)]).to(device)
 
         with without_tf32(device):
-            self._exact = self._measure(self._passes.reference(model.network))
+            self._exact = self._measure(reference(model.network))
         # Allow a few times the error that this precision causes in bert4torch itself. A GPU's fp32 products are TF32.
         rounding = torch.zeros(2)
         if dtype != torch.float32 or device.type == "cuda":
-            rounding = self._distances(self._passes.reference(model.network, dtype))
+            rounding = self._distances(reference(model.network, dtype))
         self._tolerances = 4 * rounding + torch.tensor([1e-2 if device.type == "cuda" else 1e-3, _ATTENTION_TOLERANCE])
 
-    def disagreement(self, forward: AnyForward) -> float | None:
+    def disagreement(self, forward: Forward) -> float | None:
         """Its relative distance from bert4torch, or None if rounding explains that."""
         try:
             self._rehearse(forward)
@@ -45,26 +51,26 @@ class Check:
             self._network.zero_grad()
         return None if (distances <= self._tolerances).all() else distances.max().item()
 
-    def _rehearse(self, forward: AnyForward) -> None:
+    def _rehearse(self, forward: Forward) -> None:
         """Dropout and activation checkpointing have kernels and compiled graphs of their own, and a random result."""
-        with in_mode(self._network, training=True):
-            self._passes.backpropagate(forward, self._rehearsal, 1 / len(self._rehearsal.labels))
+        with self._model.in_mode(training=True):
+            forward.backpropagate(self._rehearsal, 1 / len(self._rehearsal.labels))
         if not self._gradients("word_embeddings")[0][self._rehearsal.ids].isfinite().all():
             raise FloatingPointError("its gradient is not finite")
         self._network.zero_grad()
 
-    def _distances(self, forward: AnyForward) -> Tensor:
+    def _distances(self, forward: Forward) -> Tensor:
         """The largest relative error outside attention, and the one inside."""
         pairs = zip(self._measure(forward), self._exact, strict=True)
         errors = torch.stack([(found - exact).norm() / exact.norm().clamp(min=1e-30) for found, exact in pairs]).cpu()
         return torch.stack([errors[:-1].max(), errors[-1]])
 
-    def _measure(self, forward: AnyForward) -> list[Tensor]:
+    def _measure(self, forward: Forward) -> list[Tensor]:
         """Without dropout: the logits, the losses, and the gradient at both ends of the network and in attention."""
         batch = self._probe
-        with evaluating(self._network):
+        with self._model.in_mode(training=False):
             logits = forward(batch).detach().float()
-            losses = self._passes.backpropagate(forward, batch, 1 / len(batch.labels))
+            losses = forward.backpropagate(batch, 1 / len(batch.labels))
         # A tied head's gradient can drown what comes back through the layers. Llama has no table of positions.
         lowest = self._gradients("position_emb", "attnLayerNorm")[0]
         words, head = self._gradients("word_embeddings")[0][batch.ids], gradient_of(forward.head.weight)[batch.labels]
@@ -87,4 +93,4 @@ def _random_batch(model: Model, lengths: list[int]) -> Batch:
     for length in lengths:
         ids, labels = rng.integers(1, model.vocab_size, (2, min(length, model.max_length)))
         records.append(Record(ids, labels * (np.arange(len(ids)) % 3 == 0)))
-    return Batch.of(records, model.architecture)
+    return model.batch(records)

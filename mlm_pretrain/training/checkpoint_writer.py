@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.saving import model_files
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
@@ -30,9 +30,9 @@ def restore_optimizer(learner: Learner, folder: Path) -> None:
     learner.load_state_tensors(load_file(folder / _OPTIMIZER))
 
 
-def tidy(checkpoints: Checkpoints, history: History, config: TrainConfig) -> None:
+def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings) -> None:
     checkpoints.mark_best(history.steps_by_merit())
-    checkpoints.prune(config.keep_checkpoints, config.milestone_steps)
+    checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps)
 
 
 class CheckpointWriter:
@@ -44,13 +44,13 @@ class CheckpointWriter:
         checkpoints: Checkpoints,
         history: History,
         claims: Claims,
-        config: TrainConfig,
+        settings: CheckpointSettings,
         *,
         stopping: Callable[[], bool],
         on_disk_full: Callable[[bool], None],
     ) -> None:
         self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
-        self._config, self._stopping, self._on_disk_full = config, stopping, on_disk_full
+        self._settings, self._stopping, self._on_disk_full = settings, stopping, on_disk_full
         self._snapshot = Snapshot(model_files(learner.model), {})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -83,12 +83,12 @@ class CheckpointWriter:
         self._history.sync()
         self._checkpoints.add(progress, snapshot.write)
         try:
-            self._claims.discard_before(progress.claim, archive=self._config.keep_shards)
+            self._claims.discard_before(progress.claim)
         except OSError as error:
             if not files.is_disk_full(error):
                 raise
             log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", self._claims.spool)
-        tidy(self._checkpoints, self._history, self._config)
+        tidy(self._checkpoints, self._history, self._settings)
 
     def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
         step, delay = progress.step, 0.5
@@ -103,9 +103,9 @@ class CheckpointWriter:
                 problem = f"the disk is full ({error.strerror}), so the checkpoint of step {step} is not written"
                 may_help = error.errno != errno.EFBIG  # That is a limit on one file's size.
             self._on_disk_full(True)
-            if may_help and self._checkpoints.make_room(snapshot.size, self._config.milestone_steps):
+            if may_help and self._checkpoints.make_room(snapshot.size, self._settings.milestone_steps):
                 continue
-            remedy = f"Free {snapshot.size / 1e6:,.0f} MB in {self._config.out}"
+            remedy = f"Free {snapshot.size / 1e6:,.0f} MB in {self._settings.out}"
             if last_try:
                 raise UserError(f"{problem}. No shard was deleted. {remedy}, and run the same command.")
             delay = min(2 * delay, _LONGEST_RETRY_SECONDS)

@@ -2,44 +2,47 @@
 
 import logging
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.training.check import Check
+from mlm_pretrain.training.check import BatchSize, Check
 from mlm_pretrain.training.memory import is_out_of_memory
-from mlm_pretrain.training.passes import PASSES, AnyForward
 
 log = logging.getLogger(__name__)
 
 REFERENCE = "bert4torch's forward pass"
 
 
-def tuned_paths(
-    model: Model, device: torch.device, dtype: torch.dtype, compile: bool
-) -> Iterator[tuple[str, AnyForward]]:
-    """The tuned paths that may work here, with their names, fastest first."""
-    network, passes = model.network, PASSES[model.objective.name]
-    for kind, attention in passes.attentions(network, device, dtype).items():
+def _tuned(model: Model, device: torch.device, dtype: torch.dtype, *, compile: bool) -> Iterator[tuple[str, Forward]]:
+    """The family's tuned passes that may work here, with their names, fastest first."""
+    network, tuned = model.network, model.architecture.tuned
+    if tuned is None:
+        return
+    for kind, attention in tuned.attentions(network, device, dtype).items():
         name = f"tuned path with {kind} attention"
         if compile:
-            compiler = partial(torch.compile, dynamic=True)
-            yield f"compiled {name}", passes.tuned(network, dtype, attention, compiler=compiler)
-        yield name, passes.tuned(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
+            yield f"compiled {name}", tuned(network, dtype, attention).compiled()
+        yield name, tuned(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
 
 
-def choose_path(model: Model, device: torch.device, dtype: torch.dtype, config: TrainConfig) -> tuple[str, AnyForward]:
-    """The first tuned path whose logits, losses and gradient agree with bert4torch's, or else bert4torch's own."""
-    paths = tuned_paths(model, device, dtype, config.compile)
-    if device.type == "meta":  # It has no values to compare.
-        return next(paths)
+def choose_forward(
+    model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None
+) -> tuple[str, Forward]:
+    """The first tuned pass whose logits, losses and gradient agree with bert4torch's, or else bert4torch's own.
 
-    check = Check(model, device, dtype, config)
-    for name, forward in paths:
+    With `compile_for`, the size of a full micro-batch, the compiled ones come first.
+    """
+    reference = REFERENCE, model.architecture.reference(model.network, dtype)
+    candidates = _tuned(model, device, dtype, compile=bool(compile_for))
+    if device.type == "meta" or not model.architecture.tuned:  # There is nothing to compare.
+        return next(candidates, reference)
+
+    check = Check(model, device, dtype, compile_for)
+    for name, forward in candidates:
         try:
             if (distance := check.disagreement(forward)) is None:
                 return name, forward
@@ -49,11 +52,11 @@ def choose_path(model: Model, device: torch.device, dtype: torch.dtype, config: 
                 raise
             log.warning("The %s fails on %s and is not used: %s", name, device, str(error).strip().partition("\n")[0])
     log.warning("Training uses the reference, %s, which is slower.", REFERENCE)
-    return REFERENCE, PASSES[model.objective.name].reference(model.network, dtype)
+    return reference
 
 
-def plain_path(model: Model, chosen: str, device: torch.device) -> AnyForward:
-    """The counterpart of a chosen path in fp32 and uncompiled, for evaluation."""
+def scoring_forward(model: Model, chosen: str, device: torch.device) -> Forward:
+    """The counterpart of a chosen pass in fp32 and uncompiled."""
     if chosen == REFERENCE:
-        return PASSES[model.objective.name].reference(model.network)
-    return next(tuned_paths(model, device, torch.float32, compile=False))[1]
+        return model.architecture.reference(model.network)
+    return next(_tuned(model, device, torch.float32, compile=False))[1]

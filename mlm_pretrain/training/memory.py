@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 
 _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fragmentation
 
@@ -20,37 +20,39 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iterator[None]:
+def explaining_out_of_memory(settings: OptimizingSettings, recomputing: bool, device: torch.device) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         remedies = []
-        if config.batch_size > 1:
-            remedies.append(f"cut the same step finer with {_cut(config, config.batch_size // 2)}")
-        if not config.activation_checkpointing:
+        if settings.batch_size > 1:
+            remedies.append(f"cut the same step finer with {_cut(settings, settings.batch_size // 2)}")
+        if not recomputing:
             remedies.append("add --activation-checkpointing")
         remedy = ", or ".join(remedies) or "use a smaller model, shorter records or a device with more memory"
         raise UserError(
-            f"{device} ran out of memory at --batch-size {config.batch_size}. To go on, {remedy}."
+            f"{device} ran out of memory at --batch-size {settings.batch_size}. To go on, {remedy}."
         ) from None
 
 
-def gpu_advice(config: TrainConfig, peak: int, resting: int, capacity: int) -> str:
+def gpu_advice(settings: OptimizingSettings, peak: int, resting: int, capacity: int) -> str:
     """Report the peak, and a larger batch if one fits. `resting` is what weights and optimizer hold between steps."""
     report = f"Peak GPU memory is {peak / 2**30:.1f} of {capacity / 2**30:.1f} GiB."
-    per_record = max(peak - resting, 1) / config.batch_size
+    per_record = max(peak - resting, 1) / settings.batch_size
     fitting = int((_USABLE_SHARE * capacity - resting) / per_record)
-    if _largest_batch(config, fitting) <= config.batch_size:
+    if _largest_batch(settings, fitting) <= settings.batch_size:
         return report
-    return f"{report} {_cut(config, fitting)} is the same step, should fit, and is usually faster."
+    return f"{report} {_cut(settings, fitting)} is the same step, should fit, and is usually faster."
 
 
-def _largest_batch(config: TrainConfig, limit: int) -> int:
-    return max((size for size in range(1, min(limit, config.step_size) + 1) if config.step_size % size == 0), default=1)
+def _largest_batch(settings: OptimizingSettings, limit: int) -> int:
+    return max(
+        (size for size in range(1, min(limit, settings.step_size) + 1) if settings.step_size % size == 0), default=1
+    )
 
 
-def _cut(config: TrainConfig, limit: int) -> str:
-    size = _largest_batch(config, limit)
-    return f"--batch-size {size} --grad-accum {config.step_size // size}"
+def _cut(settings: OptimizingSettings, limit: int) -> str:
+    size = _largest_batch(settings, limit)
+    return f"--batch-size {size} --grad-accum {settings.step_size // size}"

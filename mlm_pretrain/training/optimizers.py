@@ -9,14 +9,14 @@ from torch.nn import Parameter
 from torch.optim import Adam, AdamW, Optimizer
 
 from mlm_pretrain.config.recipes import RECIPES
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 
 _HIDDEN = ("encoderLayer", "decoderLayer", "mlmDense")
 
 
-def build_optimizer(parameters: dict[str, Parameter], config: TrainConfig, dtype: torch.dtype) -> Optimizer:
-    """The optimizer of the config's recipe. Biases and norms get no weight decay."""
-    recipe = RECIPES[config.recipe]
+def build_optimizer(parameters: dict[str, Parameter], settings: OptimizingSettings, dtype: torch.dtype) -> Optimizer:
+    """The optimizer of the recipe. Biases and norms get no weight decay."""
+    recipe = RECIPES[settings.recipe]
     vectors = [parameter for parameter in parameters.values() if parameter.ndim < 2]
     matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim >= 2}
     # Muon suits the matrices between hidden states, and not those with a row for each token or position.
@@ -24,14 +24,14 @@ def build_optimizer(parameters: dict[str, Parameter], config: TrainConfig, dtype
     for_muon = [matrices.pop(name) for name in hidden]
 
     groups: list[dict[str, Any]] = [
-        {"params": list(matrices.values()), "weight_decay": config.weight_decay},
+        {"params": list(matrices.values()), "weight_decay": settings.weight_decay},
         {"params": vectors, "weight_decay": 0.0},
     ]
     kind = Adam if recipe.optimizer == "adam" else AdamW
-    adam = kind(groups, lr=config.lr or 0.0, betas=recipe.betas, eps=recipe.eps, fused=not vectors[0].is_meta)
+    adam = kind(groups, lr=settings.lr or 0.0, betas=recipe.betas, eps=recipe.eps, fused=not vectors[0].is_meta)
     if not for_muon:
         return adam
-    return Muon(for_muon, adam, config.weight_decay, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+    return Muon(for_muon, adam, settings.weight_decay, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
 
 
 class Muon(Optimizer):

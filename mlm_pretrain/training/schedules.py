@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.run.finish import Finish
 
 
@@ -11,15 +11,15 @@ from mlm_pretrain.run.finish import Finish
 class Schedule:
     """Equal to transformers' schedules of the same names, and to torch's CosineAnnealingWarmRestarts.
 
-    `config` has been resolved by its recipe.
+    `settings` have been resolved by their recipe.
     """
 
-    config: TrainConfig
+    settings: OptimizingSettings
     finish: Finish | None = None
 
     @property
     def last_step(self) -> int:
-        return min(self.config.max_steps, sum(self.finish)) if self.finish else self.config.max_steps
+        return min(self.settings.max_steps, sum(self.finish)) if self.finish else self.settings.max_steps
 
     def rate(self, done: int) -> float:
         """The rate of the step that follows `done` steps."""
@@ -29,20 +29,20 @@ class Schedule:
         return self._planned(done)
 
     def _planned(self, done: int) -> float:
-        config = self.config
-        peak, warmup = config.lr or 0.0, config.warmup_steps or 0
+        settings = self.settings
+        peak, warmup = settings.lr or 0.0, settings.warmup_steps or 0
         if done < warmup:
             return peak * done / warmup
-        if config.schedule == "constant":
+        if settings.schedule == "constant":
             return peak
-        if config.schedule == "cosine-restarts":
-            share = _share_of_period(done - warmup, config.restart_steps, config.restart_multiplier)
-            return config.restart_floor + (peak - config.restart_floor) * (1 + math.cos(math.pi * share)) / 2
-        decay = config.max_steps - warmup
-        if config.schedule == "wsd":
-            decay = min(decay, config.decay_steps or 0)
-        left = min(1.0, (config.max_steps - done) / max(1, decay))
-        return peak * ((1 - math.cos(math.pi * left)) / 2 if config.schedule == "cosine" else left)
+        if settings.schedule == "cosine-restarts":
+            share = _share_of_period(done - warmup, settings.restart_steps, settings.restart_multiplier)
+            return settings.restart_floor + (peak - settings.restart_floor) * (1 + math.cos(math.pi * share)) / 2
+        decay = settings.max_steps - warmup
+        if settings.schedule == "wsd":
+            decay = min(decay, settings.decay_steps or 0)
+        left = min(1.0, (settings.max_steps - done) / max(1, decay))
+        return peak * ((1 - math.cos(math.pi * left)) / 2 if settings.schedule == "cosine" else left)
 
 
 def _share_of_period(done: int, period: int, multiplier: int) -> float:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.config.recipes import RECIPES
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.model import Model, evaluating
+from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training import device as devices
-from mlm_pretrain.training.forward_choice import choose_path, plain_path
+from mlm_pretrain.training.check import BatchSize
+from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
-from mlm_pretrain.training.passes import PASSES
 
 log = logging.getLogger(__name__)
 
@@ -62,32 +63,42 @@ class LossScale(NamedTuple):
 
 
 class Learner:
-    """A model on its device, with its optimizer."""
+    """A model on its device, with its optimizer. `max_length` is that of the records to expect."""
 
-    def __init__(self, model: Model, config: TrainConfig, device: torch.device) -> None:
-        self.model, self.config, self.device = model, config, device
-        self.precision = devices.choose_precision(config.precision, device)
+    def __init__(
+        self,
+        model: Model,
+        optimizing: OptimizingSettings,
+        hardware: DeviceSettings,
+        device: torch.device,
+        max_length: int = ModelSettings.max_length,
+    ) -> None:
+        self.model, self.optimizing, self.device = model, optimizing, device
+        self.precision = devices.choose_precision(hardware.precision, device)
         dtype = devices.PRECISIONS[self.precision]
         self._scale = LossScale(2.0**16) if dtype == torch.float16 else None
         self._steps_taken = 0
-        self._passes = PASSES[model.objective.name]
+        self._explaining_memory = partial(
+            explaining_out_of_memory, optimizing, hardware.activation_checkpointing, device
+        )
 
         devices.tune(device)
-        with explaining_out_of_memory(config, device):
+        with self._explaining_memory():
             network = model.network.to(device)
             network.tie_weights()  # A move to some devices makes new parameters.
-            network.gradient_checkpoint = config.activation_checkpointing
-            self.path, self._forward = choose_path(model, device, dtype, config)
+            network.gradient_checkpoint = hardware.activation_checkpointing
+            compile_for = BatchSize(optimizing.batch_size, max_length) if hardware.compile else None
+            self.forward_name, self._forward = choose_forward(model, device, dtype, compile_for)
             self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
             # Every gradient and then each record's loss, in one buffer, so that one operation covers them all.
             sizes = [parameter.numel() for parameter in self._parameters.values()]
-            self.totals = torch.zeros(sum(sizes) + config.step_size, device=device)
-        self.gradient, self._losses = self.totals.split([sum(sizes), config.step_size])
+            self.totals = torch.zeros(sum(sizes) + optimizing.step_size, device=device)
+        self.gradient, self._losses = self.totals.split([sum(sizes), optimizing.step_size])
         self._gradients = self.gradient.split(sizes)
-        self.optimizer = build_optimizer(self._parameters, config, dtype)
+        self.optimizer = build_optimizer(self._parameters, optimizing, dtype)
 
     def describe(self) -> str:
-        return f"{devices.describe(self.device)}, {self.precision}, {self.path}"
+        return f"{devices.describe(self.device)}, {self.precision}, {self.forward_name}"
 
     def prepare(self, records: Sequence[Record], position: int, first_slot: int = 0) -> Prepared:
         """The host's share of a step, which is safe on another thread.
@@ -96,17 +107,17 @@ class Learner:
         """
         batches = []
         for chosen in self._cut(records):
-            batch = Batch.of([records[index] for index in chosen], self.model.architecture)
+            batch = self.model.batch([records[index] for index in chosen])
             slots = torch.from_numpy(np.repeat(chosen, batch.label_layout.lengths) + first_slot)
-            entropy = np.random.SeedSequence(self.config.seed, spawn_key=[position + chosen[0]])
+            entropy = np.random.SeedSequence(self.optimizing.seed, spawn_key=[position + chosen[0]])
             seed = int(entropy.generate_state(1, np.uint64)[0])
             batches.append(MicroBatch(batch.map(self._pin), self._pin(slots), seed))
-        return Prepared(batches, sum(len(micro.slots) for micro in batches), len(records) / self.config.step_size)
+        return Prepared(batches, sum(len(micro.slots) for micro in batches), len(records) / self.optimizing.step_size)
 
     def _cut(self, records: Sequence[Record]) -> list[list[int]]:
         """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
         useful = [index for index, record in enumerate(records) if len(record.labelled)]
-        size = self.config.batch_size
+        size = self.optimizing.batch_size
         return [useful[start : start + size] for start in range(0, len(useful), size)]
 
     def _pin(self, tensor: Tensor) -> Tensor:
@@ -116,10 +127,10 @@ class Learner:
             return tensor.pin_memory()
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
-        records = round(prepared.share * self.config.step_size)
+        records = round(prepared.share * self.optimizing.step_size)
         if not prepared.labels:
             return Outcome(None, None, True, [0.0] * records)
-        with explaining_out_of_memory(self.config, self.device):
+        with self._explaining_memory():
             norm, losses = self._measure(prepared)
             loss = sum(losses) / prepared.labels
             finite = math.isfinite(loss) and math.isfinite(norm)
@@ -152,7 +163,7 @@ class Learner:
         weight = prepared.share / prepared.labels * (self._scale.value if self._scale else 1.0)
         for batch, slots, seed in prepared.batches:
             self._seed_dropout(seed)
-            losses = self._passes.backpropagate(self._forward, batch.to(self.device), weight)
+            losses = self._forward.backpropagate(batch.to(self.device), weight)
             self._losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
         if self._scale:
             self.gradient /= self._scale.value
@@ -164,7 +175,7 @@ class Learner:
     def clip(self) -> Tensor:
         """Limit the gradient's norm as the recipe says, and return what it was."""
         norm = torch.nn.utils.get_total_norm(self._gradients)
-        if limit := RECIPES[self.config.recipe].clip:
+        if limit := RECIPES[self.optimizing.recipe].clip:
             self.gradient *= (limit / (norm + 1e-6)).clamp(max=1.0)
         return norm
 
@@ -181,9 +192,9 @@ class Learner:
         if not (useful := [record for record in records if len(record.labelled)]):
             return Score(0.0, 0, 0)
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        with evaluating(self.model.network), devices.without_tf32(self.device):
-            batch = Batch.of(useful, self.model.architecture).to(self.device)
-            for logits, labels in self._passes.predict(plain_path(self.model, self.path, self.device), batch):
+        with self.model.in_mode(training=False), devices.without_tf32(self.device):
+            batch = self.model.batch(useful).to(self.device)
+            for logits, labels in scoring_forward(self.model, self.forward_name, self.device).predict(batch):
                 totals[0] += F.cross_entropy(logits, labels, reduction="sum")
                 totals[1] += (logits.argmax(-1) == labels).sum()
         loss_sum, correct = totals.tolist()
@@ -192,7 +203,7 @@ class Learner:
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)
         capacity = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        log.info(gpu_advice(self.config, peak, resting, capacity))
+        log.info(gpu_advice(self.optimizing, peak, resting, capacity))
 
     def state_tensors(self) -> dict[str, Tensor]:
         """All that an exact resume needs besides the weights. The tensors are live: copy them before the next step."""
@@ -206,5 +217,5 @@ class Learner:
         scale = tensors.pop("loss_scale", None)
         if self._scale and scale is not None:  # A run may resume in another precision.
             self._scale = LossScale(float(scale[0]), int(scale[1]))
-        with explaining_out_of_memory(self.config, self.device):
+        with self._explaining_memory():
             load_optimizer_tensors(self.optimizer, self._parameters, tensors)

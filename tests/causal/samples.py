@@ -77,7 +77,7 @@ def run_peer(peer, records):
 
 def gradient_error(model, peer):
     """The distance between the two gradients, relative to the norm of the peer's whole gradient."""
-    family = model.architecture.family
+    family = model.architecture
     names = family.weight_names(model.network)
     ours = family.pack({names[name]: p.grad.cpu() for name, p in model.network.named_parameters()})
     theirs = {name: parameter.grad for name, parameter in peer.named_parameters()}

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.evaluation import samples
-from mlm_pretrain.models.architecture import of_size
-from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.configs import of_size
+from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.snapshot import Snapshot
 from tests.causal.samples import (
     END,
@@ -24,7 +24,7 @@ from tests.causal.samples import (
     save_peer,
     write_tokenizer,
 )
-from tests.models.samples import settings, write_vocabulary
+from tests.models.samples import start, write_vocabulary
 
 IDS = torch.from_numpy(make_records([POSITIONS])[0].ids)[None]
 
@@ -74,7 +74,7 @@ def test_a_chat_template_in_its_own_file_is_kept(tmp_path):
 @pytest.mark.parametrize("vocabulary", ["byte-level", "wordpiece"])
 def test_a_size_is_a_model_of_both_libraries(tmp_path, model, family, vocabulary):
     write_tokenizer(tmp_path) if vocabulary == "byte-level" else write_vocabulary(tmp_path, size=EOS + 1)
-    started = start_model(settings(model, tokenizer=str(tmp_path), objective="causal", max_length=64))
+    started = start(model, tokenizer=str(tmp_path), objective="causal", max_length=64)
     config = assert_both_libraries_load(saved(started, tmp_path / "saved"), IDS, logits_of(started)).config
     assert (config.model_type, config.num_hidden_layers, config.max_position_embeddings) == (family, 2, 64)
     assert config.eos_token_id == (EOS if vocabulary == "byte-level" else 3)
@@ -83,7 +83,7 @@ def test_a_size_is_a_model_of_both_libraries(tmp_path, model, family, vocabulary
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_file_starts_with_weights_as_large_as_in_transformers(tmp_path, family):
     peer = transformers.AutoModelForCausalLM.from_config(save_peer(tmp_path, family).config)
-    model = start_model(settings(tmp_path / "config.json", max_length=POSITIONS))
+    model = start(tmp_path / "config.json", max_length=POSITIONS)
     ours = load_file(saved(model, tmp_path / "saved") / "model.safetensors")
     for name, parameter in peer.named_parameters():
         assert ours[name].norm().item() == pytest.approx(parameter.norm().item(), rel=0.15), name
@@ -122,17 +122,17 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, family, changes, messag
     save_peer(tmp_path, family)
     edit_config(tmp_path, **changes)
     with pytest.raises(UserError, match=message):
-        start_model(settings(tmp_path))
+        start(tmp_path)
 
 
 def test_the_objective_follows_from_the_model_unless_it_is_a_size(tmp_path):
     save_peer(tmp_path)
-    assert start_model(settings(tmp_path)).objective.name == "causal"
+    assert start(tmp_path).objective.name == "causal"
     for model in (tmp_path, tmp_path / "config.json", "llama-tiny"):
         with pytest.raises(UserError, match="objective causal, but --objective is mlm"):
-            start_model(settings(model, tokenizer=str(tmp_path), objective="mlm"))
+            start(model, tokenizer=str(tmp_path), objective="mlm")
     with pytest.raises(UserError, match="or pass --objective causal"):
-        start_model(settings("tiny", tokenizer=str(tmp_path)))
+        start("tiny", tokenizer=str(tmp_path))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

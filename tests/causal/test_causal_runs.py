@@ -10,7 +10,7 @@ import torch
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.models.architecture import of_size
+from mlm_pretrain.models.configs import of_size
 from mlm_pretrain.text.records import CausalRecord
 from tests import faults
 from tests.causal.samples import EOS, POSITIONS, assert_both_libraries_load, backend, run_peer, save_peer

@@ -17,7 +17,7 @@ UNEVEN = [POSITIONS, 1, 17, 5, 2]
 def errors(folder, peer, lengths=UNEVEN, path="tuned path", **options):
     records = make_records(lengths)
     learner = make_learner(folder, **{"recipe": "stock", "dropout": 0.0, "batch_size": len(records)} | options)
-    assert path in learner.path
+    assert path in learner.forward_name
     outcome = train(learner, records)
     expected = run_peer(peer, records).loss
     expected.backward()

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import transformers
 
-from mlm_pretrain.config.recipes import resolve
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.recipes import dropout_for, resolve
+from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings, TrainConfig
 from mlm_pretrain.models.loading import start_model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.step import Learner
@@ -58,10 +58,15 @@ def settings(model, **options):
     return TrainConfig(model=str(model), **options)
 
 
-def make_learner(model, device=CPU, **options):
+def start(model, **options):
     config = settings(model, **options)
-    started = start_model(config)
-    return Learner(started, resolve(config, started.pretrained, started.architecture.hidden_size), device)
+    return start_model(config.only(ModelSettings), dropout_for(config), config.seed)
+
+
+def make_learner(model, device=CPU, **options):
+    config, started = settings(model, **options), start(model, **options)
+    optimizing = resolve(config.only(OptimizingSettings), started.pretrained, started.architecture.hidden_size)
+    return Learner(started, optimizing, config.only(DeviceSettings), device, config.max_length)
 
 
 def train(learner, records, position=0, lr=1e-3):
@@ -88,7 +93,7 @@ def assert_same_logits(model, peer):
 
 def gradient_error(model, peer):
     """The distance between the two gradients, relative to the norm of the peer's whole gradient."""
-    names = model.architecture.family.weight_names(model.network)
+    names = model.architecture.weight_names(model.network)
     theirs = dict(peer.named_parameters(remove_duplicate=False))
     names["mlmBias"] = names["mlmDecoder.bias"]
     pairs = [

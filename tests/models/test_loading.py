@@ -8,9 +8,8 @@ from bert4torch.models import build_transformer_model
 from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import ReferenceForward
-from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.families.bert import ReferenceBert
+from mlm_pretrain.models.loading import load_model
 from tests.models.samples import (
     FAMILIES,
     POSITIONS,
@@ -19,7 +18,7 @@ from tests.models.samples import (
     make_records,
     same_tensors,
     save_peer,
-    settings,
+    start,
     weights_of,
     write_vocabulary,
 )
@@ -49,7 +48,7 @@ def as_bin(folder, tensors, name="pytorch_model.bin"):
 def test_a_bin_file_with_its_tied_duplicates_loads_tied(tmp_path, family):
     peer = save_peer(tmp_path, family)
     as_bin(tmp_path, peer.state_dict())
-    model = start_model(settings(tmp_path))
+    model = start(tmp_path)
     assert model.network.mlmDecoder.weight is model.network.embeddings.word_embeddings.weight
     assert (model.pretrained, model.vocab_size, model.max_length) == (True, VOCABULARY, POSITIONS)
     assert_same_logits(model, peer)
@@ -93,10 +92,10 @@ def test_a_decoder_that_differs_from_the_embeddings_stays_untied_whatever_the_co
 def test_a_bare_encoder_gets_a_new_head_with_a_warning(tmp_path, family, caplog):
     peer = save_peer(tmp_path, family)
     peer.base_model.save_pretrained(tmp_path)
-    model = start_model(settings(tmp_path))
+    model = start(tmp_path)
     assert "no MLM head" in caplog.text
     assert torch.equal(model.network.mlmDecoder.weight, peer.get_input_embeddings().weight)
-    assert same_tensors(weights_of(model), weights_of(start_model(settings(tmp_path))))
+    assert same_tensors(weights_of(model), weights_of(start(tmp_path)))
 
 
 def test_a_missing_pooler_is_made_in_silence_and_one_that_is_there_is_kept(tmp_path, peer, caplog):
@@ -149,7 +148,7 @@ def test_layers_that_the_config_leaves_out_are_reported(tmp_path, peer, caplog):
 def test_a_config_that_does_not_fit_is_refused(tmp_path, peer, changes, message):
     edit_config(tmp_path, **changes)
     with pytest.raises(UserError, match=message):
-        start_model(settings(tmp_path))
+        start(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json"])
@@ -175,44 +174,44 @@ def test_a_bin_file_never_runs_code(tmp_path, peer):
 def test_a_folder_without_weights_says_what_to_do(tmp_path, peer):
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UserError, match="--from-scratch"):
-        start_model(settings(tmp_path))
-    assert not start_model(settings(tmp_path, from_scratch=True)).pretrained
+        start(tmp_path)
+    assert not start(tmp_path, from_scratch=True).pretrained
     (tmp_path / "bert_model.ckpt.index").touch()
     with pytest.raises(UserError, match="TensorFlow"):
-        start_model(settings(tmp_path))
+        start(tmp_path)
 
 
 def test_a_size_takes_the_tokenizers_vocabulary_and_follows_the_seed(tmp_path):
-    def start(seed):
-        return start_model(settings("mini", tokenizer=str(write_vocabulary(tmp_path)), max_length=24, seed=seed))
+    def sized(seed):
+        return start("mini", tokenizer=str(write_vocabulary(tmp_path)), max_length=24, seed=seed)
 
-    model = start(1)
+    model = sized(1)
     network = model.network
     assert (len(network.encoderLayer), network.hidden_size, network.num_attention_heads) == (4, 256, 4)
     assert (model.pretrained, model.vocab_size, model.max_length) == (False, VOCABULARY, 24)
-    assert same_tensors(weights_of(model), weights_of(start(1)))
-    assert not same_tensors(weights_of(model), weights_of(start(2)))
+    assert same_tensors(weights_of(model), weights_of(sized(1)))
+    assert not same_tensors(weights_of(model), weights_of(sized(2)))
     with pytest.raises(UserError, match="--tokenizer"):
-        start_model(settings("mini"))
+        start("mini")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_a_config_file_gives_a_new_model_with_positions_for_max_length(tmp_path, family):
     save_peer(tmp_path, family)
-    model = start_model(settings(tmp_path / "config.json", max_length=64))
+    model = start(tmp_path / "config.json", max_length=64)
     assert (model.pretrained, model.max_length, model.architecture.model_type) == (False, 64, family)
-    assert ReferenceForward(model.network)(Batch.of(make_records([64]), model.architecture)).std() < 0.2
+    assert ReferenceBert(model.network)(model.batch(make_records([64]))).std() < 0.2
 
     edit_config(tmp_path, max_position_embeddings=1026)
-    assert start_model(settings(tmp_path / "config.json")).max_length >= 1024
+    assert start(tmp_path / "config.json").max_length >= 1024
     (tmp_path / "vocab.txt").unlink()
     with pytest.raises(UserError, match="Add --tokenizer"):
-        start_model(settings(tmp_path / "config.json"))
+        start(tmp_path / "config.json")
 
 
 def test_from_scratch_with_another_tokenizer_takes_its_vocabulary(tmp_path, peer):
     other = write_vocabulary(tmp_path / "other", "roberta", size=300)
-    model = start_model(settings(tmp_path, from_scratch=True, tokenizer=str(other)))
+    model = start(tmp_path, from_scratch=True, tokenizer=str(other))
     assert (model.vocab_size, model.architecture.pad_token_id, model.network.hidden_size) == (300, 1, 32)
 
 
@@ -229,7 +228,7 @@ def test_the_stock_trainers_checkpoint_stays_untied_and_gives_the_same_logits(tm
 
     name = {"size": "tiny", "config file": config_file, "folder": tmp_path}[shape]
     length = {"max_length": POSITIONS} if shape == "size" else {}
-    model = start_model(settings(name, weights=tmp_path / "bert_model.ckpt", tokenizer=str(tmp_path), **length))
+    model = start(name, weights=tmp_path / "bert_model.ckpt", tokenizer=str(tmp_path), **length)
     assert model.pretrained
     assert not model.architecture.tie_word_embeddings
     ids = torch.randint(5, VOCABULARY, (2, 20))
@@ -240,13 +239,13 @@ def test_the_stock_trainers_checkpoint_stays_untied_and_gives_the_same_logits(tm
 def test_weights_may_be_any_file_that_fits_the_model(tmp_path, peer):
     other = save_peer(tmp_path / "other", tie_word_embeddings=False)
     file = tmp_path / "other" / "model.safetensors"
-    assert_same_logits(start_model(settings(tmp_path, weights=file)), other)
+    assert_same_logits(start(tmp_path, weights=file), other)
     for options, message in [
         ({"weights": file, "from_scratch": True}, "Drop one"),
         ({"weights": tmp_path / "absent.ckpt"}, "absent.ckpt: no such file"),
         ({"weights": tmp_path / "vocab.txt"}, "vocab.txt"),
     ]:
         with pytest.raises(UserError, match=message):
-            start_model(settings(tmp_path, **options))
+            start(tmp_path, **options)
     with pytest.raises(UserError, match="has shape"):
-        start_model(settings("tiny", tokenizer=str(tmp_path), weights=file))
+        start("tiny", tokenizer=str(tmp_path), weights=file)

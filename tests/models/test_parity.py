@@ -4,24 +4,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import ReferenceForward, TunedForward
+from mlm_pretrain.models.families.bert import ReferenceBert, TunedBert
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.tuned import cpu
 from mlm_pretrain.models.tuned.attention import padded_attention
 from tests.models.samples import FAMILIES, POSITIONS, gradient_error, make_records, run_peer, save_peer
 
 PATHS = {
-    "blockwise": lambda network, dtype: TunedForward(network, dtype, cpu.block_attention, cpu.dropout),
-    "padded": lambda network, dtype: TunedForward(network, dtype, padded_attention),
-    "reference": ReferenceForward,
+    "blockwise": lambda network, dtype: TunedBert(network, dtype, cpu.block_attention, cpu.dropout),
+    "padded": lambda network, dtype: TunedBert(network, dtype, padded_attention),
+    "reference": ReferenceBert,
 }
 
 
 def errors(folder, peer, records, path, dtype=torch.float32):
     model = load_model(str(folder), dropout=0.0)
     model.network.train()
-    batch = Batch.of(records, model.architecture)
+    batch = model.batch(records)
     loss = F.cross_entropy(PATHS[path](model.network, dtype)(batch).float(), batch.labels)
     loss.backward()
     expected = run_peer(peer, records).loss

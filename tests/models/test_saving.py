@@ -9,9 +9,9 @@ import transformers
 from bert4torch.models import build_transformer_model
 from safetensors.torch import save_file
 
-from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.saving import model_files, model_tensors
-from mlm_pretrain.serving.fill_mask import fill_mask
+from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 from mlm_pretrain.text.masking import Masker
 from tests.models.samples import (
     FAMILIES,
@@ -21,7 +21,7 @@ from tests.models.samples import (
     run_peer,
     same_tensors,
     save_peer,
-    settings,
+    start,
     train,
     weights_of,
     write_vocabulary,
@@ -78,13 +78,13 @@ def test_a_trained_model_gives_the_same_logits_everywhere(tmp_path, family, tied
 
 
 def test_a_size_with_a_roberta_tokenizer_loads_in_transformers(tmp_path):
-    model = start_model(settings("tiny", tokenizer=str(write_vocabulary(tmp_path, "roberta"))))
+    model = start("tiny", tokenizer=str(write_vocabulary(tmp_path, "roberta")))
     assert_same_logits(model, transformers.AutoModelForMaskedLM.from_pretrained(save(model, tmp_path / "saved")))
 
 
 def test_the_runs_dropout_applies_everywhere_but_is_not_passed_on_to_fine_tuning(tmp_path):
     save_peer(tmp_path)
-    model = start_model(settings(tmp_path, dropout=0.0))
+    model = start(tmp_path, dropout=0.0)
     ids = torch.randint(5, 100, (2, 12))
     assert torch.equal(*(model.network.train()([ids, torch.zeros_like(ids)])[-1] for _ in range(2)))
     config = json.loads(model_files(model)["config.json"])
@@ -113,7 +113,9 @@ def test_published_models_start_at_transformers_loss_and_save_for_both(tmp_path,
 
     text = texts[0][:-6] + model.tokenizer.mask_token + texts[0][-1]
     theirs = transformers.pipeline("fill-mask", peer, tokenizer=transformers.AutoTokenizer.from_pretrained(name))(text)
-    assert [prediction.token for prediction in fill_mask(model, text)[0]] == [found["token"] for found in theirs]
+    assert [prediction.token for prediction in Bert4torchFiller(model).fill(text)[0]] == [
+        found["token"] for found in theirs
+    ]
 
     assert train(learner, records, lr=1e-5).loss == pytest.approx(expected, abs=1e-4)
     del learner, peer

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bert4torch.models import build_transformer_model
 
-from mlm_pretrain.models.architecture import of_size
+from mlm_pretrain.models.configs import of_size
 
 
 def plain_network(**changes):

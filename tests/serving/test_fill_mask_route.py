@@ -3,7 +3,7 @@ import transformers
 
 from mlm_pretrain.config.serving import MAX_BODY_BYTES
 from mlm_pretrain.models.loading import load_model
-from mlm_pretrain.serving.fill_mask import fill_mask
+from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 from tests.models.samples import POSITIONS, save_peer
 from tests.serving.servers import serving
 
@@ -15,7 +15,7 @@ def test_one_mask_gives_a_list_and_several_a_list_each_as_in_the_pipeline(masked
 
 
 def test_it_predicts_what_the_fill_mask_command_does(masked, masked_server):
-    (expected,) = fill_mask(load_model(str(masked)), "w7 [MASK] w9")
+    (expected,) = Bert4torchFiller(load_model(str(masked))).fill("w7 [MASK] w9")
     found = masked_server.fill("w7 <mask> w9").json()
     assert [(one["token"], one["token_str"], one["sequence"], one["score"]) for one in found] == [
         (one.token, one.token_str, one.sequence, pytest.approx(one.score, rel=1e-3)) for one in expected

@@ -44,7 +44,7 @@ class Run:
         self.claims = Claims(self.spool, self.folder.path.name, self.history.record_quarantined)
         self.claims.repair()
         checkpoint = Checkpoints(self.folder).recover()
-        self.progress = recovery.rewind(checkpoint, self.history, self.claims, archive=False)
+        self.progress = recovery.rewind(checkpoint, self.history, self.claims)
         self.weights = list((checkpoint.folder / "weights").read_bytes()) if checkpoint else []
 
     def ahead(self):
@@ -65,7 +65,7 @@ class Run:
 
     def checkpoint(self):
         Checkpoints(self.folder).add(self.progress, lambda to: (to / "weights").write_bytes(bytes(self.weights)))
-        self.claims.discard_before(self.progress.claim, archive=False)
+        self.claims.discard_before(self.progress.claim)
         Checkpoints(self.folder).prune(1, 1000)
 
 

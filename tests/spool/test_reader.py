@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 from mlm_pretrain.common.errors import BadShard
 from mlm_pretrain.spool import format, plain_data
-from mlm_pretrain.spool.reader import Expected, Shard
+from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
+from mlm_pretrain.text.records import Expected
 from tests.bad_shards import BAD, RECORDS
 from tests.shards import POSITIONS, VOCABULARY, file, write_shard, write_sqlite
 from tests.support import SHARED, needs_shared

@@ -57,7 +57,7 @@ def test_the_compiled_path_learns_with_dropout_and_compiles_nothing_after_the_st
     save_peer(tmp_path)
     torch.compiler.reset()
     learner = make_learner(tmp_path, gpu, precision="auto", compile=True, activation_checkpointing=checkpointing)
-    assert "compiled" in learner.path
+    assert "compiled" in learner.forward_name
     before = learner.score(RECORDS).loss_sum
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in range(30):

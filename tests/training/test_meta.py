@@ -57,7 +57,7 @@ def test_forward_backward_and_clipping_stay_on_the_device(
     with Watcher() as watcher:
         learner.accumulate(prepared)
         assert learner.clip().is_meta
-    assert attention in learner.path
+    assert attention in learner.forward_name
     assert watcher.product_types == {dtype}
     assert "embedding_dense_backward" in watcher.operations and (VOCABULARY, 32) in watcher.added_to
     assert ("_varlen_attn_backward" in watcher.operations) == (attention == "variable-length")

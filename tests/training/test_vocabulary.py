@@ -21,7 +21,7 @@ def test_small_pieces_of_an_odd_vocabulary_match_transformers(
     outcome = train(learner, records)
     expected = run_peer(peer, records).loss
     expected.backward()
-    assert "tuned path" in learner.path
+    assert "tuned path" in learner.forward_name
     assert outcome.loss == pytest.approx(expected.item(), rel=tolerance)
     assert gradient_error(learner.model, peer) < tolerance
     ours, theirs = learner.model.network.mlmBias.grad, peer.get_output_embeddings().bias.grad

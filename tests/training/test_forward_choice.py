@@ -72,7 +72,7 @@ def test_wrong_attention_is_found_in_a_new_model_though_its_logits_hardly_depend
 ):
     monkeypatch.setattr(cpu, "block_attention", attention)
     learner = make_learner("tiny", tokenizer=str(write_vocabulary(tmp_path)), precision=precision)
-    assert ("tuned path" in learner.path) == (attention is attend)
+    assert ("tuned path" in learner.forward_name) == (attention is attend)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_fault_at_either_end_of_the_network_is_found_too(tmp_path, monkeypatch
     peer = save_peer(tmp_path, tie_word_embeddings=tied)
     monkeypatch.setattr(module, name, fault)
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0)
-    assert learner.path == "bert4torch's forward pass"
+    assert learner.forward_name == "bert4torch's forward pass"
     assert_trains_correctly(learner, peer)
 
 
@@ -98,7 +98,7 @@ def test_a_fault_at_either_end_of_the_network_is_found_too(tmp_path, monkeypatch
 def test_a_fault_that_only_dropout_meets_is_found_before_the_first_step(tmp_path, monkeypatch, caplog, fault):
     save_peer(tmp_path)
     monkeypatch.setattr(cpu, "dropout", fault)
-    assert "tuned path" in make_learner(tmp_path, dropout=0.0).path
+    assert "tuned path" in make_learner(tmp_path, dropout=0.0).forward_name
     assert train(make_learner(tmp_path, dropout=0.1), RECORDS).finite
     assert "uses the reference" in caplog.text
 
@@ -141,7 +141,7 @@ def test_without_a_compiler_the_tuned_path_runs_uncompiled(tmp_path, monkeypatch
     monkeypatch.setattr(torch, "compile", lambda function, **options: missing_kernel)
     learner = make_learner(tmp_path, compile=True)
     assert "compiled tuned path with blockwise attention fails" in caplog.text
-    assert learner.path == "tuned path with blockwise attention"
+    assert learner.forward_name == "tuned path with blockwise attention"
 
 
 @pytest.mark.slow
@@ -149,5 +149,5 @@ def test_the_compiled_path_matches_transformers(tmp_path):
     peer = save_peer(tmp_path)
     torch.compiler.reset()
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0, compile=True)
-    assert "compiled" in learner.path
+    assert "compiled" in learner.forward_name
     assert_trains_correctly(learner, peer)

@@ -1,39 +1,9 @@
-"""A run's JSONL files, as seen from outside its trainer, and the sums that people ask of them."""
+"""The sums that people ask of a run's history."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from mlm_pretrain.run.journal import Line
-
-
-def raw_lines(path: Path, last_bytes: int | None = None) -> list[bytes]:
-    """The whole lines of a file, or of its end.
-
-    They are read rather than mapped, as `Journal` does: if a resume cut the file meanwhile, a map would end in SIGBUS.
-    """
-    try:
-        with path.open("rb") as file:
-            start = max(0, path.stat().st_size - last_bytes) if last_bytes else 0
-            file.seek(start)
-            return file.read().split(b"\n")[bool(start) : -1]
-    except FileNotFoundError:
-        return []
-
-
-def parsed(raw: Iterable[bytes]) -> list[Line]:
-    """Passes over any line that a crash has torn."""
-    lines = []
-    for text in raw:
-        with suppress(ValueError):
-            lines.append(json.loads(text.decode()))
-    return [line for line in lines if isinstance(line, dict)]
-
-
-def read(path: Path) -> list[Line]:
-    return parsed(raw_lines(path))
 
 
 def mean_loss(lines: Iterable[Line]) -> float | None:

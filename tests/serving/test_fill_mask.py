@@ -3,7 +3,7 @@ import torch
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.loading import load_model
-from mlm_pretrain.serving.fill_mask import fill_mask
+from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 from tests.models.samples import VOCABULARY, save_peer
 
 
@@ -14,7 +14,7 @@ def test_each_mask_gets_the_predictions_of_transformers(tmp_path, family, mask):
     model = load_model(str(tmp_path))
     tokenizer = model.tokenizer
     model.network.train()
-    first, second = fill_mask(model, f"w7 {mask} w9 {mask}", top_k=3)
+    first, second = Bert4torchFiller(model).fill(f"w7 {mask} w9 {mask}", top_k=3)
     assert model.network.training
 
     ids = [tokenizer.cls_id, 7, tokenizer.mask_id, 9, tokenizer.mask_id, tokenizer.sep_id]
@@ -28,7 +28,7 @@ def test_each_mask_gets_the_predictions_of_transformers(tmp_path, family, mask):
 
 def test_only_tokens_that_the_tokenizer_has_are_offered(tmp_path):
     save_peer(tmp_path, vocab_size=VOCABULARY + 8)
-    (predictions,) = fill_mask(load_model(str(tmp_path)), "[MASK]", top_k=1000)
+    (predictions,) = Bert4torchFiller(load_model(str(tmp_path))).fill("[MASK]", top_k=1000)
     assert sorted(prediction.token for prediction in predictions) == list(range(VOCABULARY))
 
 
@@ -44,4 +44,4 @@ def test_only_tokens_that_the_tokenizer_has_are_offered(tmp_path):
 def test_a_request_that_cannot_be_answered_says_why(tmp_path, text, top_k, message):
     save_peer(tmp_path)
     with pytest.raises(UserError, match=message):
-        fill_mask(load_model(str(tmp_path)), text, top_k)
+        Bert4torchFiller(load_model(str(tmp_path))).fill(text, top_k)

@@ -1,13 +1,16 @@
 """Flags and the settings file."""
 
+import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.fields import flag, groups_of
 from mlm_pretrain.config.parsing import as_flags, parse
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import SpoolSettings, TrainConfig
 from tests.support import ROOT
 
 REQUIRED = ["--spool", "s", "--out", "o", "--model", "tiny"]
@@ -86,3 +89,25 @@ def test_python_callers_get_the_same_checks():
     assert TrainConfig(spool="s", out="o", model="tiny").spool == Path("s")
     with pytest.raises(UserError, match="--grad-accum must be at least 1"):
         TrainConfig(spool="s", out="o", model="tiny", grad_accum=0)
+
+
+@pytest.mark.parametrize("kind", [TrainConfig])
+def test_each_setting_is_in_one_group(kind):
+    grouped = [field.name for group in groups_of(kind) for field in fields(group)]
+    assert sorted(grouped) == sorted(field.name for field in fields(kind))
+
+
+def test_a_part_gets_its_own_group_and_no_more():
+    spool = train(*REQUIRED, "--keep-shards", "--lr", "1").only(SpoolSettings)
+    assert spool == SpoolSettings(spool="s", keep_shards=True) and not hasattr(spool, "lr")
+
+
+def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_group(capsys):
+    with pytest.raises(SystemExit):
+        train("--help")
+    _, *parts = re.split(r"(?m)^(\w+):$", capsys.readouterr().out)
+    shown = {title: re.findall(r"(?m)^  (--[\w-]+)", text) for title, text in zip(parts[::2], parts[1::2], strict=True)}
+    assert [*shown] == ["options", "everyday", "model", "optimizing", "device", "checkpoint", "evaluation", "spool"]
+    assert shown["everyday"][:3] == REQUIRED[::2] and "--precision" in shown["device"]
+    listed = [name for names in shown.values() for name in names]
+    assert sorted(listed) == sorted(["--config", *(flag(field.name) for field in fields(TrainConfig))])

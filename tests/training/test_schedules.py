@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.training.schedules import Schedule
 from tests import faults
 from tests.shards import fill
@@ -23,7 +23,7 @@ def test_rates_equal_transformers(name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     peer = PEERS[name](optimizer, warmup)
     options = {"schedule": name, "lr": 0.3, "max_steps": 40, "warmup_steps": warmup, "decay_steps": 8}
-    schedule = Schedule(TrainConfig(spool="spool", out="run", model="tiny", **options))
+    schedule = Schedule(OptimizingSettings(**options))
     for done in range(40):
         assert schedule.rate(done) == pytest.approx(peer.get_last_lr()[0])
         optimizer.step()
@@ -44,7 +44,7 @@ def torch_restarts(steps, peak, period, multiplier, floor):
 def test_restarts_equal_torch(period, multiplier, floor, warmup):
     options = {"restart_steps": period, "restart_multiplier": multiplier, "restart_floor": floor}
     options |= {"schedule": "cosine-restarts", "lr": 1e-4, "warmup_steps": warmup}
-    schedule = Schedule(TrainConfig(spool="spool", out="run", model="tiny", **options))
+    schedule = Schedule(OptimizingSettings(**options))
     rates = [schedule.rate(warmup + done) for done in range(3100)]
     assert rates == pytest.approx(list(torch_restarts(3100, 1e-4, period, multiplier, floor)), rel=1e-12, abs=0)
 

@@ -1,0 +1,159 @@
+"""What each command does. It imports what it needs when it runs, so that --help is quick."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from mlm_pretrain import api
+from mlm_pretrain.common import files
+from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.log import REFUSED
+from mlm_pretrain.config import commands, serving
+from mlm_pretrain.config.train import ModelSettings, TrainConfig
+from mlm_pretrain.run.folder import RunFolder
+
+
+def _demo(arguments: commands.Demo) -> int:
+    from mlm_pretrain.cli.demo import demo
+
+    return demo(arguments.out)
+
+
+def _train(config: TrainConfig) -> None:
+    api.train(config)
+
+
+def _eval(arguments: commands.Eval) -> None:
+    from mlm_pretrain.evaluation.held_out import load_sets
+    from mlm_pretrain.evaluation.scoring import describe, evaluate_model
+    from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.training.device import choose_device
+
+    device, model = choose_device(arguments.device), load_model(arguments.model)
+    (held_out,) = load_sets([f"data={arguments.data}"], model, arguments.max_length)
+    scores = evaluate_model(model, held_out.records, device)
+    _print(scores, describe(scores), as_json=arguments.json)
+
+
+def _stop(arguments: commands.Stop) -> None:
+    run = RunFolder.existing(arguments.out)
+    was_live = run.is_live()
+    if was_live:
+        print(f"Waiting for {arguments.out} to finish its step and its checkpoint.", file=sys.stderr)
+        run.stop()
+    latest = f"Its newest checkpoint is {run.latest.resolve()}." if run.latest.exists() else "It has no checkpoint."
+    print(f"{arguments.out} {'has stopped' if was_live else 'is not running'}. {latest}")
+
+
+def _finish(arguments: commands.Finish) -> None:
+    from mlm_pretrain.run import finish
+
+    run = RunFolder.existing(arguments.out)
+    if run.finish.exists():
+        raise UserError(f"{arguments.out} has already been asked to finish. To withdraw that, remove {run.finish}.")
+    finish.request(run, arguments.steps)
+    print(f"{arguments.out} will start its final decay {'at its next step' if run.is_live() else 'when it resumes'}.")
+
+
+def _release(arguments: commands.Release) -> None:
+    from mlm_pretrain.run.release import release
+
+    print(release(arguments.out))
+
+
+def _status(arguments: commands.Status) -> None:
+    from mlm_pretrain.reports.status import describe, read_status
+
+    status = read_status(RunFolder.existing(arguments.out))
+    _print(dataclasses.asdict(status), "\n".join(describe(status, arguments.out)), as_json=arguments.json)
+
+
+def _report(arguments: commands.Report) -> None:
+    from mlm_pretrain.reports.report import write_report
+
+    target = arguments.to or arguments.out / "report.html"
+    write_report(RunFolder.existing(arguments.out), target)
+    print(f"Wrote {target}. Open it in a browser.")
+
+
+def _export(arguments: commands.Export) -> None:
+    from mlm_pretrain.models.export import export
+
+    step = export(RunFolder.existing(arguments.out), arguments.to, arguments.checkpoint, bf16=arguments.bf16)
+    print(f"Exported step {step} to {arguments.to}.")
+
+
+def _inspect(arguments: commands.Inspect) -> int:
+    from mlm_pretrain.spool import inspection
+
+    expected = None
+    if model := arguments.model:
+        from mlm_pretrain.models.loading import start_model
+
+        options = {name: getattr(arguments, name) for name in ("objective", "tokenizer", "max_length")}
+        expected = start_model(ModelSettings(model=model, **options)).expected
+    elif arguments.tokenizer or arguments.objective:
+        given = "--tokenizer" if arguments.tokenizer else "--objective"
+        raise UserError(f"{given} needs --model, which may be a size such as tiny.")
+    report = inspection.inspect(arguments.path, expected)
+    _print(report, "\n".join(inspection.describe(report)), as_json=arguments.json)
+    return 0 if report["ok"] else REFUSED
+
+
+def _fill_mask(arguments: commands.FillMask) -> None:
+    from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.serving.fill_mask import Bert4torchFiller, describe
+
+    masks = Bert4torchFiller(load_model(arguments.model)).fill(arguments.text, arguments.top_k)
+    _print([[prediction._asdict() for prediction in mask] for mask in masks], describe(masks), as_json=arguments.json)
+
+
+def _serve(arguments: serving.Serve) -> None:
+    _require_extra("serve", "fastapi", "uvicorn", "transformers")
+    from mlm_pretrain.serving.server import serve
+
+    serve(arguments)
+
+
+def _chat(arguments: serving.Chat) -> int:
+    _require_extra("chat", "transformers")
+    from mlm_pretrain.serving.console import chat
+
+    return chat(arguments)
+
+
+def _require_extra(command: str, *packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise UserError(
+            f"`{command}` needs the extra [serve], and this environment lacks {', '.join(missing)}. In the project's "
+            f"folder, run `pip install '.[serve]'`, or use `./run.sh {command}`, which installs it."
+        )
+
+
+def _print(value: object, text: str, *, as_json: bool) -> None:
+    print(files.to_json(value).decode().rstrip() if as_json else text.encode(errors="backslashreplace").decode())
+
+
+class Command(NamedTuple):
+    arguments: type
+    run: Callable[[Any], int | None]
+    section: str | None = None  # of the file that --config names
+
+
+COMMANDS = {
+    "demo": Command(commands.Demo, _demo),
+    "train": Command(TrainConfig, _train, "train"),
+    "status": Command(commands.Status, _status, "train"),
+    "report": Command(commands.Report, _report, "train"),
+    "export": Command(commands.Export, _export, "train"),
+    "stop": Command(commands.Stop, _stop, "train"),
+    "finish": Command(commands.Finish, _finish, "train"),
+    "release": Command(commands.Release, _release, "train"),
+    "inspect": Command(commands.Inspect, _inspect),
+    "eval": Command(commands.Eval, _eval),
+    "fill-mask": Command(commands.FillMask, _fill_mask),
+    "serve": Command(serving.Serve, _serve),
+    "chat": Command(serving.Chat, _chat),
+}

@@ -1,0 +1,10 @@
+"""XLM-R: RoBERTa with another class in transformers."""
+
+from mlm_pretrain.models.families.roberta import Roberta
+
+
+class XlmRoberta(Roberta):
+    transformers_class = "XLMRobertaForMaskedLM"
+
+
+FAMILY = XlmRoberta

@@ -1,0 +1,74 @@
+"""What every tuned pass is built on."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.forward import Forward, Network
+from mlm_pretrain.models.tuned.attention import Attention
+from mlm_pretrain.models.tuned.embedding import is_hooked
+from mlm_pretrain.models.tuned.loss import head_cross_entropy_
+
+Dropout = Callable[[Tensor, float], Tensor]
+
+
+class TunedForward(Forward):
+    """bert4torch's function of the same parameters, without the work that the loss never sees or a wait for the device.
+
+    Tokens are rows of one matrix, with no padding. The residual stream and the norms stay in fp32.
+    """
+
+    # The methods that see only matrices and no lengths, so that one compilation serves every batch and layer.
+    compilable: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self, network: Network, dtype: torch.dtype, attention: Attention, dropout: Dropout = F.dropout
+    ) -> None:
+        super().__init__(network, dtype)
+        self.attention, self.dropout = attention, dropout
+
+    @staticmethod
+    def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
+        """Those that may work here, by name, fastest first."""
+        raise NotImplementedError
+
+    def compiled(self) -> Self:
+        for name in self.compilable:
+            setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
+        return self
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._linear(self.head, hidden)
+
+    def backpropagate(self, batch: Batch, weight: float) -> Tensor:
+        if is_hooked(self.head):
+            return super().backpropagate(batch, weight)
+        hidden = self.hidden(batch)
+        losses, gradient = head_cross_entropy_(hidden, self.head, batch.labels, weight, self.dtype)
+        if hidden.requires_grad:  # A callback may have frozen all but the head.
+            hidden.backward(gradient)
+        return losses
+
+    def _through(self, layers: Network, layer_pass: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
+        for layer in layers:
+            if self.network.gradient_checkpoint and self.network.training:
+                hidden = checkpoint(layer_pass, layer, hidden, *rest, use_reentrant=False)
+            else:
+                hidden = layer_pass(layer, hidden, *rest)
+        return hidden
+
+    def _attention_rate(self, layer: Network) -> float:
+        return layer.multiHeadAttention.attention_probs_dropout_prob if self.network.training else 0.0
+
+    def _linear(self, linear: Network, hidden: Tensor) -> Tensor:
+        hidden, weight = hidden.to(self.dtype), linear.weight.to(self.dtype)
+        return F.linear(hidden, weight, None if linear.bias is None else linear.bias.to(self.dtype))
+
+    def _drop(self, hidden: Tensor, rate: float | None = None) -> Tensor:
+        rate = self.network.dropout_rate if rate is None else rate
+        return self.dropout(hidden, rate) if rate and self.network.training else hidden

@@ -1,0 +1,48 @@
+"""The one reader of a run's JSONL files."""
+
+import json
+from unittest import mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlm_pretrain.run import journal
+from mlm_pretrain.run.journal import Journal
+
+TORN = st.sampled_from([b'{"na', b"", b"\0\0\0", b"5", b'{"name": "\xe5"}'])
+LINES = st.lists(st.builds(lambda name: {"name": name}, st.text("ab\n北\u2028", max_size=40)) | TORN, max_size=12)
+
+
+def encoded(line):
+    return (line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode()) + b"\n"
+
+
+@given(lines=LINES, unfinished=st.sampled_from([b"", b'{"name": "a"}']), block=st.integers(1, 200), keep=st.integers(0))
+def test_lines_come_back_whole_wherever_the_blocks_end(tmp_path, lines, unfinished, block, keep):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(b"".join(map(encoded, lines)) + unfinished)
+    whole = [line for line in lines if isinstance(line, dict)]
+    with mock.patch.object(journal, "_BLOCK", block):
+        assert Journal(path).read() == whole
+        assert Journal(path).read(containing="北") == [line for line in whole if "北" in line["name"]]
+        assert Journal(path).count("北") == sum(line["name"].count("北") for line in whole)
+        keep %= len(whole) + 1
+        places = iter(range(len(whole), 0, -1))
+        Journal(path).rewind(lambda _: next(places) <= keep, lambda _: None)
+        Journal(path).append({"name": "new"})
+        assert Journal(path).read() == [*whole[:keep], {"name": "new"}]
+
+
+def test_a_reader_survives_a_resume_that_cuts_the_file(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(b"".join(encoded({"step": step}) for step in range(30_000)))
+    reading = Journal(path).backwards()
+    assert next(reading) == {"step": 29_999}
+    Journal(path).rewind(lambda line: line["step"] <= 2, lambda _: None)
+    assert [*reading][-3:] == [{"step": 2}, {"step": 1}, {"step": 0}]
+
+
+def test_a_missing_file_has_no_lines_and_is_not_made(tmp_path):
+    missing = Journal(tmp_path / "a.jsonl")
+    missing.rewind(lambda _: False, lambda line: line)
+    assert (missing.read(), missing.mentions("a"), missing.path.exists()) == ([], False, False)
