@@ -1,4 +1,4 @@
-"""The producer's settings."""
+"""The producer's settings, in the groups that its parts receive."""
 
 import re
 from dataclasses import MISSING, dataclass
@@ -27,23 +27,38 @@ class SourceConfig(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProduceConfig(Group):
-    """Turn text into shards in a spool. The same command, run again, takes only what is new."""
+class ReadingSettings(Group):
+    """Where the text is, and what a document is."""
 
     inputs: tuple[Path, ...] = setting((), "files, folders, globs, or - for stdin", positional=True, metavar="INPUT")
     sources: tuple[SourceConfig, ...] = setting((), "the corpora of a mixture, with their weights", flag=False)
-    spool: Path = setting(MISSING, "the folder to publish shards in", metavar="DIR")
-
     format: Format | None = setting(None, "the format of the inputs (default: from each file's name and contents)")
     document: Document = setting("paragraph", "what one document is in plain text; a blank line ends a paragraph")
     text_field: str = setting("text", "the field or column with the text; a.b is a nested field", metavar="NAME")
     encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleaningSettings(Group):
+    """Which documents are left out."""
+
     deduplicate: bool = setting(False, "drop exact copies of a document")
     held_out: float = setting(0.0, "the share of documents to keep out of the spool", metavar="SHARE", least=0, below=1)
     held_out_file: Path | None = setting(None, "the JSONL file that held-out documents are added to", metavar="FILE")
     part: str = setting(
         "1/1", "take one of N parts of the corpus, and leave the rest to other producers", metavar="K/N"
     )
+
+    @property
+    def part_of(self) -> tuple[int, int]:
+        """K and N of `--part`."""
+        number, parts = self.part.split("/")
+        return int(number), int(parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(Group):
+    """The tokenizer, and the objective that it is for."""
 
     tokenizer: str | None = setting(
         None, "a hub name, a model or run folder, or a tokenizer's file", metavar="NAME_OR_PATH", maybe_path=True
@@ -56,11 +71,35 @@ class ProduceConfig(Group):
         None, "first train a tokenizer of this size into the folder --tokenizer, unless it has one", least=50
     )
     lowercase: bool | None = setting(None, "lowercase text, as the trainer does (default: as the tokenizer says)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(Group):
+    """How documents become records."""
+
     max_length: int = setting(512, "tokens in a record, with the special ones", least=3, most=2**17)
     mask: Literal["whole-word", "token", "none"] = setting("whole-word", "none leaves masking to the trainer")
     mask_rate: float = setting(0.15, "the share of tokens to mask", above=0, below=1)
     user_dictionary: Path | None = setting(None, "more Chinese words, one a line, as jieba takes them", metavar="FILE")
     seed: int = setting(0, "decides order and masks", least=0, below=2**63)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishingSettings(Group):
+    """The size of shards, and when to wait for the trainer."""
+
+    spool: Path = setting(MISSING, "the folder to publish shards in", metavar="DIR")
+    shard_records: int = setting(10_000, "the most records in a shard", least=1, most=5_000_000)
+    shard_megabytes: float = setting(500.0, "the largest size of a shard", above=0)
+    max_ready: int = setting(40, "pause while this many shards wait in the spool", least=1)
+    min_free_gigabytes: float | None = setting(
+        None, "pause while the spool's disk has less room than this (default: 5% of the disk, at most 2)", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunningSettings(Group):
+    """How long the producer goes on, and from where."""
 
     passes: int | Literal["forever"] = setting(1, "how often to go over the inputs", metavar="N|forever", least=1)
     again: bool = setting(False, "forget what this producer has produced, and start over")
@@ -68,15 +107,18 @@ class ProduceConfig(Group):
     quiet_seconds: float = setting(
         10.0, "with --watch, publish a partly filled shard after this long without new text", metavar="SECONDS", least=0
     )
-    shard_records: int = setting(10_000, "the most records in a shard", least=1, most=5_000_000)
-    shard_megabytes: float = setting(500.0, "the largest size of a shard", above=0)
-    max_ready: int = setting(40, "pause while this many shards wait in the spool", least=1)
-    min_free_gigabytes: float | None = setting(
-        None, "pause while the spool's disk has less room than this (default: 5% of the disk, at most 2)", least=0
-    )
     workers: int | None = setting(None, "processes that tokenize (default: half the cores, at most 4)", least=1)
     name: str | None = setting(None, "the name that progress is kept under (default: a hash of inputs and settings)")
     json: bool = setting(False, "print the summary as JSON")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProduceConfig(
+    ReadingSettings, CleaningSettings, TokenizerSettings, RecordSettings, PublishingSettings, RunningSettings
+):
+    """Turn text into shards in a spool. The same command, run again, takes only what is new."""
+
+    everyday = ("inputs", "spool", "tokenizer", "max_length", "text_field", "document", "passes", "watch")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,9 +137,3 @@ class ProduceConfig(Group):
             raise UserError(f"--name {self.name!r} becomes part of file names. Use up to 40 letters, digits, - and _.")
         if not re.fullmatch(r"[0-9]+/[0-9]+", self.part) or not 1 <= self.part_of[0] <= self.part_of[1]:
             raise UserError(f"--part must be K/N with K from 1 to N, such as 2/3, not {self.part!r}.")
-
-    @property
-    def part_of(self) -> tuple[int, int]:
-        """K and N of `--part`."""
-        number, parts = self.part.split("/")
-        return int(number), int(parts)

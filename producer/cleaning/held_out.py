@@ -1,60 +1,59 @@
-"""Which documents reach the spool: not another producer's, not held out, not seen before.
-
-Each choice follows from a digest of the text, so copies of a document share their fate wherever they stand.
-"""
+"""Keep a share of the documents out of the spool, and add them to a file instead."""
 
 import fcntl
-import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
-from producer.publishing.state import State
+from producer.cleaning.copies import Seen, digest
+from producer.reading.reader import KEPT, Passage
 
+HELD_OUT = "held_out"
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.
+_FOREIGN = "{} is not a file of held-out documents. Give --held-out-file a new path."
 _OPENING = b'{"text": "'
 
 
-def digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+def is_held_out(text: str, share: float) -> bool:
+    return int.from_bytes(digest(text)[8:]) < share * 2**64
 
 
-def is_in_part(key: bytes, number: int, parts: int) -> bool:
-    return int.from_bytes(key[:8]) % parts == number - 1
-
-
-def is_held_out(key: bytes, share: float) -> bool:
-    return int.from_bytes(key[8:]) < share * 2**64
+def hold_out(text: Iterable[Passage], share: float, keep: Callable[[Sequence[str]], None]) -> Iterator[Passage]:
+    for passage in text:
+        if passage.fate == KEPT and is_held_out(passage.section.text, share):
+            passage.fate = HELD_OUT
+            passage.notes[keep] = passage.section.body.strip()
+        yield passage
 
 
 class HeldOutFile:
     """Gains each document once. The file itself says which it has, so restarts and other producers do no harm."""
 
-    def __init__(self, path: Path, state: State) -> None:
-        self._path, self._state = path, state
-        state.forget_pass(*_SCOPE)
+    def __init__(self, path: Path, db: sqlite3.Connection) -> None:
+        self._path, self._seen = path, Seen(db, *_SCOPE)
+        db.execute("DELETE FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         try:
             files.make_folder(path.parent)
             with self._locked() as file:
                 file.seek(0)
-                state.add_seen(*_SCOPE, (digest(json.loads(line)["text"]) for line in file if line.strip()))
+                self._seen.save(digest(json.loads(line)["text"]) for line in file if line.strip())
         except (ValueError, LookupError, TypeError, AttributeError, IsADirectoryError, FileExistsError):
-            raise UserError(f"{path} is not a file of held-out documents. Give --held-out-file a new path.") from None
+            raise UserError(_FOREIGN.format(path)) from None
 
     def add(self, texts: Sequence[str]) -> None:
-        new = {key: text for text in texts if not self._state.has_seen(*_SCOPE, key := digest(text))}
+        new = {key: text for text in texts if text and (key := digest(text)) not in self._seen}
         if new:
             with self._locked() as file:
-                file.writelines(
-                    json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n" for text in new.values()
-                )
+                for text in new.values():
+                    file.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
             files.sync(self._path)
-            self._state.add_seen(*_SCOPE, new)
+            self._seen.save(new)
 
     @contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
@@ -69,7 +68,7 @@ class HeldOutFile:
     def _mend(self, file: BinaryIO, last: bytes, size: int) -> None:
         """A crash can cut the last line short. Its document was not counted as done, so it comes again."""
         if not _OPENING.startswith(last[: len(_OPENING)]):
-            raise UserError(f"{self._path} is not a file of held-out documents. Give --held-out-file a new path.")
+            raise UserError(_FOREIGN.format(self._path))
         try:
             json.loads(last)
         except ValueError:

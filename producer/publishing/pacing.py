@@ -2,14 +2,12 @@
 
 import logging
 import shutil
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from mlm_pretrain.common import files
 from mlm_pretrain.common.formatting import counted
-from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.format import MANIFEST, QUARANTINE, REASON, candidates, file_names
 from mlm_pretrain.spool.watch import watching
 from producer.reading.problems import Stopped
@@ -21,13 +19,9 @@ POLL_SECONDS = 2.0
 _GIGABYTE = 10**9
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-
-
 class Pacer:
-    def __init__(self, config: ProduceConfig, stop: threading.Event) -> None:
-        self._config, self._spool, self._stop = config, config.spool, stop
+    def __init__(self, settings: PublishingSettings, stop: threading.Event) -> None:
+        self._settings, self._spool, self._stop = settings, settings.spool, stop
 
     def wait_for_disk(self) -> None:
         self._wait(self._disk_is_full)
@@ -55,7 +49,7 @@ class Pacer:
 
     def _spool_is_full(self) -> tuple[str, str] | None:
         ready = len(candidates(file_names(self._spool)))
-        if ready < self._config.max_ready:
+        if ready < self._settings.max_ready:
             return None
         return (
             "the spool is full",
@@ -64,7 +58,7 @@ class Pacer:
 
     def _disk_is_full(self) -> tuple[str, str] | None:
         total, _, free = shutil.disk_usage(self._spool)
-        asked = self._config.min_free_gigabytes
+        asked = self._settings.min_free_gigabytes
         reserve = min(0.05 * total, 2 * _GIGABYTE) if asked is None else asked * _GIGABYTE
         if free >= reserve:
             return None

@@ -1,43 +1,38 @@
-"""The name that a producer's progress is kept under, and the lock on it."""
+"""Find a producer's state by its name, and go on from it: after an earlier run, and after a full disk."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import logging
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import files, locks
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.fields import flag
-from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.publishing.shards import Publisher
 from producer.publishing.state import State
-from producer.reading.sources import Source
+from producer.reading.problems import Stopped
+from producer.reading.sources import Source, label
+
+log = logging.getLogger(__name__)
 
 PRODUCERS = ".producers"
+RETRY_SECONDS = 10.0
 
 
-def record_settings(config: ProduceConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The settings that cannot change while a producer goes on from where it was."""
-    fixed = {
-        key: getattr(config, key) for key in ("objective", "max_length", "mask", "held_out", "deduplicate", "part")
-    }
-    return {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, **fixed}
-
-
-def name_of(config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer) -> str:
-    if config.name:
-        return config.name
+def name_of(sources: Sequence[Source], *settings: Any) -> str:
     inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
-    settings = [inputs, record_settings(config, tokenizer), config.seed, config.mask_rate]
-    return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:10]
+    return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
 
 
 @contextmanager
-def own_folder(spool: Path, name: str, only_pipes: bool) -> Iterator[Path]:
+def own_state(spool: Path, name: str, only_pipes: bool) -> Iterator[State]:
     """Lock the producer's folder. Producers of pipes share no input, so each takes the first folder that is free."""
     with ExitStack() as stack:
         for number in itertools.count(1):
@@ -53,10 +48,17 @@ def own_folder(spool: Path, name: str, only_pipes: bool) -> Iterator[Path]:
             except UserError:
                 if not only_pipes:
                     raise
-        yield folder
+        yield stack.enter_context(closing(State(folder)))
 
 
-def require_same_settings(state: State, settings: dict[str, Any], name: str) -> None:
+def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
+    """Finish what a crash left, and say whether an earlier run goes on. If it does, `settings` must be its own."""
+    state, accounts, name = publisher.state, publisher.accounts, publisher.state.folder.name
+    publisher.recover()
+    accounts.rejections.overflow = state.folder / "rejected.txt"
+    if again:
+        state.forget_everything()
+        files.remove(accounts.rejections.overflow)
     for key, value in state.get("settings", settings).items():
         if settings[key] != value:
             raise UserError(
@@ -64,3 +66,36 @@ def require_same_settings(state: State, settings: dict[str, Any], name: str) -> 
                 "Change it back, choose another --name, or start over with --again."
             )
     state.set("settings", settings)
+    state.commit()
+    resumed = any(position.batches for position in state.positions(accounts.sources).values())
+    if not any(source.pipes for source in accounts.sources):
+        if resumed:
+            log.info("going on from the last run on these inputs, with only what is new. --again starts over.")
+        elif not again and len(os.listdir(state.folder.parent)) > 1:
+            log.info("starting from the beginning: this spool's other producers had other inputs or settings")
+    return resumed
+
+
+def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
+    """Each attempt goes on from the committed state. Whatever ends one early, the work since the last shard is lost."""
+    pipes = [label(pipe) for source in publisher.accounts.sources for pipe in source.pipes]
+    while True:
+        try:
+            with closing(publisher):
+                return attempt()
+        except Stopped:
+            if pipes:
+                log.warning("stopped. What came from %s and is in no shard yet may be lost.", pipes[0])
+            else:
+                log.info("stopped. The same command resumes.")
+            raise
+        except Exception as error:
+            if not files.is_disk_full(error) and getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_FULL:
+                raise
+            if pipes:
+                raise UserError(f"the disk is full, and {pipes[0]} cannot be read again. Make room.") from None
+            log.warning("paused: the disk is full (%s). Trying again in %g seconds.", error, RETRY_SECONDS)
+        finally:
+            publisher.recover()
+        if publisher.stop.wait(RETRY_SECONDS):
+            raise Stopped

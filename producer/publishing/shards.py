@@ -1,16 +1,21 @@
 """Fill shards, and publish each together with the position that it brings the producer to."""
 
 import secrets
-from collections.abc import Callable
-from pathlib import Path
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from mlm_pretrain.common import files
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.publishing.accounts import Accounts
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
 from producer.publishing.state import State
+from producer.reading.problems import Stopped
+from producer.reading.sources import label
+from producer.records.batching import Record
+from producer.records.mixing import Feed
 
 STAGED = "staged"
 _MANIFEST_BYTES = 1024
@@ -18,72 +23,85 @@ _MAX_INDEX_LINE = 36
 _DISK_CHECK_RECORDS = 1000
 
 
-def recover(folder: Path, spool: Path, state: State) -> None:
-    """Publish the shard that the state has recorded, if it is still staged, and delete any other."""
-    state.rollback()
-    for stem in state.get("shards", [])[-1:]:
-        publish(folder / STAGED / stem, spool / stem)
-    files.remove(folder / STAGED)
-
-
+@dataclass
 class Publisher:
-    """`save` writes the position after the last added record into the state."""
+    """`watch` says that more text may come, so that having found none yet is no fault."""
 
-    def __init__(
-        self,
-        folder: Path,
-        config: ProduceConfig,
-        state: State,
-        pacer: Pacer,
-        accounts: Accounts,
-        save: Callable[[], None],
-        manifest: dict[str, str],
-    ) -> None:
-        self._folder, self._config, self._state, self._pacer = folder, config, state, pacer
-        self._accounts, self._save, self._manifest = accounts, save, manifest
-        self._writer: ShardWriter | None = None
+    settings: PublishingSettings
+    state: State
+    accounts: Accounts
+    objective: str
+    fingerprint: str  # of the tokenizer
+    watch: bool
+    stop: threading.Event
+    _writer: ShardWriter | None = None
 
-    def add(self, data: bytes, taken: Callable[[], None]) -> None:
-        """Add a record. `taken` moves the position past it, at the moment that it is in a shard."""
-        if self._writer and not self._fits(self._writer.size, self._writer.records, data):
-            self.flush()
-        if not self._writer or self._writer.records % _DISK_CHECK_RECORDS == 0:
-            self._pacer.wait_for_disk()
-        writer = self._writer = self._writer or self._new_shard(data)
-        writer.add(data)
-        taken()
-        if writer.records >= self._config.shard_records:
-            self.flush()
+    def __post_init__(self) -> None:
+        self._pacer = Pacer(self.settings, self.stop)
+
+    def add(self, records: Iterable[tuple[Feed, Record]]) -> None:
+        """Each feed moves past its record at the moment that this is in a shard."""
+        for feed, record in records:
+            if self._writer and not self._fits(self._writer.size, self._writer.records, record.data):
+                self.flush()
+            if not self._writer or self._writer.records % _DISK_CHECK_RECORDS == 0:
+                self._pacer.wait_for_disk()
+            writer = self._writer = self._writer or self._new_shard(record.data)
+            writer.add(record.data)
+            feed.take()
+            self.accounts.add_record(feed.source, record)
+            if writer.records >= self.settings.shard_records:
+                self.flush()
+            if self.stop.is_set():
+                raise Stopped
 
     def flush(self) -> None:
         """Publish the open shard, if there is one, and commit the position."""
-        writer, state = self._writer, self._state
+        writer, state, positions = self._writer, self.state, self.accounts.positions
         if writer:
-            writer.finish(**self._manifest)
+            origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in positions)
+            writer.finish(objective=self.objective, tokenizer_fingerprint=self.fingerprint, source=origin[:120])
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
-            state.set("shards", [*recent, writer.stem.name][-(min(self._config.max_ready, 1000) + QUARANTINE_STREAK) :])
+            state.set(
+                "shards", [*recent, writer.stem.name][-(min(self.settings.max_ready, 1000) + QUARANTINE_STREAK) :]
+            )
             state.set("shard_count", state.get("shard_count", 0) + 1)
-        self._save()
+        if self.watch or any(position.has_text for position in positions.values()):
+            state.save(positions)
+        else:
+            state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
         self._writer = None
         if writer:
-            publish(writer.stem, self._config.spool / writer.stem.name)
-        self._accounts.commit(writer.stem.name if writer else None)
+            publish(writer.stem, self.settings.spool / writer.stem.name)
+        self.accounts.commit(writer.stem.name if writer else None)
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+        """Give up the open shard, and the work that was done for it."""
+        writer, self._writer = self._writer, None
+        self.accounts.rollback()
+        if writer:
+            writer.close()
+
+    def recover(self) -> None:
+        """Publish the shard that the state has recorded, if it is still staged, and delete any other."""
+        self.state.rollback()
+        for stem in self.state.get("shards", [])[-1:]:
+            publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
+        files.remove(self.state.folder / STAGED)
 
     def _fits(self, size: int, records: int, data: bytes) -> bool:
         """Whether a shard's four files together stay within the cap with this record."""
         index = 2 * _MAX_INDEX_LINE * (records + 1)
-        return size + -size % 512 + len(data) + index + _MANIFEST_BYTES <= self._config.shard_megabytes * 1e6
+        return size + -size % 512 + len(data) + index + _MANIFEST_BYTES <= self.settings.shard_megabytes * 1e6
 
     def _new_shard(self, first: bytes) -> ShardWriter:
         if not self._fits(0, 0, first):
-            raise UserError(f"--shard-megabytes {self._config.shard_megabytes:g} has no room for one record. Raise it.")
-        files.make_folder(self._folder / STAGED)
+            raise UserError(
+                f"--shard-megabytes {self.settings.shard_megabytes:g} has no room for one record. Raise it."
+            )
+        files.make_folder(self.state.folder / STAGED)
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
-        stem = f"train_{self._folder.name}_{self._state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"
-        return ShardWriter(self._folder / STAGED / stem)
+        stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"
+        return ShardWriter(self.state.folder / STAGED / stem)

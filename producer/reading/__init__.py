@@ -1,1 +1,1 @@
-"""From a file, however it was saved, to its documents. `documents.read` is the way in."""
+"""Where the text is, and each format as documents. `reader.Reader` is the way in, and `documents.read` for one file."""

@@ -3,17 +3,18 @@
 import codecs
 import dataclasses
 import glob
+import hashlib
 import os
 import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
-from mlm_pretrain.config.produce import ProduceConfig, SourceConfig
+from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading.documents import Reading
 from producer.reading.streams import CHUNK, Stream
 
@@ -35,7 +36,7 @@ class Signature(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Source:
     """The inputs that share a weight. Outside a mixture there is one."""
 
@@ -47,6 +48,15 @@ class Source:
     copies: dict[Path, BinaryIO] = dataclasses.field(default_factory=dict)  # of pipes
 
     @property
+    def key(self) -> str:
+        """Its name in the state. A name may come from a path that is not valid Unicode."""
+        return ascii(self.name)[1:-1]
+
+    @property
+    def seed(self) -> int:
+        return int.from_bytes(hashlib.sha256(ascii(self.name).encode()).digest()[:4])
+
+    @property
     def pipes(self) -> list[Path]:
         return [path for path in self.inputs if is_pipe(path)]
 
@@ -54,7 +64,7 @@ class Source:
     def only_pipes(self) -> bool:
         return len(self.pipes) == len(self.inputs)
 
-    def files(self, unreadable: Callable[[OSError], None] = lambda _: None) -> dict[Path, Signature]:
+    def files(self, unreadable: Callable[[Path, OSError], None] = lambda *_: None) -> dict[Path, Signature]:
         """Each regular file once, however many names it has, sorted by path."""
         found: dict[tuple[int, int], tuple[Path, Signature]] = {}
         folders: set[tuple[int, int]] = set()
@@ -74,7 +84,7 @@ class Source:
                     folders.add(identity)
                     waiting += sorted(_entries(path))
             except OSError as error:
-                unreadable(error)
+                unreadable(Path(error.filename), error)
         return dict(sorted(found.values()))
 
     def open(self, path: Path) -> BinaryIO:
@@ -103,21 +113,20 @@ def label(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def sources_of(config: ProduceConfig) -> list[Source]:
+def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) -> list[Source]:
     """Inputs on the command line replace the mixture of the file, as any flag overrides it."""
-    described = [SourceConfig(inputs=config.inputs, weight=1)] if config.inputs else config.sources
-    own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
+    described = [SourceConfig(inputs=settings.inputs, weight=1)] if settings.inputs else settings.sources
     excluded = frozenset(_real(user_path(path)) for path in own if isinstance(path, str | Path))
     total = sum(source.weight for source in described)
     sources: list[Source] = []
     for source in described:
         inputs = tuple(sorted(set(map(_absolute, source.inputs))))
         for path in inputs:
-            _check(path, config, excluded)
+            _check(path, excluded, watch)
         keys = (field.name for field in dataclasses.fields(Reading))
-        reading = Reading(**{key: getattr(source, key) or getattr(config, key) for key in keys})
+        reading = Reading(**{key: getattr(source, key) or getattr(settings, key) for key in keys})
         reading = dataclasses.replace(reading, encoding=_codec(reading.encoding))
-        name = source.name or ("" if config.inputs else " ".join(map(label, inputs)))
+        name = source.name or ("" if settings.inputs else " ".join(map(label, inputs)))
         if any(other.name == name for other in sources):
             raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")
         sources.append(Source(name, inputs, reading, source.weight / total, excluded))
@@ -135,13 +144,13 @@ def _absolute(path: Path) -> Path:
     return _real(path.parent) / path.name if path.suffix and path.is_file() else _real(path)
 
 
-def _check(path: Path, config: ProduceConfig, excluded: frozenset[Path]) -> None:
+def _check(path: Path, excluded: frozenset[Path], watch: bool) -> None:
     if _real(path) in excluded:
         raise UserError(f"{path} is an input, and also the spool or another of the producer's files. Keep them apart.")
     if is_pipe(path):
-        if config.watch:
+        if watch:
             raise UserError(f"--watch cannot follow {label(path)}. Append the text to a file, and watch that.")
-    elif not any(_matches(path, excluded)) and not (config.watch and glob.has_magic(str(path))):
+    elif not any(_matches(path, excluded)) and not (watch and glob.has_magic(str(path))):
         raise UserError(f"{path}: no such file or folder. Check the path.")
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mlm_pretrain.config.produce import ProduceConfig
 from producer.reading.problems import Stopped
 from producer.reading.sources import Signature, Source
 
@@ -18,11 +17,11 @@ _POLL_SECONDS = 0.25
 
 
 class InputWatcher:
-    def __init__(self, sources: Sequence[Source], config: ProduceConfig, stop: threading.Event) -> None:
-        self._sources, self._stop, self._quiet = sources, stop, config.quiet_seconds
-        self._settle = max(self._quiet, SETTLE_SECONDS)
-        # Each look ends in a short record, so a trickle of text is left to gather.
-        self._enough = min(config.shard_records, 100) * config.max_length
+    """Each look ends in a short record, so a trickle of text is left to gather until it is `enough` bytes."""
+
+    def __init__(self, sources: Sequence[Source], quiet_seconds: float, enough: int, stop: threading.Event) -> None:
+        self._sources, self._quiet, self._enough, self._stop = sources, quiet_seconds, enough, stop
+        self._settle = max(quiet_seconds, SETTLE_SECONDS)
         self._files: dict[Path, tuple[Signature, float]] = {}  # with the time of the last change, on our own clock
         self._changed = self._next_scan = time.monotonic()
         self._grown = self._enough

@@ -1,7 +1,6 @@
 """Causal records: documents end to end, each closed by the end token, and cut wherever a record is full."""
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,21 +8,18 @@ import numpy as np
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.reading.sections import Section
-from producer.records.masked import Finished, Result
+from producer.records.batching import Record, Result
 from producer.records.tokenizing import TextTokenizer
 
 
-class Concatenator:
+class CausalRecords:
     """A worker's part. It cannot cut, since it does not know how much the batch before this one left over."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenize, self._eos_id = TextTokenizer(tokenizer, None), tokenizer.eos_id
 
     def __call__(self, sections: Sequence[Section], seed: Sequence[int]) -> Result:
-        unknown: Counter[str] = Counter()
-        if not sections:
-            return Result([], unknown)
-        ids, _, lengths = self._tokenize(sections, unknown)
+        ids, _, lengths, unknown = self._tokenize(sections)
         closing = [
             end
             for section, following, length, end in zip(
@@ -46,11 +42,11 @@ class Cutter:
         self._max_length = max_length
         self._unk_id = None if tokenizer.unk_id == tokenizer.eos_id else tokenizer.unk_id  # GPT-2 has one for both.
 
-    def cut(self, ids: list[int]) -> tuple[list[Finished], list[int]]:
+    def cut(self, ids: list[int]) -> tuple[list[Record], list[int]]:
         """The full records, and the tail that is left."""
         size = self._max_length
         full = len(ids) - len(ids) % size
         return [self.record(ids[start : start + size]) for start in range(0, full, size)], ids[full:]
 
-    def record(self, ids: list[int]) -> Finished:
-        return Finished(encode({"input_ids": ids}), len(ids), 0 if self._unk_id is None else ids.count(self._unk_id))
+    def record(self, ids: list[int]) -> Record:
+        return Record(encode({"input_ids": ids}), len(ids), 0 if self._unk_id is None else ids.count(self._unk_id))

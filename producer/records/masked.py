@@ -1,62 +1,40 @@
-"""From a batch of text to finished records. This is the work that workers share, and it keeps no state."""
+"""Masked records: whole sentences between separators, shuffled within a batch. A worker's part, with no state."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.produce import RecordSettings
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.reading.sections import Section
+from producer.records.batching import Record, Result
 from producer.records.packing import Span, pack
-from producer.records.segmenting import Dictionary, Segmenter
+from producer.records.segmenting import Segmenter
 from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 
 
-class Finished(NamedTuple):
-    """A record as a shard stores it."""
-
-    data: bytes
-    tokens: int  # to learn from: no separators, no padding
-    unknown: int
-
-
-class Result(NamedTuple):
-    """What a worker makes of a batch."""
-
-    records: list[Finished]
-    unknown: Counter[str]  # examples of unknown tokens
-    uncut: Sequence[int] = ()  # ids that go on from the last batch's, and are yet to be cut into records
-
-
-Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch and its seed
-
-
-class Recorder:
-    def __init__(self, tokenizer: Tokenizer, dictionary: Dictionary, config: ProduceConfig) -> None:
-        self._tokenizer, self._max_length, self._mask = tokenizer, config.max_length, config.mask
-        self._tokenize = TextTokenizer(tokenizer, None if config.mask == "token" else Segmenter(dictionary))
-        self._masker = Masker(tokenizer, config.mask_rate)
+class MaskedRecords:
+    def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter, settings: RecordSettings) -> None:
+        self._tokenizer, self._max_length, self._mask = tokenizer, settings.max_length, settings.mask
+        self._tokenize = TextTokenizer(tokenizer, None if settings.mask == "token" else segmenter)
+        self._masker = Masker(tokenizer, settings.mask_rate)
 
     def __call__(self, sections: Sequence[Section], seed: Sequence[int]) -> Result:
-        unknown: Counter[str] = Counter()
-        if not sections:
-            return Result([], unknown)
         rng = np.random.default_rng(seed)
         ordered = sorted(sections)  # So that the records do not depend on how the documents were spread over files.
-        tokens = self._tokenize([ordered[index] for index in rng.permutation(len(ordered)).tolist()], unknown)
+        tokens = self._tokenize([ordered[index] for index in rng.permutation(len(ordered)).tolist()])
         word_starts = tokens.levels > INSIDE_WORD
         records = pack(tokens, self._max_length)
         order = rng.permutation(len(records))
-        return Result([self._finish(records[n], tokens.ids, word_starts, rng) for n in order], unknown)
+        return Result([self._finish(records[n], tokens.ids, word_starts, rng) for n in order], tokens.unknown)
 
     def _finish(
         self, spans: list[Span], all_ids: NDArray[Any], all_starts: NDArray[Any], rng: np.random.Generator
-    ) -> Finished:
+    ) -> Record:
         count = sum(end - start for start, end in spans)
         ids = np.full(count + len(spans) + 1, self._tokenizer.sep_id)
         starts = np.ones(len(ids), dtype=np.uint8)
@@ -74,4 +52,4 @@ class Recorder:
                 "input_ids": masked.tolist() + [self._tokenizer.pad_id] * padding,
                 "masked_lm_labels": labels.tolist() + [0] * padding,
             }
-        return Finished(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))
+        return Record(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))

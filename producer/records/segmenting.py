@@ -15,12 +15,8 @@ from producer.reading.problems import Unreadable
 _REACH = 16  # Text this near to a Chinese character is segmented with it, for words such as T恤.
 _ENTRY = re.compile(r"(.+?)(?:\s+([0-9]{1,15}))?(?:\s+[a-z]+)?")  # the word, its frequency, its part of speech
 
-Dictionary = dict[str, int | None]
 
-
-def read_dictionary(path: Path | None) -> Dictionary:
-    if path is None:
-        return {}
+def _read_dictionary(path: Path) -> dict[str, int | None]:
     try:
         data = path.read_bytes()
         text = data.decode(encodings.marked(data) or encodings.detect(data) or "utf-8")
@@ -33,8 +29,8 @@ def read_dictionary(path: Path | None) -> Dictionary:
 
 
 class Segmenter:
-    def __init__(self, dictionary: Dictionary) -> None:
-        self._dictionary = dictionary
+    def __init__(self, dictionary: Path | None) -> None:
+        self._dictionary = _read_dictionary(dictionary) if dictionary else {}
 
     @functools.cached_property
     def _jieba(self) -> Any:

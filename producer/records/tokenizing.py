@@ -36,6 +36,7 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     levels: NDArray[np.uint8]
     lengths: list[int]  # of the sections
+    unknown: Counter[str]  # a sample of the texts that became the unknown token
 
 
 class TextTokenizer:
@@ -49,12 +50,13 @@ class TextTokenizer:
             vocabulary = tokenizer.plain.get_vocab().items()
             self._continues[[number for token, number in vocabulary if token.startswith(prefix)]] = True
 
-    def __call__(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
-        """Adds a sample of the texts that became the unknown token to `unknown`."""
-        ids, levels, lengths = zip(*(self._tokenize(group, unknown) for group in _groups(sections)), strict=True)
-        return Tokens(np.concatenate(ids), np.concatenate(levels), list(itertools.chain(*lengths)))
+    def __call__(self, sections: Sequence[Section]) -> Tokens:
+        ids, levels, lengths, unknown = zip(*map(self._tokenize, _groups(sections)), strict=True)
+        return Tokens(
+            np.concatenate(ids), np.concatenate(levels), [*itertools.chain(*lengths)], sum(unknown, Counter())
+        )
 
-    def _tokenize(self, sections: Sequence[Section], unknown: Counter[str]) -> Tokens:
+    def _tokenize(self, sections: Sequence[Section]) -> Tokens:
         # Offsets are into all the texts together, so that each step is one call however short they are.
         text = _JOINER.join(section.text for section in sections) + _JOINER
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
@@ -65,6 +67,7 @@ class TextTokenizer:
         else:
             ids, starts = self._encode(text, edges)
         levels = self._levels(text, codes, kinds, ids, starts)
+        unknown: Counter[str] = Counter()
         for index in np.flatnonzero(ids == self._unk_id)[:50]:
             end = starts[index + 1] if index + 1 < len(starts) else len(text)
             unknown[text[starts[index] : end].strip()[:20]] += 1
@@ -74,7 +77,7 @@ class TextTokenizer:
             first, last = np.repeat(np.array([section[1:] for section in sections]).T + edges[:-1], counts, axis=1)
             own = (starts >= first) & (starts < last)
             ids, levels, counts = ids[own], levels[own], np.diff(starts[own].searchsorted(edges))
-        return Tokens(ids, levels, counts.tolist())
+        return Tokens(ids, levels, counts.tolist(), unknown)
 
     def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The ids of the texts between `edges`, and where each token starts."""

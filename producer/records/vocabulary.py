@@ -5,7 +5,7 @@ import logging
 import random
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,14 +14,14 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.families import as_size
-from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.produce import TokenizerSettings
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
-from producer.cleaning import held_out as selecting
-from producer.publishing.accounts import Rejections
+from producer.cleaning.held_out import is_held_out
 from producer.reading import documents
 from producer.reading.problems import Unreadable
+from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
 from producer.reading.streams import Stream
 
@@ -30,47 +30,39 @@ log = logging.getLogger(__name__)
 SAMPLE = 50_000_000  # characters
 
 
-def tokenizer_for(config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> Tokenizer:
-    name = config.tokenizer or config.model or ""
-    if config.train_tokenizer:
+def tokenizer_and_objective(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tokenizer, Objective]:
+    name = settings.tokenizer or settings.model or ""
+    if settings.train_tokenizer:
         folder = user_path(name).resolve()
         if (folder / "tokenizer.json").is_file():
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:
-            _train(folder, config.train_tokenizer, config, sources, stop)
-    elif not config.tokenizer and as_size(name):
+            _train(folder, settings.train_tokenizer, bool(settings.lowercase), texts)
+    elif not settings.tokenizer and as_size(name):
         raise UserError(f"the model {name!r} is a size, and has no tokenizer of its own. Give --tokenizer.")
-    return Tokenizer.load(name, config.lowercase)
-
-
-def objective_for(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
-    objective = OBJECTIVES[config.objective] if config.objective else _objective_of_model(config, tokenizer)
+    tokenizer = Tokenizer.load(name, settings.lowercase)
+    objective = OBJECTIVES[settings.objective] if settings.objective else _objective_of_model(settings, tokenizer)
     objective.check(tokenizer)
-    return objective
+    return tokenizer, objective
 
 
-def _objective_of_model(config: ProduceConfig, tokenizer: Tokenizer) -> Objective:
+def _objective_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> Objective:
     """As the trainer would find it: that of the settings file's model, or else of the model that has the tokenizer."""
-    if config.model and (size := as_size(config.model)):
+    if settings.model and (size := as_size(settings.model)):
         return BY_MODEL_TYPE[size[1]]
     with suppress(UserError, OSError, ValueError, LookupError, TypeError):  # There need not be any model.
-        path = locate(config.model, ["config.json"]) if config.model and config.tokenizer else tokenizer.folder
+        path = locate(settings.model, ["config.json"]) if settings.model and settings.tokenizer else tokenizer.folder
         if path:
-            return BY_MODEL_TYPE[
-                json.loads((path / "config.json" if path.is_dir() else path).read_bytes())["model_type"]
-            ]
+            file = path / "config.json" if path.is_dir() else path
+            return BY_MODEL_TYPE[json.loads(file.read_bytes())["model_type"]]
     return MLM
 
 
-def _train(folder: Path, size: int, config: ProduceConfig, sources: Sequence[Source], stop: threading.Event) -> None:
+def _train(folder: Path, size: int, lowercase: bool, texts: Iterable[str]) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use. Give --tokenizer a new or empty folder for the tokenizer to train.")
     log.info("training a tokenizer of %s tokens", f"{size:,}")
-    rejections = Rejections()
-    texts = [text for source in sources for text in _sample(source, config, rejections, stop)]
-    if not texts:
-        raise rejections.no_text()
-    tokenizer = train_tokenizer(texts, size, bool(config.lowercase))
+    tokenizer = train_tokenizer(list(texts), size, lowercase)
     aside = folder.with_name(f".{folder.name}.{secrets.token_hex(3)}")
     files.make_folder(aside)
     try:
@@ -85,11 +77,19 @@ def _train(folder: Path, size: int, config: ProduceConfig, sources: Sequence[Sou
     log.info("saved a tokenizer of %s tokens in %s", f"{tokenizer.vocab_size:,}", folder)
 
 
-def _sample(source: Source, config: ProduceConfig, rejections: Rejections, stop: threading.Event) -> Iterator[str]:
+def sample(sources: Sequence[Source], seed: int, held_out: float, stop: threading.Event) -> Iterator[str]:
+    """Text to train a tokenizer on. Nothing is read unless one is trained."""
+    rejections = Rejections()
+    if not (texts := [text for source in sources for text in _sample(source, seed, held_out, rejections, stop)]):
+        raise rejections.no_text()
+    yield from texts
+
+
+def _sample(source: Source, seed: int, held_out: float, rejections: Rejections, stop: threading.Event) -> Iterator[str]:
     """The start of each file, up to its share by size, with nothing that is held out."""
     sizes = {path: signature.size for path, signature in source.files().items()} | dict.fromkeys(source.pipes, SAMPLE)
     paths, total, allowance = list(sizes), max(1, sum(sizes.values())), 0.0
-    random.Random(config.seed).shuffle(paths)
+    random.Random(seed).shuffle(paths)
     for path in paths:
         allowance += SAMPLE * source.weight * sizes[path] / total
         if allowance <= 0:
@@ -98,7 +98,7 @@ def _sample(source: Source, config: ProduceConfig, rejections: Rejections, stop:
             with source.open(path) as file:
                 stream, reject = Stream(file, stop), rejections.of_lines(path)
                 for section, _ in documents.read(stream, path.name, source.reading, documents.Cursor(), reject):
-                    if not selecting.is_held_out(selecting.digest(section.text), config.held_out):
+                    if not is_held_out(section.text, held_out):
                         yield section.body
                         if (allowance := allowance - len(section.body)) <= 0:
                             break

@@ -1,10 +1,12 @@
-"""Run the recorder in this process, or in several others."""
+"""Make records of batches, in this process or in several others."""
 
 import functools
 import multiprocessing
+import os
 import queue
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -12,23 +14,40 @@ from typing import NamedTuple
 
 from mlm_pretrain.common.signals import stop_signals
 from producer.reading.sections import Section
-from producer.records.masked import Result, Work
+from producer.records.batching import Batch, Result
+
+Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch's text and its seed
 
 
 class Workers(NamedTuple):
     start: Callable[[Sequence[Section], Sequence[int]], Callable[[], Result]]  # Returns what waits for the result.
     appetite: int  # How many batches must be under way to keep them all busy.
 
+    def started(self, batches: Iterable[Batch], seed: Sequence[int], count: int) -> Iterator[Batch]:
+        """Start each batch ahead of its turn. It is seeded by its number, which goes on from `count`."""
+        ahead: deque[Batch] = deque()
+        for batch in batches:
+            if batch.sections:
+                count += 1
+                batch.result = self.start(batch.sections, [*seed, 1, count])
+            ahead.append(batch)
+            if len(ahead) == self.appetite:
+                yield ahead.popleft()
+        while ahead:
+            yield ahead.popleft()
+
 
 @contextmanager
-def working(recorder: Work, count: int) -> Iterator[Workers]:
+def working(work: Work, count: int | None) -> Iterator[Workers]:
     """Enter this before taking any lock, which a forked worker would go on holding.
 
     The standard pools are not used because their workers outlive a parent that is killed, and their parent can hang
     when a worker is. With a pipe to each worker, either side sees the other's end.
     """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = count or max(1, min(4, cores // 2))
     if count == 1:
-        yield Workers(lambda sections, seed: functools.partial(recorder, sections, seed), 1)
+        yield Workers(lambda sections, seed: functools.partial(work, sections, seed), 1)
         return
     context = multiprocessing.get_context("fork")  # So that the tokenizer is loaded once.
     ours: list[Connection] = []
@@ -36,7 +55,7 @@ def working(recorder: Work, count: int) -> Iterator[Workers]:
     for _ in range(count):
         near, far = context.Pipe()
         ours.append(near)
-        processes.append(context.Process(target=_serve, args=(recorder, far, ours), daemon=True))
+        processes.append(context.Process(target=_serve, args=(work, far, ours), daemon=True))
         processes[-1].start()
         far.close()
     idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
@@ -63,7 +82,7 @@ def _ask(idle: queue.SimpleQueue[Connection], sections: Sequence[Section], seed:
         idle.put(connection)
 
 
-def _serve(recorder: Work, connection: Connection, inherited: list[Connection]) -> None:
+def _serve(work: Work, connection: Connection, inherited: list[Connection]) -> None:
     signal.set_wakeup_fd(-1)
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # The parent gets them too, and decides.
@@ -72,4 +91,4 @@ def _serve(recorder: Work, connection: Connection, inherited: list[Connection]) 
     with suppress(EOFError, ConnectionError):
         while True:
             sections, seed = connection.recv()
-            connection.send(recorder(list(map(Section._make, sections)), seed))
+            connection.send(work(list(map(Section._make, sections)), seed))
