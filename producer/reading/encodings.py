@@ -1,4 +1,8 @@
-"""Tell which encoding some bytes are in, and admit it when they do not say."""
+"""Tell which encoding some bytes are in, and admit it when they do not say.
+
+charset-normalizer only suggests a name for a file that is refused. Left to decide, it has no answer once a line is
+damaged, takes a little GB18030 among English for Big5, and takes Japanese or Korean for Chinese.
+"""
 
 import codecs
 import functools
@@ -11,14 +15,7 @@ BAD = "\udcff"  # Stands for bytes that do not decode. No valid text has a lone 
 MARK_BAD = "producer.mark_bad"
 codecs.register_error(MARK_BAD, lambda error: (BAD, getattr(error, "end", 0)))
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    "\ufeff".encode("gb18030"): "gb18030",
-}
+_MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "gb18030")
 _CHINESE = ("gb18030", "cp950")  # cp950 is Big5 as Windows writes it.
 _CONTROLS = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _CONTAINERS = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|.{257}ustar[\0 ]", re.DOTALL)
@@ -28,7 +25,7 @@ _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 def marked(head: bytes) -> str | None:
     """The encoding that a byte-order mark declares."""
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    return next((name for name in _MARKED if head.startswith("\ufeff".encode(name))), None)
 
 
 def overruled(head: bytes, named: str) -> str:

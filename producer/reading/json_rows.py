@@ -13,7 +13,7 @@ from producer.reading.streams import CHUNK
 
 # Not strict: scrapers leave raw tabs in strings. Numbers stay unconverted floats, so that no size of one is an error.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
-_BETWEEN = re.compile(r"[\s,]*")
+_NEXT_VALUE = re.compile(r"(?=[^\s,])")
 # Where to go on after an error. No string can hold these, since its quotes and line ends are escaped.
 _NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")|\n(?=\[)')
 _NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n\s*(?=["\]])')
@@ -54,7 +54,7 @@ def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
     def reject_element(reason: str, line: int, message: str) -> None:
         reject(reason, line, f"element {count}: {message}")  # An array is often one line.
 
-    while character := window.next_character():
+    while character := window.skip_to(_NEXT_VALUE):
         if character == "]" or (character == "[" and not in_array):
             in_array, lost, window.position = character == "[", False, window.position + 1
             continue
@@ -96,7 +96,11 @@ def _not_json(error: Exception) -> str:
 
 
 class _Window:
-    """The part of a file that is being parsed."""
+    """The part of a file that `json` is parsing.
+
+    Not ijson: it cannot go on after a broken element, ends at a NaN or a raw tab, and turns half a surrogate pair
+    into "?" without a word.
+    """
 
     def __init__(self, lines: Lines) -> None:
         self._lines = iter(lines)
@@ -109,13 +113,6 @@ class _Window:
         self._line += self._text.count("\n", self._counted, self.position)
         self._counted = self.position
         return self._line
-
-    def next_character(self) -> str:
-        while True:
-            if between := _BETWEEN.match(self._text, self.position):
-                self.position = between.end()
-            if self.position < len(self._text) or not self._extend():
-                return self._text[self.position : self.position + 1]
 
     def parse(self) -> Any:
         while True:
@@ -135,13 +132,15 @@ class _Window:
                 self.position = end
                 return value
 
-    def skip_to(self, pattern: re.Pattern[str]) -> None:
+    def skip_to(self, pattern: re.Pattern[str]) -> str:
+        """Go to the end of the next match, and give the character there. At the end of the file there is none."""
         while not (found := pattern.search(self._text, self.position)):
             self.position = max(self.position, len(self._text) - 256)
             if not self._extend():
                 self.position = len(self._text)
-                return
+                return ""
         self.position = found.end()
+        return self._text[self.position : self.position + 1]
 
     def _extend(self) -> bool:
         """Drop what is parsed, and read as much again as is left, so that a long value is parsed only a few times."""

@@ -5,19 +5,30 @@ import gzip
 import lzma
 import re
 import select
+import sys
 import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-import zstandard
-
 from producer.reading.problems import Stopped, Unreadable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK = 1 << 16
 COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 
-_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+# Not xopen: of gzip and zstd it drops the last block of text before any damage, which is all of a small file. It also
+# takes text that starts with "BZh" for bzip2, and what pzstd writes for text.
+_OPENERS: dict[str, Any] = {
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda file: zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}),  # for --long
+}
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8))|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<parquet>PAR1[\0-\x08\x15-\x1f])"
@@ -47,27 +58,11 @@ class Stream:
 
     def chunks(self) -> Iterator[bytes]:
         try:
-            if self.packing == "zstd":
-                yield from self._zstd_chunks()
-            else:
-                read = _OPENERS[self.packing](self).read1 if self.packing in _OPENERS else self.read
-                yield from iter(lambda: read(CHUNK), b"")
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            read = _OPENERS[self.packing](self).read1 if self.packing in _OPENERS else self.read
+            yield from iter(lambda: read(CHUNK), b"")
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             cause = "it is cut short" if isinstance(error, EOFError) else str(error)
             raise Unreadable("damaged_file", f"cannot read to its end ({cause}). Copy it again.") from None
-
-    def _zstd_chunks(self) -> Iterator[bytes]:
-        # zstandard's own reader takes a file that is cut short for a whole one.
-        decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
-        while chunk := self.read(CHUNK):
-            for start in range(0, len(chunk), 128):  # Little at a time, since the output has no other bound.
-                data = chunk[start : start + 128]
-                while data:
-                    frame = frame or decompressor.decompressobj()
-                    yield frame.decompress(data)
-                    data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-        if frame:
-            raise EOFError
 
     def _read(self, size: int) -> bytes:
         while not self._stop.is_set():

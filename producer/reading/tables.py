@@ -29,13 +29,14 @@ class Header(NamedTuple):
 
 def find_header(head: str, field: str) -> Header:
     """The line that names the columns, below any title: it names `field`, and the rows below it are as wide."""
+    # Not csv.Sniffer: it finds no separator below a title, in a single column, or where one row is short.
     lines = re.findall(r".*\n|.+", head)
     headers = []
     for number, delimiter in itertools.product(range(min(len(lines), _TITLE_LINES)), _DELIMITERS + _ONE_COLUMN):
         rows = (row for row in csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True) if any(row))
         names = _trimmed(next(rows, []) if lines[number].strip(_DELIMITERS + "\n ") else [])
         if names and (len(names) > 1 or delimiter == _ONE_COLUMN or lines[number].rstrip(" \n").endswith(delimiter)):
-            fits = [len(_trimmed(row)) <= len(names) <= len(row) for row in itertools.islice(rows, 10)]
+            fits = [_is_as_wide(row, names) for row in itertools.islice(rows, 10)]
             headers.append(Header(number + 1, delimiter, names, sum(fits) / len(fits) if fits else 1.0))
     named = [header for header in headers if len(matching(header.names, field)) == 1 and not _is_data(header, headers)]
     if named and named[0].delimiter == _ONE_COLUMN:  # It yields only to a header below that every row agrees with.
@@ -54,6 +55,10 @@ def _plausibility(header: Header) -> tuple[bool, bool, int]:
     return len(header.names) > 1 and header.agreement >= 0.5, header.agreement >= 0.5, -header.line
 
 
+def _is_as_wide(row: list[str], names: list[str]) -> bool:
+    return len(_trimmed(row)) <= len(names) <= len(row)
+
+
 def _trimmed(row: list[str]) -> list[str]:
     while row and not row[-1].strip():
         row = row[:-1]
@@ -69,16 +74,12 @@ def delimited(lines: Lines, field: str, reject: Reject) -> Iterator[tuple[str, b
         raise Unreadable("no_text_field", no_such_field(header.names, field))
     column, rows = header.names.index(names[0]), _Rows(lines, header, reject)
     for number, row in rows:
-        if (
-            _trimmed(row)
-            and _trimmed(row) != header.names
-            and (text := text_of(row[column], field, number, reject, lines))
-        ):
+        if _trimmed(row) not in ([], header.names) and (text := text_of(row[column], field, number, reject, lines)):
             yield text, not rows.again
 
 
 class _Rows:
-    """Rows with their line numbers. A stray quote swallows the lines after it, so those are parsed again."""
+    """Rows with their line numbers. `csv` loses the lines that a stray quote swallows, so it is given them again."""
 
     def __init__(self, lines: Lines, header: Header, reject: Reject) -> None:
         self._lines, self._header, self._reject = lines, header, reject
@@ -90,10 +91,9 @@ class _Rows:
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         while True:
             self._taken, self._ran_out = [], False
+            reader = csv.reader(self._take(), delimiter=self._header.delimiter, skipinitialspace=True, strict=True)
             try:
-                row = next(
-                    csv.reader(self._take(), delimiter=self._header.delimiter, skipinitialspace=True, strict=True)
-                )
+                row = next(reader)
             except (StopIteration, csv.Error):
                 row = None
             if not self._taken or (self._ran_out and not self._lines.finished()):
@@ -115,8 +115,7 @@ class _Rows:
         self._ran_out = True
 
     def _fits(self, row: list[str]) -> bool:
-        used = len(_trimmed(row))
-        return not used or used <= len(self._header.names) <= len(row)
+        return _is_as_wide(row, self._header.names) or not _trimmed(row)
 
     def _swallowed_rows(self) -> bool:
         """In TSV with no quoting, speech may open in one row and close in a later one. Each line is then a full row."""

@@ -10,6 +10,7 @@ import zstandard
 
 from producer.reading.problems import MAX_RECORD
 from tests.producer.shards import ids_of, jsonl, spans, tokens_in, tokens_of, write
+from tests.producer.test_formats import read_bytes
 from tests.text.samples import chinese, documents
 
 GOOD = ["Ba da.", "Ki 我们 mo.", "Nu pa.", "Ri so."]
@@ -139,6 +140,27 @@ def test_a_file_cut_short_gives_what_it_has_and_the_rest_later(tmp_path, produce
     assert first.summary["rejected"] == {"damaged_file": 1} and "cut short" in first.log
     assert 0 < first.summary["documents"] < len(texts)
     assert tokens_in(produce(write(tmp_path / "a.jsonl", whole), spool=first.spool).records) == tokens_of(texts)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_all_the_text_before_the_damage_is_used(compress, cut_short):
+    damage = compress(b"More.")[:10] if cut_short else b"<html>Not found</html>"
+    assert read_bytes("a.jsonl", compress(jsonl(GOOD).encode()) + damage) == (GOOD, ["damaged_file"])
+
+
+def test_half_a_surrogate_pair_in_an_array_costs_its_element():
+    assert read_bytes("a.json", b'["Ba.", "Half \\ud83d a pair.", "Da."]') == (["Ba.", "Da."], ["bad_bytes"])
+
+
+def test_a_short_row_does_not_hide_the_separator():
+    assert read_bytes("a.csv", b"id;text\n1;Ba, da.\n2;Ki.\nfew\n") == (["Ba, da.", "Ki."], ["bad_row"])
+
+
+def test_a_few_zero_bytes_do_not_make_a_file_utf_16():
+    texts = documents(5)
+    found, _ = read_bytes("a.txt", "\n\n".join([*texts, "\0\0"]).encode())
+    assert found[:5] == texts
 
 
 @pytest.mark.parametrize(

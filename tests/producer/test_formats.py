@@ -7,13 +7,18 @@ import io
 import json
 import lzma
 import subprocess
+import threading
 from functools import partial
 
+import charset_normalizer
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
 
+from producer.reading.documents import Cursor, Reading, read
+from producer.reading.problems import Unreadable
+from producer.reading.streams import Stream
 from producer.records import batching
 from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.text.samples import TRADITIONAL, chinese, documents
@@ -43,6 +48,18 @@ def parquet(**columns):
 
 def in_two(compress, text):
     return compress(text.encode()[:5000]) + compress(text.encode()[5000:])
+
+
+def read_bytes(name, contents):
+    """The texts in a file, and the reasons for what was rejected, without the rest of the producer."""
+    texts, reasons = [], []
+    stream = Stream(io.BytesIO(contents), threading.Event())
+    try:
+        for section, _ in read(stream, name, Reading(), Cursor(), lambda reason, *_: reasons.append(reason)):
+            texts.append(section.body)
+    except Unreadable as error:
+        reasons.append(error.reason)
+    return texts, reasons
 
 
 SAVED = {
@@ -225,3 +242,34 @@ def test_an_encoding_lets_text_with_many_control_codes_in(tmp_path, produce):
 @pytest.mark.parametrize("text", ["Text, images", "Ba da.\nKi mo.\nText, images", "Ba.\nDa.\nText, images\nKi, mo."])
 def test_prose_that_ends_like_a_table_stays_prose(tmp_path, produce, text):
     assert tokens_in(produce(write(tmp_path / "a.txt", text)).records) == tokens_of([text])
+
+
+def test_text_that_starts_like_bzip2_is_text():
+    assert read_bytes("a.txt", b"BZh is a name.") == (["BZh is a name."], [])
+
+
+def test_zstd_from_pzstd_and_with_a_long_window():
+    skippable_frame = b"\x50\x2a\x4d\x18\4\0\0\0size"
+    frame = bytearray(zstandard.ZstdCompressor(write_content_size=False).compress(b"Ba da."))
+    frame[5] = (31 - 10) << 3  # The window that `zstd --long=31` declares.
+    assert read_bytes("a.zst", skippable_frame + frame) == (["Ba da."], [])
+
+
+def test_json_that_only_a_lenient_parser_takes():
+    contents = b'[{"text": "Ba\tda.", "score": NaN}, {"text": "Ki.", "id": %s},]' % (b"9" * 5000)
+    assert read_bytes("a.json", contents) == (["Ba\tda.", "Ki."], [])
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "mistake"),
+    [
+        ("Ba da ki mo nu pa. " * 200 + "我们喜欢学习历史", "gb18030", "cp950"),
+        ("대한민국의 수도는 서울이다.", "cp949", "gb18030"),
+    ],
+    ids=["a little Chinese", "Korean"],
+)
+def test_encodings_that_charset_normalizer_mistakes(text, encoding, mistake):
+    """Once it is right about these, and about damaged lines, it can take over from `encodings.detect`."""
+    contents = text.encode(encoding)
+    assert charset_normalizer.from_bytes(contents, cp_isolation=["gb18030", "cp950"]).best().encoding == mistake
+    assert read_bytes("a.txt", contents) == (([text], []) if encoding == "gb18030" else ([], ["unknown_encoding"]))
