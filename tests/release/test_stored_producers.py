@@ -1,0 +1,119 @@
+"""Today's producer goes on from where the release's was, and the spool ends with the records of an unbroken run."""
+
+import bz2
+import gzip
+import lzma
+import signal
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from tests.release import texts
+from tests.release.comparing import assert_kept, contents, shards
+from tests.release.texts import json_array, jsonl, parquet, plain, table
+from tests.release.versions import flags, toml
+
+pytestmark = pytest.mark.slow
+
+SIZE = 1_400_000  # The release notes its place after each 512 KiB of text, so this has two such places.
+CAUSAL, CHINESE = {"objective": "causal"}, {"chinese": True}
+SELECTING = {"deduplicate": True, "held_out": 0.05, "held_out_file": "held/out.jsonl"}
+
+FILES = {
+    "plain.txt": (plain, SELECTING),
+    "lines.txt": (lambda t: "\ufeff" + plain(t).replace("\n", "\r\n"), {"document": "line", **CAUSAL}),
+    "one-document.txt": (plain, {"document": "file"}),
+    "rows.jsonl": (jsonl, CAUSAL | SELECTING),
+    "one-line.json": (json_array, {}),
+    "indented.json": (lambda t: json_array(t, indent=2), CAUSAL),
+    "wrapped.json": (lambda t: f'{{"version": 1, "data": {json_array(t)}}}', {"mask": "none"}),
+    "titled.csv": (lambda t: "A title\r\n\r\n" + table(t), {}),
+    "utf-16.tsv": (lambda t: table(t, delimiter="\t").encode("utf-16"), CAUSAL),
+    "gb18030.txt": (lambda t: plain(t).encode("gb18030"), CHINESE | CAUSAL),
+    "rows.jsonl.zst": (lambda t: zstandard.compress(jsonl(t).encode()), {"mask": "token"}),
+    "array.json.gz": (lambda t: gzip.compress(json_array(t).encode(), 1), CAUSAL),
+    "rows.csv.xz": (lambda t: lzma.compress(table(t, delimiter=";").encode(), preset=0), CAUSAL),
+    "plain.txt.bz2": (lambda t: bz2.compress(plain(t).encode(), 1), CAUSAL),
+    "rows.parquet": (parquet, {}),
+}
+
+
+def settings_for(models, **changes):
+    return {"tokenizer": models / "bert", "shard_records": 40, "max_ready": 1000, "workers": 1, "json": True} | changes
+
+
+def check_takeover(released, today, words, ending):
+    def produce(version, folder, *more):
+        Path(folder, "held").mkdir(parents=True, exist_ok=True)
+        placed = [word.replace("=held/", f"={folder}/held/") for word in words]
+        return version.start("produce", *placed, f"--spool={folder}", *more)
+
+    def made(folder):
+        return {"shards": shards(folder), "held out": contents(f"{folder}/held")}
+
+    summary = produce(released, "whole").finish().json
+    expected = made("whole")
+
+    stopped = produce(released, "resumed", f"--max-ready={summary['shards'] // 2}")
+    stopped.wait_for("paused: the spool is full")
+    stopped.signal_group(ending)
+    stopped.finish(0 if ending == signal.SIGTERM else -ending)
+    rest = produce(today, "resumed").finish().json
+    assert_kept(expected, made("resumed"), "resumed")
+    assert 0 < rest["records"] < summary["records"]
+
+    assert_kept(summary, produce(today, "fresh").finish().json)
+    assert_kept(expected, made("fresh"), "fresh")
+    return summary, rest
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_is_taken_up_in_its_middle(released, today, models, name):
+    render, changes = FILES[name][0], dict(FILES[name][1])
+    texts.write(Path(name), render(texts.documents(SIZE, chinese=changes.pop("chinese", False))))
+    ending = signal.SIGTERM if list(FILES).index(name) % 2 else signal.SIGKILL
+    whole, rest = check_takeover(released, today, [name, *flags(**settings_for(models, **changes))], ending)
+    assert whole["unknown_rate"] < 0.01  # Or a wrong place would give the same tokens.
+    assert whole["documents"] == 1 or 0 < rest["documents"] < whole["documents"]  # There was text left to read.
+
+
+@pytest.mark.parametrize("objective", ["mlm", "causal"])
+def test_a_mixture_is_taken_up_in_its_middle(released, today, models, objective):
+    texts.write(Path("news.jsonl"), jsonl(texts.documents(SIZE)))
+    texts.write(Path("reviews/1.csv"), table(texts.documents(60_000, seed=1), header=["n", "review"]))
+    texts.write(Path("reviews/2.csv"), table(texts.documents(60_000, seed=2), header=["n", "review"]))
+    sources = [
+        toml(name="news", inputs=["news.jsonl"], weight=3),
+        toml(inputs=["reviews"], weight=1, text_field="review"),
+    ]
+    Path("mix.toml").write_text("".join(f"[[produce.sources]]\n{source}" for source in sources))
+    words = flags(**settings_for(models, config="mix.toml", objective=objective, deduplicate=True))
+    whole, _ = check_takeover(released, today, words, signal.SIGKILL)
+    assert whole["sources"][1]["passes"] > 2
+
+
+def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(same, released, models):
+    old, new = texts.documents(4000), texts.documents(3000, seed=1)
+    parts = {
+        "plain.txt": (plain(old).encode(), plain(new).encode()),
+        "rows.jsonl": (jsonl(old).encode(), jsonl(new).encode()),
+        "rows.csv": (table(old).encode(), table(new, header=None).encode()),
+        "rows.jsonl.gz": (gzip.compress(jsonl(old).encode()), gzip.compress(jsonl(new).encode())),
+        "utf-16.txt": (plain(old).encode("utf-16"), plain(new).encode("utf-16")[2:]),
+        "unchanged.json": (json_array(old).encode(), b""),
+        "unchanged.parquet": (parquet(old), b""),
+    }
+    words = ["produce", "texts", *flags(**settings_for(models, spool="spool", max_length=64))]
+
+    def scenario(version):
+        for name, (first, _) in parts.items():
+            texts.write(Path("texts", name), first)
+        released.run(*words)
+        assert version.run(*words).json["records"] == 0
+        for name, (first, second) in parts.items():
+            texts.write(Path("texts", name), first + second)
+        Path("texts/plain.txt").rename("texts/renamed.txt")
+        return {"summary": version.run(*words).json, "shards": shards()}
+
+    assert same(scenario)["summary"]["documents"] == 5 * len(new)

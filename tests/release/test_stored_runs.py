@@ -1,0 +1,113 @@
+"""Today's code takes over a run folder and a spool that the release has left."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.release.comparing import assert_kept, contents, run_folder, spool_files
+from tests.release.runs import SIZES, small_run
+from tests.release.versions import flags
+from tests.support import read_lines
+
+pytestmark = pytest.mark.slow
+
+CHECKPOINT, KILLED = 6, 11
+RARELY = {"checkpoint_every_steps": CHECKPOINT, "checkpoint_min_seconds": 3600}
+
+
+def kill_in_a_claim(released, settings):
+    settings = settings | RARELY
+    dying = released.start_script("train_and_die", settings=settings, step=KILLED, checkpoint=CHECKPOINT)
+    dying.finish(-signal.SIGKILL)
+
+    # The premise: the checkpoint is inside a claim, and later steps have retired shards that are still there.
+    ledger = read_lines(Path("run/shards.jsonl"))
+    trained = [line for line in ledger if line["outcome"] == "trained"]
+    assert any(line["first_step"] <= CHECKPOINT < line["last_step"] for line in trained)
+    assert list(Path("spool/.claimed").rglob(f"{trained[-1]['name']}.dat"))
+    assert Path("spool/quarantine/train_bad.dat").exists() and len(trained) < len(ledger)
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bert", {"labelled": True, "keep_shards": True}),
+        ("roberta", {"recipe": "stock", "warmup_steps": 2, "from_scratch": True}),
+        ("gpt2", {"eval_data": ["held.txt"], "eval_every_steps": CHECKPOINT}),
+        ("llama", {"recipe": "fast", "precision": "bf16"}),
+    ],
+)
+def test_a_killed_run_ends_as_if_the_release_had_never_stopped(same, released, today, models, family, changes):
+    def scenario(version):
+        settings = small_run(models / family, **changes, **RARELY)
+        if version is today:
+            kill_in_a_claim(released, settings)
+            early = read_lines(Path("run/metrics.jsonl"))[:CHECKPOINT]
+        version.run("train", *flags(**settings))
+        if version is today:  # Their times show that it resumed, and did not start again.
+            assert read_lines(Path("run/metrics.jsonl"))[:CHECKPOINT] == early
+        return {"run": run_folder(), "spool": spool_files()}
+
+    assert sum(line["samples"] for line in same(scenario)["run"]["metrics.jsonl"]) == sum(SIZES)
+
+
+def test_a_finished_run_goes_on_when_it_is_given_more_steps(same, released, models):
+    def scenario(version):
+        settings = small_run(models / "bert", max_steps=CHECKPOINT)
+        released.run("train", *flags(**settings))
+        version.run("train", *flags(**settings | {"max_steps": 12, "batch_size": 4, "grad_accum": 1}))
+        return {"run": run_folder(), "spool": spool_files()}
+
+    assert len(same(scenario)["run"]["metrics.jsonl"]) == 12
+
+
+def test_finish_ends_a_killed_run_whichever_version_asked(same, released, today, models):
+    def scenario(asking, training):
+        settings = kill_in_a_claim(released, small_run(models / "bert", schedule="constant"))
+        asking.run("finish", "run", "--steps=3")
+        request = contents("run")["finish.json"]
+        training.run("train", *flags(**settings))
+        return {"request": request, "run": run_folder(), "spool": spool_files()}
+
+    expected = same(lambda version: scenario(version, version))
+    assert expected["run"]["activity.json"]["state"] == "finished"
+    shutil.rmtree("run")
+    shutil.rmtree("spool")
+    assert_kept(expected, scenario(released, today))
+
+
+def test_release_gives_a_killed_runs_shards_back(same, released, models):
+    def scenario(version):
+        kill_in_a_claim(released, small_run(models / "bert"))
+        version.run("stop", "run")
+        version.run("release", "run")
+        return {"run": run_folder(), "spool": spool_files(), "status": version.run("status", "run", "--json").json}
+
+    assert same(scenario)["status"]["shards_claimed"] == 0
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_every_command_that_reads_a_run_gives_the_releases_answer(released, today, models, family):
+    settings = small_run(models / family, eval_data=["news=held.txt"], eval_every_steps=4, milestone_steps=2)
+    released.run("train", *flags(**settings | {"keep_checkpoints": 1, "max_steps": 8}))
+
+    def answers(version, name):
+        found = {"status": version.run("status", "run", "--json").json}
+        for data in ("held.txt", sorted(Path("spool").glob("train_0*.json"))[0]):
+            found[f"eval {data}"] = version.run("eval", "run", "--data", data, "--json").json
+        found["inspect"] = version.run("inspect", "spool", "--json").json
+        for number, words in enumerate([[], ["--checkpoint=best", "--bf16"], ["--checkpoint=2"]]):
+            version.run("export", "run", "--to", folder := Path(name, str(number)), *words)
+            card = (folder / "README.md").read_text().split("---\n")[1]  # Programs read its head, and people the rest.
+            found[f"export {words}"] = contents(folder) | {"README.md": set(card.splitlines())}
+        version.run("report", "run")
+        version.run("report", "run", f"--to={name}.html")
+        for page in (Path("run/report.html"), Path(f"{name}.html")):
+            assert all(word in page.read_text() for word in ("<html", "news", "train_0"))
+            page.unlink()
+        return found | {"load_model": version.ask("loaded", name="run", text="ba, be.")}
+
+    assert_kept(answers(released, "released"), answers(today, "today"))
