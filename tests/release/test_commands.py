@@ -58,7 +58,6 @@ def test_what_the_user_must_change_exits_with_2(same, released, models):
             [*train, "--grad-accum=3"],
             *([command, "no-such-run"] for command in ("status", "report", "stop", "finish", "release")),
             ["export", "run", "--to=spool"],
-            ["inspect", "spool/quarantine"],
             ["fill-mask", "run", "no mask"],
             ["fill-mask", models / "gpt2", "a <mask>"],
             ["produce", "empty.txt", "--spool=spool", "--tokenizer=run", "--workers=1"],
@@ -141,8 +140,11 @@ def test_run_sh_has_the_releases_commands(released, today, processes, run_sh, mo
 
     # With no command it trains, and it reads pretrain.toml, as `produce` and `status` do.
     shipped = tomllib.loads((ROOT / "pretrain.toml").read_text())
-    run(*flags(**small_run(models / "bert", max_steps=1)))
-    assert contents("run")["settings.json"]["warmup_steps"] == shipped["train"]["warmup_steps"]
+    settings = small_run(models / "bert", max_steps=1)
+    run(*flags(**settings))
+    unflagged = {key: value for key, value in (shipped | shipped["train"]).items() if key not in settings}
+    numbers = {key: value for key, value in unflagged.items() if isinstance(value, int | float)}
+    assert numbers and numbers.items() <= contents("run")["settings.json"].items()
     run("produce", "held.txt", "--spool=made", "--passes=1", "--tokenizer", models / "bert", "--max-length=32")
     assert list(Path("made").glob("train*.json"))
     status = processes.start(*run_sh, "status")

@@ -37,12 +37,12 @@ def test_a_run_gives_the_releases_weights(same, models, name):
     assert sum(line["samples"] for line in run["metrics.jsonl"] if line["loss"]) == sum(SIZES)
 
 
-@pytest.mark.parametrize(("objective", "tokenizer"), [("mlm", "bert"), ("causal", "gpt2")])
-def test_a_size_is_the_releases_model_and_trains_on_the_releases_shards(same, released, models, objective, tokenizer):
-    shared = {"objective": objective, "tokenizer": models / tokenizer}
+@pytest.mark.parametrize(("size", "objective"), [("mini", "mlm"), ("tiny", "causal")])
+def test_a_size_is_the_releases_model_and_trains_on_the_releases_shards(same, released, models, size, objective):
+    shared = {"objective": objective, "tokenizer": models / ("bert" if objective == "mlm" else "gpt2")}
 
     def scenario(version):
-        settings = small_run("tiny", **shared, spool="produced", max_steps=2, keep_checkpoints=1)
+        settings = small_run(size, **shared, spool="produced", max_steps=2, keep_checkpoints=1)
         released.run("produce", "held.txt", *flags(**shared, spool="produced", max_length=32, workers=1))
         for path in Path("produced").glob("train*"):  # A stem has a random part.
             path.rename(path.with_stem("train_0"))
@@ -50,3 +50,13 @@ def test_a_size_is_the_releases_model_and_trains_on_the_releases_shards(same, re
         return run_folder()
 
     assert len(same(scenario)["metrics.jsonl"]) == 2
+
+
+def test_a_run_that_diverges_leaves_the_same_account(same, models):
+    def scenario(version):
+        words = flags(**small_run(models / "bert", lr=1e30, warmup_steps=0, checkpoint_every_steps=1))
+        version.run("train", *words, status=2)
+        return {"run": run_folder(), "spool": spool_files(), "status": version.run("status", "run", "--json").json}
+
+    expected = same(scenario)
+    assert expected["run"]["metrics.jsonl"][-1]["skipped"] and expected["status"]["error"]

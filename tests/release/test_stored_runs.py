@@ -9,6 +9,7 @@ import pytest
 from tests.release.comparing import assert_kept, contents, run_folder, spool_files
 from tests.release.runs import SIZES, small_run
 from tests.release.versions import flags
+from tests.shards import fill, write_shard
 from tests.support import read_lines
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,19 @@ def test_a_finished_run_goes_on_when_it_is_given_more_steps(same, released, mode
     assert len(same(scenario)["run"]["metrics.jsonl"]) == 12
 
 
+def test_a_shard_is_flagged_against_those_that_the_release_trained(same, released, models):
+    def scenario(version):
+        words = flags(**small_run(models / "gpt2", spool="dull", lr=0.03, max_steps=100, dropout=0))
+        for number in range(8):
+            write_shard(Path(f"dull/train_{number}"), [{"input_ids": [7] * 20}] * 8)
+        released.run("train", *words)
+        fill(Path("dull"), [12], labelled=False)
+        version.run("train", *words)
+        return version.run("status", "run", "--json").json
+
+    assert same(scenario)["flagged"][-1]["name"] == "train_000000"
+
+
 def test_finish_ends_a_killed_run_whichever_version_asked(same, released, today, models):
     def scenario(asking, training):
         settings = kill_in_a_claim(released, small_run(models / "bert", schedule="constant"))
@@ -93,12 +107,14 @@ def test_release_gives_a_killed_runs_shards_back(same, released, models):
 def test_every_command_that_reads_a_run_gives_the_releases_answer(released, today, models, family):
     settings = small_run(models / family, eval_data=["news=held.txt"], eval_every_steps=4, milestone_steps=2)
     released.run("train", *flags(**settings | {"keep_checkpoints": 1, "max_steps": 8}))
+    write_shard(Path("spool/quarantine/train_worse"), [{"input_ids": [2, 9999, 3]}])
 
     def answers(version, name):
         found = {"status": version.run("status", "run", "--json").json}
         for data in ("held.txt", sorted(Path("spool").glob("train_0*.json"))[0]):
             found[f"eval {data}"] = version.run("eval", "run", "--data", data, "--json").json
         found["inspect"] = version.run("inspect", "spool", "--json").json
+        found["bad"] = version.run("inspect", "spool/quarantine", "--model=run", "--json", status=2).json
         for number, words in enumerate([[], ["--checkpoint=best", "--bf16"], ["--checkpoint=2"]]):
             version.run("export", "run", "--to", folder := Path(name, str(number)), *words)
             card = (folder / "README.md").read_text().split("---\n")[1]  # Programs read its head, and people the rest.
