@@ -1,1 +1,1 @@
-"""Turn text into shards: read, split, tokenize, pack, mask, mix, publish. `pipeline.py` joins the stages."""
+"""Turn text into shards. `pipeline.py` joins the stages: reading, cleaning, records and publishing."""

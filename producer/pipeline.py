@@ -16,7 +16,7 @@ from mlm_pretrain.config.produce import (
     TokenizerSettings,
 )
 from producer.cleaning.copies import Seen, drop_copies, take_part
-from producer.cleaning.held_out import HeldOutFile, hold_out
+from producer.cleaning.held_out import HeldOutFile
 from producer.publishing import resuming
 from producer.publishing.accounts import Accounts
 from producer.publishing.shards import Publisher
@@ -44,19 +44,20 @@ def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Pub
     enough = min(config.shard_records, 100) * config.max_length
     watcher = InputWatcher(accounts.sources, config.quiet_seconds, enough, stop) if config.watch else None
     finished = watcher.finished if watcher else lambda _: True
-    held_out = HeldOutFile(config.held_out_file, state) if config.held_out_file else None
+    held_out = HeldOutFile(config.held_out_file, config.held_out, state) if config.held_out_file else None
 
     def batches(feed: Feed) -> Iterator[Batch]:
         for number in feed.pass_numbers():
             text = feed.reader.read(number)
             text = take_part(text, *config.part_of)
             if held_out:
-                text = hold_out(text, config.held_out, held_out.add)
+                text = held_out.hold_out(text)
             if config.deduplicate:
                 text = drop_copies(text, Seen(state, feed.source.key, number))
             yield from batched(text, feed.reader.bookmark)
 
-    feeds, accounts.positions = [], state.positions(accounts.sources)
+    feeds = []
+    accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
         reader = Reader(source, [config.seed, source.seed, *config.part_of], state, accounts.rejections, finished, stop)
         feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))

@@ -11,6 +11,7 @@ from mlm_pretrain.config.fields import Group, setting
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
 Document = Literal["file", "paragraph", "line"]
+Passes = int | Literal["forever"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class PublishingSettings(Group):
 class RunningSettings(Group):
     """How long the producer goes on, and from where."""
 
-    passes: int | Literal["forever"] = setting(1, "how often to go over the inputs", metavar="N|forever", least=1)
+    passes: Passes = setting(1, "how often to go over the inputs", metavar="N|forever", least=1)
     again: bool = setting(False, "forget what this producer has produced, and start over")
     watch: bool = setting(False, "keep running, and take new files and appended lines as they come")
     quiet_seconds: float = setting(

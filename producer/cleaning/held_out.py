@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -24,19 +24,11 @@ def is_held_out(text: str, share: float) -> bool:
     return int.from_bytes(digest(text)[8:]) < share * 2**64
 
 
-def hold_out(text: Iterable[Passage], share: float, keep: Callable[[Sequence[str]], None]) -> Iterator[Passage]:
-    for passage in text:
-        if passage.fate == KEPT and is_held_out(passage.section.text, share):
-            passage.fate = HELD_OUT
-            passage.notes[keep] = passage.section.body.strip()
-        yield passage
-
-
 class HeldOutFile:
     """Gains each document once. The file itself says which it has, so restarts and other producers do no harm."""
 
-    def __init__(self, path: Path, db: sqlite3.Connection) -> None:
-        self._path, self._seen = path, Seen(db, *_SCOPE)
+    def __init__(self, path: Path, share: float, db: sqlite3.Connection) -> None:
+        self._path, self._share, self._seen = path, share, Seen(db, *_SCOPE)
         db.execute("DELETE FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         try:
             files.make_folder(path.parent)
@@ -46,7 +38,14 @@ class HeldOutFile:
         except (ValueError, LookupError, TypeError, AttributeError, IsADirectoryError, FileExistsError):
             raise UserError(_FOREIGN.format(path)) from None
 
-    def add(self, texts: Sequence[str]) -> None:
+    def hold_out(self, text: Iterable[Passage]) -> Iterator[Passage]:
+        for passage in text:
+            if passage.fate == KEPT and is_held_out(passage.section.text, self._share):
+                passage.fate = HELD_OUT
+                passage.notes[self._add] = passage.section.body.strip()
+            yield passage
+
+    def _add(self, texts: Sequence[str]) -> None:
         new = {key: text for text in texts if text and (key := digest(text)) not in self._seen}
         if new:
             with self._locked() as file:

@@ -3,11 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from tqdm import tqdm
 
 from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.config.produce import Passes
 from producer.reading.reader import KEPT
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
@@ -22,9 +23,7 @@ MANY_UNKNOWN = 0.01
 class Accounts:
     """This run's totals. Work counts only once it is committed, so the totals of a stopped run are true."""
 
-    def __init__(
-        self, sources: Sequence[Source], passes: int | Literal["forever"], lowercase: bool, step_size: int
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], passes: Passes, lowercase: bool, step_size: int) -> None:
         self.sources, self._passes, self._lowercase, self._step_size = sources, passes, lowercase, step_size
         self.rejections = Rejections()
         self.positions = {source: Position() for source in sources}

@@ -51,10 +51,8 @@ class Pacer:
         ready = len(candidates(file_names(self._spool)))
         if ready < self._settings.max_ready:
             return None
-        return (
-            "the spool is full",
-            f", with {counted(ready, 'shard')} (--max-ready). Waiting for a trainer to claim one.",
-        )
+        shards = counted(ready, "shard")
+        return "the spool is full", f", with {shards} (--max-ready). Waiting for a trainer to claim one."
 
     def _disk_is_full(self) -> tuple[str, str] | None:
         total, _, free = shutil.disk_usage(self._spool)

@@ -27,6 +27,7 @@ RETRY_SECONDS = 10.0
 
 
 def name_of(sources: Sequence[Source], *settings: Any) -> str:
+    """Stored states are found by this hash, so what goes into it must never change."""
     inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
 

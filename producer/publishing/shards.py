@@ -63,9 +63,8 @@ class Publisher:
             writer.finish(objective=self.objective, tokenizer_fingerprint=self.fingerprint, source=origin[:120])
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
-            state.set(
-                "shards", [*recent, writer.stem.name][-(min(self.settings.max_ready, 1000) + QUARANTINE_STREAK) :]
-            )
+            remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
+            state.set("shards", [*recent, writer.stem.name][-remembered:])
             state.set("shard_count", state.get("shard_count", 0) + 1)
         if self.watch or any(position.has_text for position in positions.values()):
             state.save(positions)
@@ -98,9 +97,8 @@ class Publisher:
 
     def _new_shard(self, first: bytes) -> ShardWriter:
         if not self._fits(0, 0, first):
-            raise UserError(
-                f"--shard-megabytes {self.settings.shard_megabytes:g} has no room for one record. Raise it."
-            )
+            cap = self.settings.shard_megabytes
+            raise UserError(f"--shard-megabytes {cap:g} has no room for one record. Raise it.")
         files.make_folder(self.state.folder / STAGED)
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
         stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"

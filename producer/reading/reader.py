@@ -83,13 +83,13 @@ class Reader:
             marks = [] if signature is _PIPE else self._saved_marks(path, signature.inode)
             self._is_whole &= not marks
             if not self._is_done(path, signature, marks):
-                cursor, finished = Cursor(), self.finished(path)
+                self._cursor, finished = Cursor(), self.finished(path)
                 for section, cursor in self._resume(path, signature, marks):
-                    if section:
-                        self._new_marks[path] = signature, cursor, False
-                        self._progress = (before + min(self._stream.position, signature.size)) / total
-                        yield Passage(section)
-                self._new_marks[path] = signature, cursor, finished and path not in self._failed
+                    self._cursor = cursor
+                    self._new_marks[path] = signature, cursor, False
+                    self._progress = (before + min(self._stream.position, signature.size)) / total
+                    yield Passage(section)
+                self._new_marks[path] = signature, self._cursor, finished and path not in self._failed
             before += signature.size
         self._progress = 1.0
 
@@ -120,8 +120,8 @@ class Reader:
         # Under another name it may be another file: inodes are used again, and archives give their files one time.
         return failed or any(mark.done and (mark.path, mark.signature) == (path, signature) for mark in marks)
 
-    def _resume(self, path: Path, signature: Signature, marks: list[Mark]) -> Iterator[tuple[Section | None, Cursor]]:
-        """Go on from the furthest mark that fits the file. That mark's cursor comes first, with no section."""
+    def _resume(self, path: Path, signature: Signature, marks: list[Mark]) -> Iterator[tuple[Section, Cursor]]:
+        """Go on from the furthest mark that fits the file."""
         marks = [mark for mark in marks if mark.cursor != Cursor()]
         self._failed.pop(path, None)
         try:
@@ -131,7 +131,7 @@ class Reader:
                     return
             if any(mark.path == path for mark in marks):
                 if not self.finished(path):
-                    yield None, marks[0].cursor  # It may be a copy in progress, which will have the old text again.
+                    self._cursor = marks[0].cursor  # It may be a copy in progress, which will have the old text again.
                     return
                 log.warning("%s no longer holds what was read from it, so all of it is taken as new", path)
                 self.rejections.forget(path)
@@ -141,8 +141,8 @@ class Reader:
                 self.rejections.file(path, error)
                 self._failed[path] = self._number, signature
 
-    def _read_from(self, path: Path, start: Cursor) -> Iterator[tuple[Section | None, Cursor]]:
-        yield None, start
+    def _read_from(self, path: Path, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
+        self._cursor = start
         reject, finished = self.rejections.of_lines(path), functools.partial(self.finished, path)
         with self.source.open(path) as file:
             self._stream = Stream(file, self.stop)

@@ -31,7 +31,8 @@ class Rejections:
         def reject(reason: str, number: int, message: str) -> None:
             if number > reported:
                 self._last_line[path] = number
-                self._line(path, reason, f"{label(path)}:{number}: {message}")
+                self._lines[path] += 1
+                self._report(path, reason, f"{label(path)}:{number}: {message}", self._lines[path])
 
         return reject
 
@@ -40,7 +41,7 @@ class Rejections:
             error = Unreadable("unreadable_file", f"cannot read it ({error.strerror or error}).")
         if path not in self._files:
             self._files.add(path)
-            self._report(error.reason, f"{label(path)}: {error}")
+            self._report(path, error.reason, f"{label(path)}: {error}")
 
     def forget(self, path: Path) -> None:
         """The file has new contents, with faults of their own."""
@@ -50,18 +51,13 @@ class Rejections:
     def no_text(self) -> UserError:
         return UserError(f"no text was found. {self.first or 'The inputs are empty: check their paths.'}")
 
-    def _line(self, path: Path, reason: str, report: str) -> None:
-        self._lines[path] += 1
-        if self._lines[path] <= _LOGGED or not self.overflow:
-            self._report(reason, report)
-            return
-        if self._lines[path] == _LOGGED + 1:
-            log.warning("%s: more lines are rejected. They are listed in %s", label(path), self.overflow)
-        self.counts[reason] += 1
-        with self.overflow.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            print(report, file=file)
-
-    def _report(self, reason: str, report: str) -> None:
+    def _report(self, path: Path, reason: str, report: str, lines: int = 0) -> None:
         self.counts[reason] += 1
         self.first = self.first or report
-        log.warning("%s", report)
+        if lines <= _LOGGED or not self.overflow:
+            log.warning("%s", report)
+            return
+        if lines == _LOGGED + 1:
+            log.warning("%s: more lines are rejected. They are listed in %s", label(path), self.overflow)
+        with self.overflow.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(report, file=file)

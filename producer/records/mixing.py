@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.config.produce import Passes
 from producer.reading.reader import KEPT, Reader
 from producer.reading.sources import Source
 from producer.records.batching import Batch, Record, Result
@@ -35,7 +35,7 @@ class Feed:
 
     reader: Reader
     position: Position
-    passes: int | Literal["forever"]
+    passes: Passes
     cutter: Cutter
     count: Callable[[Source, Batch, Result], None]
     forget_pass: Callable[[Source, int], None]

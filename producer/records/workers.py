@@ -50,17 +50,15 @@ def working(work: Work, count: int | None) -> Iterator[Workers]:
         yield Workers(lambda sections, seed: functools.partial(work, sections, seed), 1)
         return
     context = multiprocessing.get_context("fork")  # So that the tokenizer is loaded once.
-    ours: list[Connection] = []
-    processes = []
+    idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+    ours, processes = [], []
     for _ in range(count):
         near, far = context.Pipe()
         ours.append(near)
+        idle.put(near)
         processes.append(context.Process(target=_serve, args=(work, far, ours), daemon=True))
         processes[-1].start()
         far.close()
-    idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-    for connection in ours:
-        idle.put(connection)
     threads = ThreadPoolExecutor(count)
     try:
         yield Workers(lambda sections, seed: threads.submit(_ask, idle, sections, seed).result, 2 * count)
