@@ -1,7 +1,8 @@
 """Tell which encoding some bytes are in, and admit it when they do not say.
 
-charset-normalizer only suggests a name for a file that is refused. Left to decide, it has no answer once a line is
-damaged, takes a little GB18030 among English for Big5, and takes Japanese or Korean for Chinese.
+charset-normalizer only suggests a name for a file that is refused. It has no answer once a line is damaged. Even given
+only the undamaged runs beyond ASCII, it takes a few words of Chinese for Korean or Japanese if it may choose those, and
+those for Chinese if it may not. Without a mark, it takes short texts in many encodings for UTF-16.
 """
 
 import codecs

@@ -273,3 +273,11 @@ def test_encodings_that_charset_normalizer_mistakes(text, encoding, mistake):
     contents = text.encode(encoding)
     assert charset_normalizer.from_bytes(contents, cp_isolation=["gb18030", "cp950"]).best().encoding == mistake
     assert read_bytes("a.txt", contents) == (([text], []) if encoding == "gb18030" else ([], ["unknown_encoding"]))
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("世界贸易", "gb18030"), ("您需要給予", "cp950")])
+def test_chinese_that_charset_normalizer_takes_for_korean(text, encoding):
+    """So it cannot be offered other languages in order to refuse them."""
+    contents = text.encode(encoding)
+    assert charset_normalizer.from_bytes(contents, cp_isolation=[encoding, "cp949"]).best().encoding == "cp949"
+    assert read_bytes("a.txt", contents) == ([text], [])
