@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import Decoding
@@ -54,6 +54,10 @@ class CausalModel:
         """The new tokens, up to the end of the context. `cancelled` is asked after each."""
         ids = torch.tensor([prompt], device=self.network.device)
         sampling = {"temperature": max(decoding.temperature, _COLDEST), "top_k": decoding.top_k}
+
+        def is_done(beams: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            return torch.full(beams.shape[:1], cancelled(), device=beams.device)
+
         output = self.network.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -61,7 +65,7 @@ class CausalModel:
             num_beams=num_beams,
             do_sample=decoding.do_sample,
             **(sampling if decoding.do_sample else {}),
-            stopping_criteria=StoppingCriteriaList([_Cancellation(cancelled)]),
+            stopping_criteria=StoppingCriteriaList([is_done]),
             streamer=_Streamer(on_token) if on_token else None,
             # The model's own generation_config.json could say otherwise.
             use_cache=True,
@@ -69,14 +73,6 @@ class CausalModel:
             return_dict_in_generate=False,
         )
         return list(output[0, len(prompt) :].tolist())
-
-
-class _Cancellation(StoppingCriteria):
-    def __init__(self, cancelled: Callable[[], bool]) -> None:
-        self._cancelled = cancelled
-
-    def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        return torch.full(input_ids.shape[:1], self._cancelled(), device=input_ids.device)
 
 
 class _Streamer:

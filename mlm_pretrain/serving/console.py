@@ -12,73 +12,51 @@ import torch
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.log import REFUSED
 from mlm_pretrain.config.serving import Chat, Decoding
-from mlm_pretrain.serving.causal import CausalModel
-from mlm_pretrain.serving.conversation import Conversation
+from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from mlm_pretrain.serving.fill_mask import MaskedModel, describe
+from mlm_pretrain.serving.loading import Model
 from mlm_pretrain.serving.low_memory import return_freed_memory
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.streaming import TextStream, printable
+from mlm_pretrain.serving.worker import Cancelled
 
 
-class _Filling:
-    def __init__(self, model: MaskedModel) -> None:
-        self._model, self.hint = model, f"Type a text with {model.mask_token} in it."
+def _answer(model: Model, talk: Conversation | None, text: str, decoding: Decoding, cancelled: Cancelled) -> None:
+    if isinstance(model, MaskedModel):
+        print(printable(describe(model.fill(text))), flush=True)
+        return
+    prompt = talk.prompt_for(text) if talk else model.encode(text)
+    stream = TextStream(model, before=[] if talk else prompt)
 
-    def answer(self, text: str, interrupted: threading.Event) -> None:
-        print(printable(describe(self._model.fill(text))), flush=True)
+    def show(token: int) -> None:
+        print(stream.add(token), end="", flush=True)
 
-
-class _Continuing:
-    hint = "Type a text for the model to continue."
-
-    def __init__(self, model: CausalModel, decoding: Decoding) -> None:
-        self._model, self._decoding = model, decoding
-
-    def answer(self, text: str, interrupted: threading.Event) -> None:
-        prompt = self._model.encode(text)
-        self._stream(prompt, TextStream(self._model, before=prompt), interrupted)
-
-    def _stream(self, prompt: list[int], stream: TextStream, interrupted: threading.Event) -> list[int]:
-        def show(token: int) -> None:
-            print(stream.add(token), end="", flush=True)
-
-        tokens = self._model.generate(prompt, self._decoding, interrupted.is_set, on_token=show)
-        print(flush=True)
-        return tokens
-
-
-class _Talking(_Continuing):
-    hint = "Type a message."
-
-    def __init__(self, model: CausalModel, decoding: Decoding) -> None:
-        super().__init__(model, decoding)
-        self._conversation = Conversation(model, decoding.tokens_to_generate)
-
-    def answer(self, text: str, interrupted: threading.Event) -> None:
-        tokens = self._stream(self._conversation.prompt_for(text), TextStream(self._model, before=[]), interrupted)
-        self._conversation.record(text, printable(self._model.decode(tokens)))
+    tokens = model.generate(prompt, decoding, cancelled, on_token=show)
+    print(flush=True)
+    if talk:
+        talk.record(text, printable(model.decode(tokens)))
 
 
 def chat(config: Chat) -> int:
     if config.threads:
         torch.set_num_threads(config.threads)
     source = Source(config.model, config, small=config.low_memory)
-    model = source.current.model
-    mode: _Filling | _Continuing
+    model, talk = source.current.model, None
     if isinstance(model, MaskedModel):
-        mode = _Filling(model)
+        hint = f"Type a text with {model.mask_token} in it."
+    elif model.tokenizer.chat_template:
+        hint, talk = "Type a message.", Conversation(model, config.tokens_to_generate)
     else:
-        mode = (_Talking if model.tokenizer.chat_template else _Continuing)(model, config)
+        hint = "Type a text for the model to continue."
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    print(f"{source.describe()}\n{mode.hint} Ctrl-C stops an answer; exit or Ctrl-D leaves.", file=sys.stderr)
+    print(f"{source.describe()}\n{hint} Ctrl-C stops an answer; exit or Ctrl-D leaves.", file=sys.stderr)
 
     refused = False
     for text in _lines():
         try:
             with _ctrl_c() as interrupted:
-                mode.answer(text, interrupted)
+                _answer(model, talk, text, config, interrupted.is_set)
         except UserError as error:
             print(f"error: {error}", file=sys.stderr)
             refused = True

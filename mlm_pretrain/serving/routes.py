@@ -5,7 +5,7 @@ import logging
 from importlib import metadata, resources
 from typing import Any
 
-from fastapi import FastAPI, Request, Response, Security
+from fastapi import FastAPI, HTTPException, Request, Response, Security
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
@@ -17,7 +17,7 @@ from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.fill_mask import MaskedModel
 from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.transport import TooLarge, Unauthorized, check_token, read_body, while_connected
+from mlm_pretrain.serving.transport import check_token, read_body, while_connected
 from mlm_pretrain.serving.worker import Cancelled, Unavailable, Worker
 
 log = logging.getLogger(__name__)
@@ -116,8 +116,8 @@ class Routes:
 def _explain(error: Exception) -> tuple[int, str]:
     """The HTTP status and the message for a request that got no answer."""
     match error:
-        case TooLarge():
-            return 413, str(error)
+        case HTTPException():
+            return error.status_code, error.detail
         case UserError():
             return 400, str(error)
         case ClientDisconnect():
@@ -130,15 +130,15 @@ def _explain(error: Exception) -> tuple[int, str]:
     return 500, message
 
 
-async def _unauthorized(request: Request, error: Exception) -> Response:
-    return JSONResponse({"error": str(error)}, 401, {"WWW-Authenticate": "Bearer"})
+async def _unauthorized(request: Request, error: Any) -> Response:
+    return JSONResponse({"error": error.detail}, 401, {"WWW-Authenticate": "Bearer"})
 
 
 def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
     routes = Routes(source, worker, flags)
     # FastAPI's own pages of documentation load scripts from other hosts.
     app = FastAPI(title="mlm-pretrain", version=metadata.version("mlm-pretrain"), docs_url=None, redoc_url=None)
-    app.add_exception_handler(Unauthorized, _unauthorized)
+    app.add_exception_handler(401, _unauthorized)
 
     def described(body: type[Any], errors: dict[int, str]) -> dict[str, Any]:
         errors = errors | ({401: "The token is missing or wrong."} if flags.token else {})

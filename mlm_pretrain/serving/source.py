@@ -71,22 +71,18 @@ class Source:
         if version == self._tried:
             return None
         self._tried = version
+        name = str(folder) if self._is_local else self.name
         try:
-            loaded = self._load(folder)
+            step = _step(folder)
+            model = load(name, folder, self.device, trust_remote_code=self._trust, small=self._small)
         except UserError:
             if _version(folder) == version and folder.exists():
                 raise
             return None
-        # Pruning starts with a rename. After one, transformers may have taken defaults for files that it did not find.
-        return loaded if _version(folder) == version else None
-
-    def _load(self, folder: Path) -> Loaded:
-        step = _step(folder)
-        name = str(folder) if self._is_local else self.name
-        model = load(name, folder, self.device, trust_remote_code=self._trust, small=self._small)
         if step is not None:  # A mapped file that is pruned keeps its disk space, or on NFS crashes its reader.
             copy_weights(model.network)
-        return Loaded(model, step)
+        # Pruning starts with a rename. After one, transformers may have taken defaults for files that it did not find.
+        return Loaded(model, step) if _version(folder) == version else None
 
 
 def _wait_for_first_checkpoint(run: RunFolder) -> None:

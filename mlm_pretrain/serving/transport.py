@@ -5,39 +5,31 @@ import hmac
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import MAX_BODY_BYTES
 
 Result = TypeVar("Result")
 
-
-class TooLarge(UserError):
-    def __init__(self) -> None:
-        super().__init__(f"body: it is over the limit of {MAX_BODY_BYTES:,} bytes. Send a shorter text.")
-
-
-class Unauthorized(Exception):
-    pass
+_TOO_LARGE = f"body: it is over the limit of {MAX_BODY_BYTES:,} bytes. Send a shorter text."
 
 
 def check_token(request: Request, token: str | None) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if token and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode())):
-        raise Unauthorized("This server needs its token. Send the header `Authorization: Bearer TOKEN`.")
+        raise HTTPException(401, "This server needs its token. Send the header `Authorization: Bearer TOKEN`.")
 
 
 async def read_body(request: Request) -> bytes:
     """Whatever its Content-Type says: `curl -d` calls JSON a form."""
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise TooLarge
+        raise HTTPException(413, _TOO_LARGE)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
-            raise TooLarge
+            raise HTTPException(413, _TOO_LARGE)
     return bytes(body)
 
 

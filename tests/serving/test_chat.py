@@ -14,8 +14,7 @@ from mlm_pretrain.cli import main
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import Decoding
 from mlm_pretrain.serving.causal import CausalModel
-from mlm_pretrain.serving.conversation import Conversation
-from mlm_pretrain.serving.streaming import TextStream, printable
+from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from tests.serving import samples
 from tests.serving.samples import CONTEXT, TEMPLATE, Peer
 from tests.support import TRAINER

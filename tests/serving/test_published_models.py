@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from benchmarks.serve_memory import measure
-from mlm_pretrain.serving.streaming import printable
+from mlm_pretrain.serving.conversation import printable
 from tests.serving.samples import Peer
 from tests.serving.servers import serving
 from tests.support import TRAINER
