@@ -1,7 +1,7 @@
 """What a model learns to predict, as far as the data is concerned. models/forward.py has the computing side."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,47 +15,26 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 Labeller = Callable[[Ids, Ids | None, np.random.Generator], Record]
 
 
-class Objective(Protocol):
+class Objective(NamedTuple):
     name: ObjectiveName
     bare_records: bool  # A stored record is its ids alone, with no padding and no labels.
-
-    def check(self, tokenizer: Tokenizer) -> None:
-        """Refuse a tokenizer that lacks the special tokens."""
-
-    def labeller(self, tokenizer: Tokenizer, mask_rate: float) -> Labeller: ...
-
-    def implied_labels(self, length: int) -> int:
-        """The labels that a record of this length is sure to get, though none is stored."""
+    check: Callable[[Tokenizer], None]  # Refuses a tokenizer that lacks the special tokens.
+    labeller: Callable[[Tokenizer, float], Labeller]  # for a mask rate
+    implied_labels: Callable[[int], int]  # Those that a record of this length is sure to get, though none is stored.
 
 
-class _Masked(Objective):
-    name, bare_records = "mlm", False
-
-    def check(self, tokenizer: Tokenizer) -> None:
-        tokenizer.require_masking()
-
-    def labeller(self, tokenizer: Tokenizer, mask_rate: float) -> Labeller:
-        return Masker(tokenizer, mask_rate)
-
-    def implied_labels(self, length: int) -> int:
-        return 0
+def _next_tokens(ids: Ids, word_starts: Ids | None, rng: np.random.Generator) -> Record:
+    return CausalRecord.of(ids)
 
 
-class _Causal(Objective):
-    name, bare_records = "causal", True
-
-    def check(self, tokenizer: Tokenizer) -> None:
-        """Every tokenizer that loads can end a document."""
-
-    def labeller(self, tokenizer: Tokenizer, mask_rate: float) -> Labeller:
-        return lambda ids, word_starts, rng: CausalRecord.of(ids)
-
-    def implied_labels(self, length: int) -> int:
-        return length - 1
-
-
-MLM: Objective = _Masked()
-CAUSAL: Objective = _Causal()
+MLM = Objective("mlm", bare_records=False, check=Tokenizer.require_masking, labeller=Masker, implied_labels=lambda _: 0)
+CAUSAL = Objective(
+    "causal",
+    bare_records=True,
+    check=lambda tokenizer: None,  # Every tokenizer that loads can end a document.
+    labeller=lambda tokenizer, mask_rate: _next_tokens,
+    implied_labels=lambda length: length - 1,
+)
 OBJECTIVES: dict[str, Objective] = {objective.name: objective for objective in (MLM, CAUSAL)}
 BY_MODEL_TYPE = {kind: OBJECTIVES[family.objective] for kind, family in FAMILIES.items()}
 

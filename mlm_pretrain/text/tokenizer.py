@@ -66,7 +66,7 @@ class Tokenizer:
         # As in RoBERTa, `<mask>` stands for a word together with the space before it.
         missing = [token for token in dict.fromkeys(self._roles.values()) if token not in added]
         backend.add_special_tokens([AddedToken(t, lstrip=t == "<mask>", normalized=False) for t in missing])
-        self.ids_by_role = {role: cast(int, backend.token_to_id(token)) for role, token in self._roles.items()}
+        self.ids_by_role = {role: self._id_for(role) for role in self._roles}
         self.eos_id, self.unk_id = self.ids_by_role["eos_token"], self.ids_by_role.get("unk_token")
         self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
         if isinstance(backend.normalizer, normalizers.BertNormalizer):
@@ -114,7 +114,7 @@ class Tokenizer:
 
     def require_masking(self) -> None:
         for role in _FOR_MASKING:
-            self._require(role)
+            self._id_for(role)
 
     @property
     def lowercase(self) -> bool:
@@ -187,16 +187,13 @@ class Tokenizer:
         return next((n for n in _names_for(role, self._settings) if self.backend.token_to_id(n) is not None), None)
 
     def _id_for(self, role: str) -> int:
-        self._require(role)
-        return self.ids_by_role[role]
-
-    def _require(self, role: str) -> None:
         if role not in self._roles:
             causal = "pass --objective causal" if "eos_token" in self._roles else "one with an eos_token, if causal"
             raise UserError(
                 f"{self.name} has no {role.replace('_', ' ')} ({' or '.join(_names_for(role, self._settings))}), which "
                 f"a masked language model needs. Give --tokenizer one of the BERT, RoBERTa or XLM-R kind, or {causal}."
             )
+        return cast(int, self.backend.token_to_id(self._roles[role]))
 
 
 def _names_for(role: str, settings: Mapping[str, Any]) -> list[str]:
