@@ -63,10 +63,8 @@ def _shape_of_size(settings: ModelSettings, size: str, model_type: str) -> tuple
     if settings.tokenizer is None:
         raise UserError(f"--model {settings.model} is a size, which has no vocabulary of its own. Add --tokenizer.")
     tokenizer = Tokenizer.load(settings.tokenizer, settings.lowercase)
-    architecture = of_size(size, tokenizer.vocab_size, model_type)
-    return replace(
-        architecture, pad_token_id=_pad_id(tokenizer), max_position_embeddings=settings.max_length
-    ), tokenizer
+    shape = of_size(size, tokenizer.vocab_size, model_type)
+    return replace(shape, pad_token_id=_pad_id(tokenizer), max_position_embeddings=settings.max_length), tokenizer
 
 
 def _shape_in(settings: ModelSettings, path: Path) -> tuple[Architecture, Tokenizer]:

@@ -12,9 +12,11 @@ def model_files(model: Model) -> dict[str, bytes]:
     """Every file of the folder but model.safetensors."""
     ids = model.tokenizer.ids_by_role
     special = {f"{role}_id": ids.get(role) for role in ("pad_token", "bos_token", "eos_token")}
+    # bert4torch knows the decoders' names, and has to transpose GPT-2's itself.
+    mapping = {"mapping": _saved_names(model)} if model.objective is MLM else {}
     configs = {
         "config.json": special | model.architecture.for_transformers(),
-        "bert4torch_config.json": model.architecture.for_bert4torch() | _mapping(model),
+        "bert4torch_config.json": model.architecture.for_bert4torch() | mapping,
     }
     files = {name: (json.dumps(config, indent=2) + "\n").encode() for name, config in configs.items()}
     return model.kept_files | model.tokenizer.files() | files
@@ -24,11 +26,6 @@ def model_tensors(model: Model) -> dict[str, Tensor]:
     """The live weights under transformers' names. Copy each before saving: an untied model lists one bias twice."""
     state = model.network.state_dict()
     return model.architecture.pack({saved: state[name] for name, saved in _saved_names(model).items()})
-
-
-def _mapping(model: Model) -> dict[str, dict[str, str]]:
-    """bert4torch knows the decoders' names, and has to transpose GPT-2's itself."""
-    return {"mapping": _saved_names(model)} if model.objective is MLM else {}
 
 
 def _saved_names(model: Model) -> dict[str, str]:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from mlm_pretrain.models.architecture import Tensors, Values, derived
-from mlm_pretrain.models.decoder import Decoder
+from mlm_pretrain.models.decoder import Decoder, TunedDecoder
 from mlm_pretrain.models.forward import Network
-from mlm_pretrain.models.tuned.decoder import TunedDecoder
 
 
 class TunedGpt2(TunedDecoder):

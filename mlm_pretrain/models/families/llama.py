@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.architecture import Values, derived
-from mlm_pretrain.models.decoder import Decoder
+from mlm_pretrain.models.decoder import Decoder, TunedDecoder
 from mlm_pretrain.models.forward import Network
-from mlm_pretrain.models.tuned.decoder import TunedDecoder
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 
