@@ -41,22 +41,22 @@ def run_program(command: Callable[[], int | None]) -> int:
         status = command() or 0
         sys.stdout.flush()
     except UserError as error:
-        return _refuse(str(error))
+        return refuse(str(error))
     except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CRASHED
     except OSError as error:
         if files.is_disk_full(error):
-            return _refuse(f"{error.filename or 'cannot write'}: {error.strerror}. Free some space, and run it again.")
+            return refuse(f"{error.filename or 'cannot write'}: {error.strerror}. Free some space, and run it again.")
         if error.errno in _WRONG_PATH and error.filename:
-            return _refuse(f"{error.filename}: {error.strerror}. Correct that, or choose another path.")
+            return refuse(f"{error.filename}: {error.strerror}. Correct that, or choose another path.")
         raise
     except KeyboardInterrupt:
         return INTERRUPTED
     return status
 
 
-def _refuse(message: str) -> int:
+def refuse(message: str) -> int:
     with suppress(OSError):
         print(f"error: {message}", file=sys.stderr)
     return REFUSED

@@ -66,11 +66,6 @@ def together() -> Iterator[None]:
             raise SharedRefusal(f"rank {rank}: {refusal}" if rank else refusal)
 
 
-def divide(records: int, ranks: int) -> list[range]:
-    """Consecutive slices, as equal as can be. Rank 0, which has other work, gets a smaller one."""
-    return [range(*ends) for ends in itertools.pairwise(records * rank // ranks for rank in range(ranks + 1))]
-
-
 class RankLearner(Learner):
     """Not DistributedDataParallel: its buckets change after the first step, so a resume is not exact on 3 ranks."""
 
@@ -119,7 +114,7 @@ class Leader(RankLearner):
 
     def describe(self) -> str:
         ranks, size, at_once = dist.get_world_size(), self.optimizing.step_size, self.optimizing.batch_size
-        sizes = " or ".join(map(str, sorted({len(part) for part in divide(size, ranks)})))
+        sizes = f"{size // ranks} or {size // ranks + 1}" if size % ranks else size // ranks
         division = f"each takes {sizes} of a step's {size} records, up to {at_once} at a time"
         return f"{ranks} ranks like {super().describe()}; {division}"
 
@@ -138,8 +133,7 @@ class Leader(RankLearner):
 
 
 def slices(records: Sequence[Record], position: int, ranks: int) -> list[Slice]:
+    """Consecutive ones, as equal as can be. Rank 0, which has other work, gets a smaller one."""
     labels = sum(len(record.labelled) for record in records)
-    return [
-        Slice(records[part.start : part.stop], position, part.start, len(records), labels)
-        for part in divide(len(records), ranks)
-    ]
+    edges = itertools.pairwise(len(records) * rank // ranks for rank in range(ranks + 1))
+    return [Slice(records[start:end], position, start, len(records), labels) for start, end in edges]

@@ -7,7 +7,6 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.log import REFUSED, run_program
+from mlm_pretrain.common.log import REFUSED, refuse, run_program
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import DeviceSettings
 from mlm_pretrain.models.loading import load_model
@@ -43,29 +42,17 @@ def work(settings: DeviceSettings, lead: Callable[[Callable[..., Learner]], None
     try:
         team = _form_team(settings, stop, launcher)
     except UserError as error:
-        status = REFUSED if dist.get_rank() else run_program(partial(_raise, error))
+        status = REFUSED if dist.get_rank() else refuse(str(error))
         dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
     else:
         if dist.get_rank():
-            status = _follow(team, launcher)
+            status = _Follower(team).follow(launcher)
         else:
             with team.mail.heartbeat():
                 status = run_program(lambda: lead(partial(Leader, team=team)))
             team.mail.send_to_all(End(status))  # This fails if a rank has died, which is then no clean stop.
     dist.destroy_process_group()
     return launcher.report(status)
-
-
-def _follow(team: Team, launcher: Launcher) -> int:
-    try:
-        return _Follower(team).follow()
-    except UserError as error:  # This rank's alone, as when memory runs out in the update. The others will miss it.
-        launcher.report(run_program(partial(_raise, UserError(f"rank {dist.get_rank()}: {error}"))))
-        os._exit(REFUSED)
-
-
-def _raise(error: Exception) -> None:
-    raise error
 
 
 def _meet() -> None:
@@ -98,11 +85,16 @@ class _Follower:
         self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._prepared: deque[Prepared] = deque()
 
-    def follow(self) -> int:
+    def follow(self, launcher: Launcher) -> int:
         threading.Thread(target=self._take_mail, name="mail", daemon=True).start()
         while not isinstance(order := self._orders.get(), End):
-            with suppress(SharedRefusal):  # Rank 0 has the same one, and will end the job.
+            try:
                 self._obey(order)
+            except SharedRefusal:  # Rank 0 has the same one, and will end the job.
+                pass
+            except UserError as error:  # This rank's alone, as when memory runs out in the update. The others miss it.
+                launcher.report(refuse(f"rank {dist.get_rank()}: {error}"))
+                os._exit(REFUSED)
         return order.status
 
     def _obey(self, order: object) -> None:
