@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlm_pretrain.common.log import CRASHED, REFUSED, run_program
@@ -55,18 +55,14 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
                 log.error("the trainer %s. That is %d times with no new checkpoint, so giving up.", how, crashes)
                 return CRASHED
             log.warning("the trainer %s. Restarting it in %g s.", how, delays[crashes - 1])
-            _sleep(delays[crashes - 1], stopping)
+            deadline = time.monotonic() + delays[crashes - 1]
+            while time.monotonic() < deadline and not stopping():
+                time.sleep(0.05)
     return 0
 
 
 def _newest(run: RunFolder) -> Path | None:
     return run.latest.readlink() if run.latest.is_symlink() else None
-
-
-def _sleep(seconds: float, stopping: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not stopping():
-        time.sleep(0.05)
 
 
 def _main(arguments: Sequence[str]) -> int:

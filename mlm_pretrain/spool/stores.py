@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,6 @@ COPY_AGAIN = "Copy or produce the shard again."
 
 _INDEX_LINES = re.compile(rb"(?:'(?:0|[1-9]\d{0,17})', \(\d{1,18}, \d{1,18}\)(?:\r?\n|\Z))*+")
 _PUNCTUATION_TO_SPACE = bytes.maketrans(b"',()", b"    ")
-
-
-class Store(Protocol):
-    """Opening one checks that it holds exactly the keys "0" to "N-1". It keeps a file open from `read` to `close`."""
-
-    def read(self, index: int) -> bytes: ...
-
-    def close(self) -> None: ...
 
 
 class DumbStore:
@@ -95,7 +87,8 @@ class SqliteStore:
             raise BadShard(f"{self._path.name} is damaged ({error}). {COPY_AGAIN}") from None
 
 
-def open_store(stem: Path, suffixes: tuple[str, ...], count: int) -> Store:
+def open_store(stem: Path, suffixes: tuple[str, ...], count: int) -> DumbStore | SqliteStore:
+    """Check that it holds exactly the keys "0" to "N-1". A store keeps a file open from `read` to `close`."""
     if DATA in suffixes:
         return DumbStore(stem, count)
     path = part(stem, suffixes[0])

@@ -37,20 +37,13 @@ def pair_no_moves() -> bool:
     return False
 
 
-class _Bell(events.FileSystemEventHandler):
-    def __init__(self, changed: threading.Event) -> None:
-        self._changed = changed
-
-    def on_any_event(self, event: events.FileSystemEvent) -> None:
-        self._changed.set()
-
-
 @contextmanager
 def watching(folder: Path, changed: threading.Event) -> Iterator[None]:
     """Set `changed` at each change. Wait on it with a timeout: network file systems send no events."""
     pair_no_moves()
-    observer = Observer()
-    observer.schedule(_Bell(changed), str(folder), event_filter=_CHANGES)
+    observer, bell = Observer(), events.FileSystemEventHandler()
+    bell.on_any_event = lambda event: changed.set()  # type: ignore[method-assign]
+    observer.schedule(bell, str(folder), event_filter=_CHANGES)
     try:
         observer.start()
     except OSError as error:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.models.tuned import cpu
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -98,5 +99,4 @@ def without_tf32(device: torch.device) -> Iterator[None]:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = torch.get_num_threads()
-    return f"{device} ({threads} thread{'s' * (threads > 1)})"
+    return f"{device} ({counted(torch.get_num_threads(), 'thread')})"

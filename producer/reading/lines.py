@@ -53,9 +53,8 @@ class Lines:
     @property
     def bad_bytes(self) -> str:
         """The message for a line that has `BAD` in it."""
-        return (
-            f"it has bytes that are not {self._name or 'utf-8'}. If the file is in another encoding, give --encoding."
-        )
+        name = self._name or "utf-8"
+        return f"it has bytes that are not {name}. If the file is in another encoding, give --encoding."
 
     def place(self) -> Place:
         """The place after the line that was yielded last."""

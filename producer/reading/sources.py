@@ -5,6 +5,7 @@ import dataclasses
 import glob
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 import threading
@@ -16,7 +17,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading.documents import Reading
-from producer.reading.streams import CHUNK, Stream
+from producer.reading.streams import Stream
 
 STDIN = Path("-")
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
@@ -98,9 +99,7 @@ class Source:
         for path in self.pipes:
             copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as the program
             with self.open(path) as pipe:
-                stream = Stream(pipe, stop)
-                while chunk := stream.read(CHUNK):
-                    copy.write(chunk)
+                shutil.copyfileobj(Stream(pipe, stop), copy)
             copy.flush()
             self.copies[path] = copy
 

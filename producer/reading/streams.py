@@ -49,7 +49,7 @@ class Stream:
         self.packing = magic.lastgroup if magic else None
         self.can_jump = self._seekable and not self.packing
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = CHUNK) -> bytes:
         data, self._start = self._start[:size], self._start[size:]
         return data or self._read(size)
 

@@ -62,7 +62,7 @@ def _train(folder: Path, size: int, lowercase: bool, texts: Iterable[str]) -> No
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is in use. Give --tokenizer a new or empty folder for the tokenizer to train.")
     log.info("training a tokenizer of %s tokens", f"{size:,}")
-    tokenizer = train_tokenizer(list(texts), size, lowercase)
+    tokenizer = train_tokenizer(texts, size, lowercase)
     aside = folder.with_name(f".{folder.name}.{secrets.token_hex(3)}")
     files.make_folder(aside)
     try:
