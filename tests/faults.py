@@ -130,9 +130,9 @@ def noted_records(path, steps=None):
 @_later
 def without_events():
     """As on a network file system."""
-    from mlm_pretrain.spool import watch
+    from watchdog.events import FileSystemEventHandler
 
-    watch._Bell.on_any_event = lambda *_: None
+    FileSystemEventHandler.dispatch = lambda *_: None
 
 
 @_later

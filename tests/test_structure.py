@@ -59,6 +59,16 @@ def test_imports_point_down(layer):
     assert [(name, other) for name in modules for other in NAMED[name] if within(other, above)] == []
 
 
+def test_the_producers_stages_import_only_earlier_ones():
+    stages = [f"producer.{name}" for name in ("reading", "cleaning", "records", "publishing", "pipeline", "cli")]
+    for number, stage in enumerate(stages, 1):
+        modules = [name for name in TREES if within(name, [stage])]
+        assert modules
+        assert [(name, other) for name in modules for other in NAMED[name] if within(other, stages[number:])] == []
+    others = {name for name in TREES if name.startswith("producer") and not within(name, stages)}
+    assert others == {"producer", "producer.__main__"}
+
+
 def test_the_spool_takes_from_text_only_what_a_record_is():
     taken = set().union(*(NAMED[name] for name in TREES if within(name, ours("spool"))))
     assert {name for name in taken if within(name, ours("text"))} == set(ours("text.objectives", "text.records"))

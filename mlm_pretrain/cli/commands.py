@@ -12,6 +12,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.common.log import REFUSED
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
+from mlm_pretrain.run import finish
 from mlm_pretrain.run.folder import RunFolder
 
 
@@ -48,8 +49,6 @@ def _stop(arguments: commands.Stop) -> None:
 
 
 def _finish(arguments: commands.Finish) -> None:
-    from mlm_pretrain.run import finish
-
     run = RunFolder.existing(arguments.out)
     if run.finish.exists():
         raise UserError(f"{arguments.out} has already been asked to finish. To withdraw that, remove {run.finish}.")

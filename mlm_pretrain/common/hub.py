@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.errors import UserError, cause_of
 from mlm_pretrain.common.files import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -37,8 +37,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # Which HTTP library raises depends on huggingface_hub's version.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"{name} is not a folder here, and the model hub did not supply it ({cause}). Check the name. Without a "
-            "network, give a folder that holds the model's files, or set HF_ENDPOINT to a mirror."
+            f"{name} is not a folder here, and the model hub did not supply it ({cause_of(error)}). Check the name. "
+            "Without a network, give a folder that holds the model's files, or set HF_ENDPOINT to a mirror."
         ) from error

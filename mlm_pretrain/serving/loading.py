@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.errors import UserError, cause_of
 from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import low_memory
 from mlm_pretrain.serving.causal import CausalModel
@@ -44,10 +44,9 @@ def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bo
                 f"{name} needs its own Python code to run. Read that code, and if you trust it, add "
                 "--trust-remote-code."
             ) from None
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"{name} does not load as a causal or masked language model ({cause}). Check that it is one, and that its "
-            "files are whole."
+            f"{name} does not load as a causal or masked language model ({cause_of(error)}). Check that it is one, "
+            "and that its files are whole."
         ) from error
     if small:
         low_memory.return_freed_memory()

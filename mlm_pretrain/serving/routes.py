@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.errors import UserError, cause_of
 from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.causal import CausalModel
@@ -124,8 +124,7 @@ def _explain(error: Exception) -> tuple[int, str]:
             return 400, "The client left."
         case Unavailable():
             return 503, str(error)
-    cause = str(error).strip().partition("\n")[0]
-    message = f"The model failed ({type(error).__name__}: {cause})."
+    message = f"The model failed ({type(error).__name__}: {cause_of(error)})."
     log.error("%s", message)
     return 500, message
 

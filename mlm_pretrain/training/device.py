@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common.errors import UserError, cause_of
 from mlm_pretrain.common.formatting import counted
 from mlm_pretrain.models.tuned import cpu
 
@@ -38,7 +38,7 @@ def _usable_gpu(index: int) -> torch.device:
     try:
         torch.ones(1, device=device).item()  # A build without kernels for this card gets as far as here.
     except RuntimeError as error:
-        raise UserError(f"torch cannot compute on {device} ({str(error).splitlines()[0]}). {_remedy()}") from None
+        raise UserError(f"torch cannot compute on {device} ({cause_of(error)}). {_remedy()}") from None
     return device
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
+from mlm_pretrain.common.errors import cause_of
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned import cpu
@@ -50,7 +51,7 @@ def choose_forward(
         except Exception as error:  # A kernel or compiler that this machine lacks can raise anything.
             if is_out_of_memory(error):
                 raise
-            log.warning("The %s fails on %s and is not used: %s", name, device, str(error).strip().partition("\n")[0])
+            log.warning("The %s fails on %s and is not used: %s", name, device, cause_of(error))
     log.warning("Training uses the reference, %s, which is slower.", REFERENCE)
     return reference
 

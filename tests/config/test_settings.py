@@ -91,7 +91,7 @@ def test_python_callers_get_the_same_checks():
         TrainConfig(spool="s", out="o", model="tiny", grad_accum=0)
 
 
-@pytest.mark.parametrize("kind", [TrainConfig])
+@pytest.mark.parametrize("kind", [TrainConfig, ProduceConfig])
 def test_each_setting_is_in_one_group(kind):
     grouped = [field.name for group in groups_of(kind) for field in fields(group)]
     assert sorted(grouped) == sorted(field.name for field in fields(kind))

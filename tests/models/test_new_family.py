@@ -16,10 +16,7 @@ from mlm_pretrain.models.families.roberta import Roberta
 
 class Camembert(Roberta):
     transformers_class = "CamembertForMaskedLM"
-    tuned = None
-
-FAMILY = Camembert
-"""
+    tuned = None"""
 
 
 @pytest.mark.slow

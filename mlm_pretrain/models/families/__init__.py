@@ -1,6 +1,7 @@
 """A file for each family: its config, its weights' names, and its tuned pass if it has one.
 
-To add one, write a file that names its subclass of Architecture as FAMILY, and list it in config/families.py.
+To add one, write a subclass of Architecture, and list its model type in config/families.py. The type names the
+file and the class: `xlm-roberta` is `XlmRoberta` in xlm_roberta.py.
 """
 
 from importlib import import_module
@@ -9,4 +10,5 @@ from mlm_pretrain.models.architecture import Architecture
 
 
 def family(model_type: str) -> type[Architecture]:
-    return import_module(f"{__name__}.{model_type.replace('-', '_')}").FAMILY
+    name = model_type.replace("-", "_")
+    return getattr(import_module(f"{__name__}.{name}"), name.title().replace("_", ""))

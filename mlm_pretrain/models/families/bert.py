@@ -108,6 +108,3 @@ class Bert(Architecture):
 
     def body_names(self, network: Network) -> dict[str, str]:
         return dict(network.variable_mapping(prefix=self.prefix))
-
-
-FAMILY = Bert

@@ -84,6 +84,3 @@ class Gpt2(Decoder):
 
     def _turned(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.T if name.startswith(self.layers) and tensor.ndim == 2 else tensor
-
-
-FAMILY = Gpt2

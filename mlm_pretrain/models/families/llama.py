@@ -94,6 +94,3 @@ class Llama(Decoder):
             "mlp_type": "LlamaFeedForward",
             "use_bias": False,
         }
-
-
-FAMILY = Llama

@@ -37,6 +37,3 @@ class Roberta(Bert):
     def positions(self, ids: Ids) -> Ids:
         counted = ids != self.pad_token_id  # A pad id is skipped wherever it stands.
         return np.cumsum(counted) * counted + self.pad_token_id
-
-
-FAMILY = Roberta

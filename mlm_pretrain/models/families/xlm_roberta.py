@@ -5,6 +5,3 @@ from mlm_pretrain.models.families.roberta import Roberta
 
 class XlmRoberta(Roberta):
     transformers_class = "XLMRobertaForMaskedLM"
-
-
-FAMILY = XlmRoberta
