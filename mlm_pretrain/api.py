@@ -1,12 +1,10 @@
 """Training from Python."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlm_pretrain.common import log
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log, program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import as_flags
 from mlm_pretrain.config.train import DeviceSettings, TrainConfig
@@ -23,8 +21,8 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     It raises UserError where the command would exit 2. With several ranks, which report their own errors, a failure
     raises SystemExit with the command's status.
     """
-    if not logging.getLogger("mlm_pretrain").hasHandlers():
-        log.setup()
+    if not log.hasHandlers():
+        program.set_up_log()
     with stop_requests() as stop:  # Before the seconds that torch takes to import.
         if not launcher.is_worker() and (ranks := launcher.count_ranks(config.only(DeviceSettings))) > 1:
             if callbacks:

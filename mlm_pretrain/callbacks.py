@@ -1,6 +1,5 @@
 """When to evaluate, take a checkpoint and report. The work itself is elsewhere."""
 
-import logging
 import math
 import sys
 import time
@@ -10,7 +9,7 @@ from typing import Any
 from bert4torch.callbacks import Callback
 from tqdm import tqdm
 
-from mlm_pretrain.common import formatting
+from mlm_pretrain.common import formatting, log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
 from mlm_pretrain.evaluation.held_out import HeldOut
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
@@ -20,8 +19,6 @@ from mlm_pretrain.reports.totals import mean_loss
 from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 from mlm_pretrain.training.tensorboard import Events
-
-log = logging.getLogger(__name__)
 
 Logs = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """A shard as a torch Dataset, and shards as an endless, resumable stream of steps."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -12,14 +11,12 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch.utils.data import Dataset
 
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.run.progress import Portion, Progress
 from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Ids, Record
-
-log = logging.getLogger(__name__)
 
 Batches = TypeVar("Batches")
 

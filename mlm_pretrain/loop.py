@@ -1,6 +1,5 @@
 """The training loop."""
 
-import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 from bert4torch.callbacks import Callback, CallbackList
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.dataset import Step
 from mlm_pretrain.run import finish
@@ -17,8 +16,6 @@ from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.training.schedules import Schedule
 from mlm_pretrain.training.step import Learner, Outcome
-
-log = logging.getLogger(__name__)
 
 MOST_SKIPPED_IN_A_ROW = 10
 

@@ -1,6 +1,5 @@
 """The trainer's life: take the run folder, pick up where it was, put the parts together, and tidy up."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -10,8 +9,7 @@ from functools import partial
 from bert4torch.callbacks import Callback
 
 from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Sampling
-from mlm_pretrain.common import files
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
     CheckpointSettings,
@@ -40,8 +38,6 @@ from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_optimizer, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.step import Learner
-
-log = logging.getLogger(__name__)
 
 
 def run_trainer(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:

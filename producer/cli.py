@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlm_pretrain.common.log import run_program
+from mlm_pretrain.common.program import run_program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import parse, read_file
 from mlm_pretrain.config.produce import ProduceConfig

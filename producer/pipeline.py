@@ -1,13 +1,11 @@
 """The producer, from top to bottom: `_run` joins the stages, and `produce` gets ready what they need."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import (
     ProduceConfig,
     PublishingSettings,
@@ -31,8 +29,6 @@ from producer.records.mixing import Feed, mixed
 from producer.records.segmenting import Segmenter
 from producer.records.vocabulary import sample, tokenizer_and_objective
 from producer.records.workers import Work, Workers, working
-
-log = logging.getLogger(__name__)
 
 # These cannot change while a producer goes on from where it was.
 _FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlm_pretrain.cli.commands import COMMANDS
-from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.log import REFUSED, run_program
+from mlm_pretrain.common import UserError
+from mlm_pretrain.common.program import REFUSED, run_program
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.ranks import launcher
 

@@ -7,9 +7,8 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from mlm_pretrain import api
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.log import REFUSED
+from mlm_pretrain.common import UserError, files
+from mlm_pretrain.common.program import REFUSED
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run import finish

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import logging
 import signal
 import subprocess
 import sys
@@ -18,13 +17,11 @@ from typing import IO
 
 import numpy as np
 
-from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.log import CRASHED, REFUSED
+from mlm_pretrain.common import UserError, log
+from mlm_pretrain.common.program import CRASHED, REFUSED
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
-
-log = logging.getLogger(__name__)
 
 _VOCABULARY, _LENGTH = 2000, 64
 _HELD_OUT_ONE_IN = 25

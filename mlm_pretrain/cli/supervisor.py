@@ -1,6 +1,5 @@
 """What `run.sh` runs in place of `mlm-pretrain train`: the same, restarted when it crashes."""
 
-import logging
 import signal
 import subprocess
 import sys
@@ -8,13 +7,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlm_pretrain.common.log import CRASHED, REFUSED, run_program
+from mlm_pretrain.common import log
+from mlm_pretrain.common.program import CRASHED, REFUSED, run_program
 from mlm_pretrain.common.signals import stop_signals
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.run.folder import RunFolder
-
-log = logging.getLogger("mlm_pretrain.cli.supervisor")
 
 DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # Seconds before each restart since the last new checkpoint. Then it gives up.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 
 _PATIENCE_SECONDS = 1.0  # `is_held` takes the lock for an instant, which must not turn a real holder away.
 

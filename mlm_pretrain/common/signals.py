@@ -1,6 +1,5 @@
 """Turn SIGTERM and Ctrl-C into a request to stop."""
 
-import logging
 import os
 import signal
 import threading
@@ -8,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-log = logging.getLogger(__name__)
+from mlm_pretrain.common import log
 
 SAME_REQUEST_SECONDS = 1.0  # One Ctrl-C arrives twice: from the terminal, and passed on by a parent.
 

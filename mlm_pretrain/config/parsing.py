@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.fields import Settings, alternatives, build, checked, fields_of, flag, groups_of, known
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig

@@ -1,6 +1,5 @@
 """Held-out records, from shards or from text, with masks that never change."""
 
-import logging
 import subprocess
 import sys
 import tempfile
@@ -12,16 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common.errors import BadShard, UserError
-from mlm_pretrain.common.log import REFUSED
+from mlm_pretrain.common import BadShard, UserError, log
+from mlm_pretrain.common.program import REFUSED
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Expected, Record
-
-log = logging.getLogger(__name__)
 
 MASK_RATE = 0.15  # whatever the run trains with, so that runs can be compared
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.models.decoder import next_logits
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.objectives import CAUSAL

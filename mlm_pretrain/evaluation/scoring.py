@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record

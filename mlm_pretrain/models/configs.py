@@ -4,7 +4,7 @@ import json
 from dataclasses import MISSING, fields
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import FAMILIES, SIZES
 from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.families import family

@@ -10,8 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files
 from mlm_pretrain.reports.card import model_card
 from mlm_pretrain.run.checkpoints import TRAINER, read_checksums, read_progress, step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.families import as_size

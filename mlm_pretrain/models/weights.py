@@ -1,7 +1,6 @@
 """Read weights, and put them into a network strictly."""
 
 import json
-import logging
 import pickle
 import re
 from pathlib import Path
@@ -11,11 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.models.architecture import Architecture, Tensors
 from mlm_pretrain.models.forward import Network
-
-log = logging.getLogger(__name__)
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")

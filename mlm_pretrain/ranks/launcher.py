@@ -4,7 +4,6 @@ torchrun dies of SIGHUP even under nohup, exits 1 whatever its workers did, and 
 gets a session of its own and no signals, and we deal with the workers through a folder instead.
 """
 
-import logging
 import os
 import subprocess
 import sys
@@ -15,12 +14,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlm_pretrain.common import locks
-from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.log import CRASHED
+from mlm_pretrain.common import UserError, locks, log
+from mlm_pretrain.common.program import CRASHED
 from mlm_pretrain.config.train import DeviceSettings
-
-log = logging.getLogger(__name__)
 
 _FOLDER = "MLM_PRETRAIN_LAUNCHER"
 _ALIVE, _STOP, _STATUS = "alive", "stop", "status"

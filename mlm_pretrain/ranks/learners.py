@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot

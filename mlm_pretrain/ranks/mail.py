@@ -1,6 +1,5 @@
 """Rank 0's messages to the other ranks, and the heartbeat that lets them wait for as long as it does."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +10,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from mlm_pretrain.common.log import CRASHED
-
-log = logging.getLogger(__name__)
+from mlm_pretrain.common import log
+from mlm_pretrain.common.program import CRASHED
 
 _BEAT_SECONDS = 0.5
 _BROADCAST = "a broadcast follows"

@@ -8,9 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import formatting
-from mlm_pretrain.common.errors import BadShard
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import BadShard, counted, formatting
 from mlm_pretrain.reports.totals import by_source, held_out_sets, mean_loss
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line

@@ -8,8 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import formatting
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.reports.totals import held_out_sets, mean_loss
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay

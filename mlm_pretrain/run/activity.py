@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files
 from mlm_pretrain.run.folder import RunFolder, write_json
 
 State = Literal["training", "waiting", "stopped", "finished"]

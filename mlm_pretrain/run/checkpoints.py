@@ -4,18 +4,14 @@ import dataclasses
 import errno
 import hashlib
 import json
-import logging
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError, require_format
+from mlm_pretrain.common import UserError, files, log, require_format
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.progress import Progress, Tally
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 

@@ -1,11 +1,9 @@
 """A request to end a run soon, with a short decay of the learning rate."""
 
-import logging
 from typing import Any, NamedTuple
 
+from mlm_pretrain.common import log
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
-
-log = logging.getLogger(__name__)
 
 
 class Finish(NamedTuple):

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import files, locks
-from mlm_pretrain.common.errors import UserError, require_format
+from mlm_pretrain.common import UserError, files, locks, require_format
 
 FORMAT_VERSION = 1
 

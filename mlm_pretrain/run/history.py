@@ -1,17 +1,14 @@
 """The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, log
 from mlm_pretrain.run import outliers
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.progress import Portion, Progress, Tally
-
-log = logging.getLogger(__name__)
 
 
 class History:

@@ -1,18 +1,15 @@
 """Bring a run's history and claims back into line with its newest whole checkpoint."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from mlm_pretrain.common import files
+from mlm_pretrain.common import files, log
 from mlm_pretrain.run.checkpoints import Checkpoint
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import UserError, counted
 from mlm_pretrain.run import recovery
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder

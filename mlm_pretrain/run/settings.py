@@ -3,21 +3,18 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 _FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
 _MAYBE_PATHS = ("model", "tokenizer")

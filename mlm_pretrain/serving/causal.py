@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import Decoding
 
 _COLDEST = 1e-6  # Dividing by less can overflow the logits, and picks the same token anyway.

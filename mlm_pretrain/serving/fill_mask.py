@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.models.tuned.attention import padded_attention
 from mlm_pretrain.text.objectives import MLM
 from mlm_pretrain.text.records import Record

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from mlm_pretrain.common.errors import UserError, cause_of
+from mlm_pretrain.common import UserError, cause_of
 from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import low_memory
 from mlm_pretrain.serving.causal import CausalModel

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TOP_K, Serve
 
 Body = TypeVar("Body", bound=BaseModel)

@@ -1,7 +1,6 @@
 """The server's routes."""
 
 import asyncio
-import logging
 from importlib import metadata, resources
 from typing import Any
 
@@ -10,7 +9,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from mlm_pretrain.common.errors import UserError, cause_of
+from mlm_pretrain.common import UserError, cause_of, log
 from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.causal import CausalModel
@@ -19,8 +18,6 @@ from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.transport import check_token, read_body, while_connected
 from mlm_pretrain.serving.worker import Cancelled, Unavailable, Worker
-
-log = logging.getLogger(__name__)
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import ipaddress
-import logging
 import os
 import signal
 import socket
@@ -12,14 +11,12 @@ from typing import Any
 
 import uvicorn
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.serving import TOKEN_VARIABLE, Serve
 from mlm_pretrain.serving.routes import make_app
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.worker import Worker, on_passing_thread
-
-log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8000
 _GRACE_SECONDS = 5  # for clients that are still sending when the server stops

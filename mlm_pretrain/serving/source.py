@@ -1,13 +1,12 @@
 """The model that a name stands for. For a run folder that is its newest checkpoint, which keeps changing."""
 
-import logging
 import sys
 import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.serving import Loading
@@ -17,8 +16,6 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers
 from mlm_pretrain.serving.worker import on_passing_thread
 from mlm_pretrain.training.device import choose_device
-
-log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 

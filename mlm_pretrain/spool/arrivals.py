@@ -4,8 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlm_pretrain.common.errors import BadShard
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import BadShard, counted
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.reader import Shard
 

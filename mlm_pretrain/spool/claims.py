@@ -14,8 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import files, locks
-from mlm_pretrain.common.errors import require_format
+from mlm_pretrain.common import files, locks, require_format
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.format import part
 from mlm_pretrain.spool.writer import publish

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common import BadShard
 
 FORMAT_VERSION = 1
 

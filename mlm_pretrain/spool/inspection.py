@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common.errors import BadShard, UserError
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import BadShard, UserError, counted
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common import BadShard
 
 MAX_INSTRUCTIONS = 100_000  # Besides integers. Tuples nested much deeper than this overflow the C stack.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common import BadShard
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store

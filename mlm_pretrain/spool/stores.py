@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common import BadShard
 from mlm_pretrain.spool.format import DATA, INDEX, MAX_INDEX_BYTES, MAX_RECORD_BYTES, MAX_RECORDS, part, shelve_kind
 
 COPY_AGAIN = "Copy or produce the shard again."

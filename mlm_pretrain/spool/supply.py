@@ -1,6 +1,5 @@
 """Claim and check shards ahead of need, on a thread of its own."""
 
-import logging
 import random
 import threading
 from collections import deque
@@ -8,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import BadShard
+from mlm_pretrain.common import BadShard, files, log
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
@@ -17,8 +15,6 @@ from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Cancelled, Contents, Shard
 from mlm_pretrain.spool.watch import watching
 from mlm_pretrain.text.records import Expected
-
-log = logging.getLogger(__name__)
 
 _REST_SECONDS = 0.02  # between two looks, however many events a busy folder sends
 

@@ -1,6 +1,5 @@
 """Notice when files come into a folder or leave it."""
 
-import logging
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 from watchdog import events
 from watchdog.observers import Observer
 
-log = logging.getLogger(__name__)
+from mlm_pretrain.common import log
 
 # Not reads, or looking at the folder would wake the looker; and not each write of a copy, only its end.
 _CHANGES: list[type[events.FileSystemEvent]] = [

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import FAMILIES, ObjectiveName
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.records import CausalRecord, Ids, Record

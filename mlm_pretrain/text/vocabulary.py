@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tokenizers import trainers
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
 
 SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

@@ -1,7 +1,6 @@
 """Write checkpoints while training goes on, and wait out a full disk."""
 
 import errno
-import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,8 +8,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.saving import model_files
 from mlm_pretrain.models.snapshot import Snapshot
@@ -19,8 +17,6 @@ from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.training.step import Learner
-
-log = logging.getLogger(__name__)
 
 _OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
 _LONGEST_RETRY_SECONDS = 60.0

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mlm_pretrain.common.errors import UserError, cause_of
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import UserError, cause_of, counted
 from mlm_pretrain.models.tuned import cpu
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,19 +1,16 @@
 """Choose the fastest forward pass that computes, on this very device, what bert4torch computes."""
 
-import logging
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 
-from mlm_pretrain.common.errors import cause_of
+from mlm_pretrain.common import cause_of, log
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned import cpu
 from mlm_pretrain.training.check import BatchSize, Check
 from mlm_pretrain.training.memory import is_out_of_memory
-
-log = logging.getLogger(__name__)
 
 REFERENCE = "bert4torch's forward pass"
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import OptimizingSettings
 
 _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fragmentation

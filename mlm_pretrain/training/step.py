@@ -1,6 +1,5 @@
 """One optimizer step: records in, new weights out. No files are touched here."""
 
-import logging
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlm_pretrain.common import log
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings
 from mlm_pretrain.models.batch import Batch
@@ -21,8 +21,6 @@ from mlm_pretrain.training.check import BatchSize
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
-
-log = logging.getLogger(__name__)
 
 _ADVISE_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 

@@ -1,14 +1,11 @@
 """TensorBoard events."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common.errors import UserError
-
-log = logging.getLogger(__name__)
+from mlm_pretrain.common import UserError, log
 
 
 class Events:

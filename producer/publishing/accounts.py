@@ -1,21 +1,18 @@
 """Count what was read and published, and tell the user."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.produce import Passes
 from producer.reading.reader import KEPT
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
 from producer.records.batching import Batch, Record, Result
 from producer.records.mixing import Position
-
-log = logging.getLogger(__name__)
 
 MANY_UNKNOWN = 0.01
 

@@ -1,18 +1,15 @@
 """Wait while the spool should not be given more."""
 
-import logging
 import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from mlm_pretrain.common.formatting import counted
+from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.format import MANIFEST, QUARANTINE, REASON, candidates, file_names
 from mlm_pretrain.spool.watch import watching
 from producer.reading.problems import Stopped
-
-log = logging.getLogger(__name__)
 
 QUARANTINE_STREAK = 5
 POLL_SECONDS = 2.0

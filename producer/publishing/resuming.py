@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import logging
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +11,12 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import files, locks
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
-
-log = logging.getLogger(__name__)
 
 PRODUCERS = ".producers"
 RETRY_SECONDS = 10.0

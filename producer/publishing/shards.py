@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files
 from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.publishing.accounts import Accounts

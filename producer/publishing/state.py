@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common.errors import UserError, require_format
+from mlm_pretrain.common import UserError, require_format
 from producer.cleaning.copies import SEEN
 from producer.reading.reader import FILES
 from producer.reading.sources import Source

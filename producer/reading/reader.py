@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import os
 import sqlite3
 import threading
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlm_pretrain.common import log
 from producer.reading import documents
 from producer.reading.documents import Cursor
 from producer.reading.lines import Place
@@ -22,8 +22,6 @@ from producer.reading.rejections import Rejections
 from producer.reading.sections import Section
 from producer.reading.sources import Signature, Source
 from producer.reading.streams import Stream
-
-log = logging.getLogger(__name__)
 
 FILES = "(source TEXT, pass INT, path BLOB, inode TEXT, mark TEXT, PRIMARY KEY (source, pass, path, inode))"
 KEPT = "documents"

@@ -1,14 +1,11 @@
 """Report the lines and files that cannot be read."""
 
-import logging
 from collections import Counter
 from pathlib import Path
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, log
 from producer.reading.problems import Reject, Unreadable
 from producer.reading.sources import label
-
-log = logging.getLogger(__name__)
 
 _LOGGED = 20  # rejected lines of one file
 

@@ -1,16 +1,14 @@
 """For --watch: say when the inputs are worth another look. It polls, which works on any file system."""
 
-import logging
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mlm_pretrain.common import log
 from producer.reading.problems import Stopped
 from producer.reading.sources import Signature, Source
-
-log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 5.0  # Writers pause in the middle of a line, so this is the least wait for the rest of one.
 _POLL_SECONDS = 0.25

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError
 from producer.reading import encodings
 from producer.reading.problems import Unreadable
 

@@ -1,7 +1,6 @@
 """Load the producer's tokenizer, after training it if that is asked for, and find the objective that it is for."""
 
 import json
-import logging
 import random
 import secrets
 import threading
@@ -9,8 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.common.files import user_path
 from mlm_pretrain.common.hub import locate
 from mlm_pretrain.config.families import as_size
@@ -24,8 +22,6 @@ from producer.reading.problems import Unreadable
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
 from producer.reading.streams import Stream
-
-log = logging.getLogger(__name__)
 
 SAMPLE = 50_000_000  # characters
 

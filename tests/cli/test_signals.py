@@ -118,9 +118,9 @@ def test_run_sh_says_how_to_get_a_python(processes, tmp_path):
 
 def supervising(processes, run, program, delays):
     code = (
-        "import sys; from pathlib import Path; from mlm_pretrain.common import log\n"
+        "import sys; from pathlib import Path\n"
         "from mlm_pretrain.cli import supervisor as s\n"
-        f"sys.exit(log.run_program(lambda: s.supervise(['sh', '-c', {program!r}], s.RunFolder(Path('.')), {delays})))"
+        f"sys.exit(s.run_program(lambda: s.supervise(['sh', '-c', {program!r}], s.RunFolder(Path('.')), {delays})))"
     )
     run.mkdir()
     return processes.start(sys.executable, "-c", code, cwd=run)

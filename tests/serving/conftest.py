@@ -1,6 +1,6 @@
 import pytest
 
-from mlm_pretrain.common import log
+from mlm_pretrain.common import program
 from tests.browser import page  # noqa: F401
 from tests.models.samples import save_peer
 from tests.serving import samples
@@ -11,7 +11,7 @@ from tests.serving.servers import serving
 def plain_environment(monkeypatch):
     for name in ("PORT", "MLM_PRETRAIN_TOKEN"):
         monkeypatch.delenv(name, raising=False)
-    log.setup()
+    program.set_up_log()
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,7 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from mlm_pretrain.common import files
-from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.common import UserError, files, log
 
 CRASHED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -27,16 +26,14 @@ class _Handler(logging.Handler):
             tqdm.write(f"{date} {level}{self.format(record)}", file=sys.stderr, nolock=not sys.stderr.isatty())
 
 
-def setup() -> None:
-    for name in ("mlm_pretrain", "producer"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(logging.INFO)
+def set_up_log() -> None:
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(logging.INFO)
 
 
 def run_program(command: Callable[[], int | None]) -> int:
     """Run `command` with logging set up, and turn its outcome into an exit status."""
-    setup()
+    set_up_log()
     try:
         status = command() or 0
         sys.stdout.flush()
