@@ -3,11 +3,11 @@
 import difflib
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from mlm_pretrain.cli.commands import COMMANDS
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.program import REFUSED, run_program
+from mlm_pretrain.common import REFUSED, UserError
+from mlm_pretrain.common.program import run_program
+from mlm_pretrain.config.commands import OnRun
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.ranks import launcher
 
@@ -15,14 +15,12 @@ PROGRAM = "mlm-pretrain"
 
 
 def _usage() -> str:
-    summaries = (
-        f"  {name:<11}{str(command.arguments.__doc__).split('. ')[0].rstrip('.')}" for name, command in COMMANDS.items()
-    )
+    docs = {name: run.__annotations__["arguments"].__doc__ for name, run in COMMANDS.items()}
     return "\n".join(
         [
             f"usage: {PROGRAM} COMMAND [ARGUMENTS]\n",
             "Pretrain masked language models on data that arrives while they train.\n",
-            *summaries,
+            *(f"  {name:<11}{doc.split('. ')[0].rstrip('.')}" for name, doc in docs.items()),
             f"\n`{PROGRAM} COMMAND --help` lists a command's flags. mlm-produce turns text into shards.",
         ]
     )
@@ -38,12 +36,14 @@ def _dispatch(words: Sequence[str]) -> int | None:
 
         print(PROGRAM, version(PROGRAM))
         return 0
-    if (command := COMMANDS.get(name)) is None:
+    if (run := COMMANDS.get(name)) is None:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         raise UserError(f"there is no command {name!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
+    kind = run.__annotations__["arguments"]
+    section = "train" if name == "train" or issubclass(kind, OnRun) else None  # of the file that --config names
     with launcher.refusing_once():
-        parsed: Any = parse(command.arguments, arguments, f"{PROGRAM} {name}", command.section)
-    return command.run(parsed)
+        parsed = parse(kind, arguments, f"{PROGRAM} {name}", section)
+    return run(parsed)
 
 
 def main(words: Sequence[str] | None = None) -> int:

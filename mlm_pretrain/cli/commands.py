@@ -2,13 +2,11 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlm_pretrain import api
-from mlm_pretrain.common import UserError, files
-from mlm_pretrain.common.program import REFUSED
+from mlm_pretrain.common import REFUSED, UserError, files
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run import finish
@@ -21,8 +19,8 @@ def _demo(arguments: commands.Demo) -> int:
     return demo(arguments.out)
 
 
-def _train(config: TrainConfig) -> None:
-    api.train(config)
+def _train(arguments: TrainConfig) -> None:
+    api.train(arguments)
 
 
 def _eval(arguments: commands.Eval) -> None:
@@ -134,24 +132,6 @@ def _print(value: object, text: str, *, as_json: bool) -> None:
     print(files.to_json(value).decode().rstrip() if as_json else text.encode(errors="backslashreplace").decode())
 
 
-class Command(NamedTuple):
-    arguments: type
-    run: Callable[[Any], int | None]
-    section: str | None = None  # of the file that --config names
-
-
-COMMANDS = {
-    "demo": Command(commands.Demo, _demo),
-    "train": Command(TrainConfig, _train, "train"),
-    "status": Command(commands.Status, _status, "train"),
-    "report": Command(commands.Report, _report, "train"),
-    "export": Command(commands.Export, _export, "train"),
-    "stop": Command(commands.Stop, _stop, "train"),
-    "finish": Command(commands.Finish, _finish, "train"),
-    "release": Command(commands.Release, _release, "train"),
-    "inspect": Command(commands.Inspect, _inspect),
-    "eval": Command(commands.Eval, _eval),
-    "fill-mask": Command(commands.FillMask, _fill_mask),
-    "serve": Command(serving.Serve, _serve),
-    "chat": Command(serving.Chat, _chat),
-}
+# Each function's name is its command's, and the type of its argument declares the flags.
+_ALL = _demo, _train, _status, _report, _export, _stop, _finish, _release, _inspect, _eval, _fill_mask, _serve, _chat
+COMMANDS: dict[str, Any] = {run.__name__[1:].replace("_", "-"): run for run in _ALL}

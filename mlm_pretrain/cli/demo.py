@@ -17,8 +17,7 @@ from typing import IO
 
 import numpy as np
 
-from mlm_pretrain.common import UserError, log
-from mlm_pretrain.common.program import CRASHED, REFUSED
+from mlm_pretrain.common import CRASHED, REFUSED, UserError, log
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer

@@ -5,10 +5,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from mlm_pretrain.common import log
-from mlm_pretrain.common.program import CRASHED, REFUSED, run_program
+from mlm_pretrain.common import CRASHED, REFUSED, log
+from mlm_pretrain.common.program import run_program
 from mlm_pretrain.common.signals import stop_signals
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
@@ -38,7 +37,7 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
     crashes = 0
     with run.locked(supervisor=True):
         while not stopping():
-            before = _newest(run)
+            before = run.latest.resolve()
             child = subprocess.Popen(command)
             if signalled:  # while it was being started
                 child.terminate()
@@ -47,7 +46,7 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
                 return 0
             if status in (0, REFUSED, *_TOLD_TO_EXIT) or stopping():
                 return status if status >= 0 else 128 - status
-            crashes = 1 if _newest(run) != before else crashes + 1
+            crashes = 1 if run.latest.resolve() != before else crashes + 1
             how = f"was killed by signal {-status}" if status < 0 else f"crashed with status {status}"
             if crashes > len(delays):
                 log.error("the trainer %s. That is %d times with no new checkpoint, so giving up.", how, crashes)
@@ -57,10 +56,6 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
             while time.monotonic() < deadline and not stopping():
                 time.sleep(0.05)
     return 0
-
-
-def _newest(run: RunFolder) -> Path | None:
-    return run.latest.readlink() if run.latest.is_symlink() else None
 
 
 def _main(arguments: Sequence[str]) -> int:

@@ -1,5 +1,7 @@
 """The errors that are meant for people. Any other exception is a crash."""
 
+CRASHED, REFUSED, INTERRUPTED = 1, 2, 130  # exit statuses
+
 
 class UserError(Exception):
     """The user must change something. The message names the object, the mismatch and the remedy."""

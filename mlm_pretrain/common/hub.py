@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlm_pretrain.common import UserError, cause_of
-from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common import UserError, cause_of, user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 

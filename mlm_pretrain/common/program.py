@@ -9,9 +9,8 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
-from mlm_pretrain.common import UserError, files, log
-
-CRASHED, REFUSED, INTERRUPTED = 1, 2, 130
+from mlm_pretrain.common import files, log
+from mlm_pretrain.common.errors import CRASHED, INTERRUPTED, REFUSED, UserError
 
 _WRONG_PATH = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG}
 

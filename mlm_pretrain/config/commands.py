@@ -2,14 +2,15 @@
 
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import setting
 
 
-def _run() -> Any:
-    return setting(MISSING, "the run folder, as --out named it", positional=True, metavar="RUN")
+@dataclass(frozen=True, kw_only=True)
+class OnRun:
+    out: Path = setting(MISSING, "the run folder, as --out named it", positional=True, metavar="RUN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,49 +20,39 @@ class Demo:
     out: Path | None = setting(None, "a new folder to keep everything in (default: a temporary one)", metavar="DIR")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stop:
+class Stop(OnRun):
     """Have a trainer finish its step, take a checkpoint and exit. Waits until it has."""
 
-    out: Path = _run()
-
 
 @dataclass(frozen=True, kw_only=True)
-class Finish:
+class Finish(OnRun):
     """End a run soon, with a short decay of the learning rate to zero."""
 
-    out: Path = _run()
     steps: int | None = setting(None, "the steps of the decay (default: a tenth of those so far)", least=1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Release:
+class Release(OnRun):
     """Give a stopped run's shards back to the spool, and say how many records will repeat."""
 
-    out: Path = _run()
-
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class Status(OnRun):
     """Say whether a run is alive, how it is learning, and whether it has enough data."""
 
-    out: Path = _run()
     json: bool = setting(False, "print JSON")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(OnRun):
     """Draw a run's curves and shards in one HTML file, which works offline."""
 
-    out: Path = _run()
     to: Path | None = setting(None, "the file to write (default: RUN/report.html)", metavar="FILE.html")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class Export(OnRun):
     """Write a checkpoint as a clean model folder, with a model card. The trainer may be running."""
 
-    out: Path = _run()
     to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
     checkpoint: int | Literal["latest", "best"] = setting(
         "latest", "which checkpoint or milestone", metavar="latest|best|STEP", least=0

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common import UserError, user_path
 
 Settings = TypeVar("Settings")
 

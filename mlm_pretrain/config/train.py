@@ -5,8 +5,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, setting
 

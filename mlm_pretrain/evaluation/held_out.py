@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common import BadShard, UserError, log
-from mlm_pretrain.common.program import REFUSED
+from mlm_pretrain.common import REFUSED, BadShard, UserError, log
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool.inspection import find_stems
@@ -63,10 +62,7 @@ def _read(stem: Path, expected: Expected, label: Labeller) -> Iterator[Record]:
 
 
 def _checksum(*columns: np.ndarray) -> int:
-    checksum = 0
-    for column in columns:
-        checksum = zlib.crc32(column.tobytes(), checksum)
-    return checksum
+    return zlib.crc32(b"".join(column.tobytes() for column in columns))
 
 
 def _produce(text: Path, scratch: Path, model: Model, max_length: int) -> list[Path]:

@@ -4,9 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.files import user_path
-from mlm_pretrain.common.hub import locate
+from mlm_pretrain.common import UserError, hub, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.models import weights
@@ -28,7 +26,7 @@ def start_model(settings: ModelSettings, dropout: float | None = None, seed: int
     if size := as_size(name, settings.objective):
         architecture, tokenizer = _shape_of_size(settings, *size)
     else:
-        architecture, tokenizer = _shape_in(settings, path := locate(name, CONFIG_FILES))
+        architecture, tokenizer = _shape_in(settings, path := hub.locate(name, CONFIG_FILES))
     objectives.require(settings.objective, architecture.objective, name)
     if settings.weights:
         return _with_weights(str(settings.weights), settings.weights, architecture, tokenizer, dropout, seed)
@@ -48,7 +46,7 @@ def start_model(settings: ModelSettings, dropout: float | None = None, seed: int
 def load_model(name_or_path: str | os.PathLike[str], dropout: float | None = None) -> Model:
     """A model with its weights, from a hub name, a model folder or a run folder. It is in evaluation mode."""
     name = os.fspath(name_or_path)
-    folder = locate(name, CONFIG_FILES)
+    folder = hub.locate(name, CONFIG_FILES)
     if folder.is_file():
         raise UserError(f"{name} is a file, but a model is a folder. Give the folder that holds its weights.")
     if Path(name).exists():
@@ -93,7 +91,7 @@ def _fetch_weights(name: str, folder: Path) -> Path:
     """Download a hub model's weights, in one format although it may have both."""
     for patterns in (weights.SAFETENSORS, weights.PICKLES):
         if not weights.weight_files(folder):
-            folder = locate(name, (*patterns, *_KEPT_FILES))
+            folder = hub.locate(name, (*patterns, *_KEPT_FILES))
     return folder
 
 

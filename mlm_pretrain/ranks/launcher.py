@@ -14,8 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlm_pretrain.common import UserError, locks, log
-from mlm_pretrain.common.program import CRASHED
+from mlm_pretrain.common import CRASHED, UserError, locks, log
 from mlm_pretrain.config.train import DeviceSettings
 
 _FOLDER = "MLM_PRETRAIN_LAUNCHER"

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from mlm_pretrain.common import log
-from mlm_pretrain.common.program import CRASHED
+from mlm_pretrain.common import CRASHED, log
 
 _BEAT_SECONDS = 0.5
 _BROADCAST = "a broadcast follows"

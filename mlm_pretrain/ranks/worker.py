@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.program import REFUSED, refuse, run_program
+from mlm_pretrain.common import REFUSED, UserError
+from mlm_pretrain.common.program import refuse, run_program
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import DeviceSettings
 from mlm_pretrain.models.loading import load_model

@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.program import REFUSED
+from mlm_pretrain.common import REFUSED, UserError
 from mlm_pretrain.config.serving import Chat, Decoding
 from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from mlm_pretrain.serving.fill_mask import MaskedModel, describe

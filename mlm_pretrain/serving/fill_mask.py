@@ -1,5 +1,7 @@
 """Ask a model what stands at the masks in a text."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,9 @@ class Prediction(NamedTuple):
 
 class MaskFiller:
     """A subclass says how its library encodes, computes and decodes. `context` is the most tokens in a text."""
+
+    _encode: Callable[[str], list[int]]
+    _decode: Callable[[list[int]], str]
 
     def __init__(self, mask_token: str, mask_id: int, vocab_size: int, context: int) -> None:
         self.mask_token, self.context, self._mask_id, self._vocab_size = mask_token, context, mask_id, vocab_size
@@ -60,13 +65,7 @@ class MaskFiller:
             for place, its_tokens, its_scores in zip(places, tokens.tolist(), scores.tolist(), strict=True)
         ]
 
-    def _encode(self, text: str) -> list[int]:
-        raise NotImplementedError
-
     def _logits(self, text: str, places: list[int]) -> Tensor:
-        raise NotImplementedError
-
-    def _decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
     def _sequence(self, ids: list[int], masks: int) -> str:
@@ -81,9 +80,8 @@ class Bert4torchFiller(MaskFiller):
             raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
         self._model, tokenizer = model, model.tokenizer
         super().__init__(tokenizer.mask_token, tokenizer.mask_id, tokenizer.vocab_size, model.max_length)
-
-    def _encode(self, text: str) -> list[int]:
-        return self._model.tokenizer.encode_masked(text)
+        self._encode = tokenizer.encode_masked
+        self._decode = partial(tokenizer.backend.decode, skip_special_tokens=False)
 
     def _logits(self, text: str, places: list[int]) -> Tensor:
         model, family, ids = self._model, self._model.architecture, np.array(self._encode(text))
@@ -93,9 +91,6 @@ class Bert4torchFiller(MaskFiller):
         with model.in_mode(training=False):
             return forward(batch.to(forward.head.weight.device))
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._model.tokenizer.backend.decode(ids, skip_special_tokens=False))
-
 
 class MaskedModel(MaskFiller):
     """Any masked model and tokenizer of transformers. It answers as their pipeline does, which the server promises."""
@@ -104,18 +99,12 @@ class MaskedModel(MaskFiller):
 
     def __init__(self, network: Any, tokenizer: Any, context: int) -> None:
         self.network, self.tokenizer = network, tokenizer
-        super().__init__(
-            tokenizer.mask_token, tokenizer.mask_token_id, max(tokenizer.get_vocab().values()) + 1, context
-        )
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer(text)["input_ids"])
+        self._encode, self._decode = lambda text: tokenizer(text)["input_ids"], tokenizer.decode
+        vocab_size = max(tokenizer.get_vocab().values()) + 1
+        super().__init__(tokenizer.mask_token, tokenizer.mask_token_id, vocab_size, context)
 
     def _logits(self, text: str, places: list[int]) -> Tensor:
         return self.network(**self.tokenizer(text, return_tensors="pt").to(self.network.device)).logits[0, places]
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids))
 
     def _sequence(self, ids: list[int], masks: int) -> str:
         shown = [token for token in ids if token != self.tokenizer.pad_token_id]

@@ -6,9 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from mlm_pretrain.common import UserError, log
-from mlm_pretrain.common.files import user_path
-from mlm_pretrain.common.hub import locate
+from mlm_pretrain.common import UserError, hub, log, user_path
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.models.configs import CONFIG_FILES
 from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
@@ -63,7 +61,7 @@ class Source:
 
     def _load_if_new(self) -> Loaded | None:
         """None if this folder was tried before, or if the trainer pruned it meanwhile."""
-        folder = locate(str(self._path) if self._is_local else self.name, CONFIG_FILES)
+        folder = hub.locate(str(self._path) if self._is_local else self.name, CONFIG_FILES)
         version = _version(folder)
         if version == self._tried:
             return None

@@ -11,9 +11,7 @@ from typing import Any, cast
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.files import user_path
-from mlm_pretrain.common.hub import locate
+from mlm_pretrain.common import UserError, hub, user_path
 
 _FILES = [
     "tokenizer.json",
@@ -78,7 +76,7 @@ class Tokenizer:
     def load(cls, name_or_path: str, lowercase: bool | None = None) -> "Tokenizer":
         """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
         path = user_path(name_or_path)
-        file = path if path.is_file() else _main_file(locate(str(name_or_path), _FILES), name_or_path)
+        file = path if path.is_file() else _main_file(hub.locate(str(name_or_path), _FILES), name_or_path)
         try:
             settings = _read_json(file.with_name("special_tokens_map.json"))
             settings |= _read_json(file.with_name("tokenizer_config.json"))

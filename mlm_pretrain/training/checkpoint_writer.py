@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
-from mlm_pretrain.models.saving import model_files
-from mlm_pretrain.models.snapshot import Snapshot
+from mlm_pretrain.models.snapshot import Snapshot, model_files
 from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress

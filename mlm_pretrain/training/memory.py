@@ -48,9 +48,8 @@ def gpu_advice(settings: OptimizingSettings, peak: int, resting: int, capacity: 
 
 
 def _largest_batch(settings: OptimizingSettings, limit: int) -> int:
-    return max(
-        (size for size in range(1, min(limit, settings.step_size) + 1) if settings.step_size % size == 0), default=1
-    )
+    sizes = range(1, min(limit, settings.step_size) + 1)
+    return max((size for size in sizes if settings.step_size % size == 0), default=1)
 
 
 def _cut(settings: OptimizingSettings, limit: int) -> str:

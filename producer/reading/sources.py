@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.common.files import user_path
+from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading.documents import Reading
 from producer.reading.streams import Stream

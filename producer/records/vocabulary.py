@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mlm_pretrain.common import UserError, files, log
-from mlm_pretrain.common.files import user_path
-from mlm_pretrain.common.hub import locate
+from mlm_pretrain.common import UserError, files, hub, log, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.produce import TokenizerSettings
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
@@ -47,8 +45,8 @@ def _objective_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> Ob
     if settings.model and (size := as_size(settings.model)):
         return BY_MODEL_TYPE[size[1]]
     with suppress(UserError, OSError, ValueError, LookupError, TypeError):  # There need not be any model.
-        path = locate(settings.model, ["config.json"]) if settings.model and settings.tokenizer else tokenizer.folder
-        if path:
+        named = settings.tokenizer and settings.model
+        if path := hub.locate(named, ["config.json"]) if named else tokenizer.folder:
             file = path / "config.json" if path.is_dir() else path
             return BY_MODEL_TYPE[json.loads(file.read_bytes())["model_type"]]
     return MLM

@@ -10,7 +10,7 @@ from bert4torch.models import build_transformer_model
 from safetensors.torch import save_file
 
 from mlm_pretrain.models.loading import load_model
-from mlm_pretrain.models.saving import model_files, model_tensors
+from mlm_pretrain.models.snapshot import model_files, model_tensors
 from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 from mlm_pretrain.text.masking import Masker
 from tests.models.samples import (

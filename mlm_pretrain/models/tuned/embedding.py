@@ -9,8 +9,7 @@ from torch import Tensor
 
 def look_up(table: torch.nn.Embedding, ids: Tensor) -> Tensor:
     """Autograd would clear a new table for each micro-batch's gradient, and then add all of it to `grad`."""
-    rows: Tensor = table(ids) if is_hooked(table) else _LookUp.apply(table.weight, table, ids)
-    return rows
+    return table(ids) if is_hooked(table) else _LookUp.apply(table.weight, table, ids)
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
