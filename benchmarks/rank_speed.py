@@ -43,6 +43,8 @@ def hand_out(rank: int, folder: Path, fingerprint: str) -> None:
     from mlm_pretrain.run.progress import Progress
     from mlm_pretrain.spool.claims import Claims
     from mlm_pretrain.spool.supply import Supply
+    from mlm_pretrain.stream.backlog import Backlog
+    from mlm_pretrain.stream.rehearsal import Rehearsal
     from mlm_pretrain.text.masking import Masker
     from mlm_pretrain.text.records import Expected
     from mlm_pretrain.text.tokenizer import Tokenizer
@@ -57,12 +59,11 @@ def hand_out(rank: int, folder: Path, fingerprint: str) -> None:
     claims = Claims(settings.spool, "bench")
     supply = Supply(claims, Expected(VOCABULARY, LENGTH, 0, fingerprint), settings, 1, size, 0)
     masker = Masker(Tokenizer.load(str(folder)))
-    stream = StepStream(
-        supply, masker, lambda records, at: mail.send(slices(records, at, 1)), settings, Progress(), size, 0
-    )
+    parts = Backlog(supply, Progress(), 1, 0), Rehearsal(None, None, 0, masker, size, 0)
+    stream = StepStream(*parts, masker, lambda records, at: mail.send(slices(records, at, 1)), settings, 0, 0)
     with claims.owned(), supply.running():
         began = time.perf_counter()
-        tokens = sum(step.tokens for step in stream.steps(lambda: False, lambda: None))
+        tokens = sum(step.counts["tokens"] for step in stream.steps(lambda: False, lambda: None))
         print(f"Rank 0 hands out {tokens / (time.perf_counter() - began) / 1e6:.1f} million tokens/s")
     mail.send(["end"])
 

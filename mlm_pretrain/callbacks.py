@@ -60,7 +60,7 @@ class Evaluating(Callback):
     def _evaluate(self, sets: Sequence[HeldOut], logs: Logs) -> None:
         step = self._trainer.progress.step
         # A finished run does not start again, so nothing would make up for its last evaluation.
-        stopping = self._trainer.is_stopping if step < self._trainer.schedule.last_step else lambda: False
+        stopping = (lambda: False) if self._trainer.schedule.is_over(step) else self._trainer.is_stopping
         for held_out in sets:
             if (scores := evaluate(self._trainer.learner, held_out.records, stopping)) is None:
                 return
@@ -86,7 +86,8 @@ class Sampling(Callback):
         if logs["step"] % self._every_steps:
             return
         for text, ids in self._prompts.items():
-            added = continuation(trainer.learner.model, ids, self._seed, trainer.is_stopping)
+            with trainer.learner.finished():
+                added = continuation(trainer.learner.model, ids, self._seed, trainer.is_stopping)
             if not trainer.is_stopping():
                 log.info("step %d continues %r with %r", logs["step"], text, added)
 
@@ -116,9 +117,9 @@ class Checkpointing(Callback):
         self._retired = True
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        settings, step_size = self._settings, self._trainer.optimizing.step_size
+        settings = self._settings
         by_steps = logs["step"] % settings.checkpoint_every_steps == 0 or logs["step"] % settings.milestone_steps == 0
-        self._owed |= by_steps or logs["samples"] < step_size or self._is_best()
+        self._owed |= by_steps or self._trainer.took_short_step or self._is_best()
         rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
         if not self._is_skipping() and (self._owed or (not self._writer.is_busy() and self._retired and rested)):
             self._save()
@@ -189,7 +190,8 @@ class Reporting(Callback):
 
     def _report(self) -> None:
         if steps := self._unreported:
-            log.info("step %d of %d: %s", steps[-1]["step"], self._last_step(), _summary(steps))
+            of = "" if self._last_step() is None else f" of {self._last_step()}"
+            log.info("step %d%s: %s", steps[-1]["step"], of, _summary(steps))
             self._unreported, self._reported_at = [], time.monotonic()
 
 

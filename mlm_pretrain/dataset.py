@@ -1,7 +1,6 @@
 """A shard as a torch Dataset, and shards as an endless, resumable stream of steps."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,8 +12,11 @@ from torch.utils.data import Dataset
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.train import SpoolSettings
-from mlm_pretrain.run.progress import Portion, Progress
-from mlm_pretrain.spool.supply import Claim, Supply
+from mlm_pretrain.run.progress import Extent, Portion
+from mlm_pretrain.spool.reader import StoredRecord
+from mlm_pretrain.spool.supply import Claim
+from mlm_pretrain.stream.backlog import Backlog
+from mlm_pretrain.stream.rehearsal import Rehearsal
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Ids, Record
 
@@ -37,7 +39,13 @@ class ShardDataset(Dataset[Record]):
         return len(self.claim.shard)
 
     def __getitem__(self, index: int) -> Record:
-        ids, labels, word_starts = self.claim.shard[int(self._order[index])]
+        return self.labelled(self.stored(index), index)
+
+    def stored(self, index: int) -> StoredRecord:
+        return self.claim.shard[int(self._order[index])]
+
+    def labelled(self, stored: StoredRecord, index: int) -> Record:
+        ids, labels, word_starts = stored
         return Record(ids, labels) if labels is not None else self._label(ids, word_starts, self._random(index + 1))
 
     @cached_property
@@ -52,9 +60,9 @@ class ShardDataset(Dataset[Record]):
 class Step(Generic[Batches]):
     batches: Batches
     portions: list[Portion]
-    samples: int
-    tokens: int
-    labels: int
+    counts: dict[str, int]  # as its line of the metrics has them
+    is_short: bool
+    replay: Extent | None  # the sample, with this step's records in it
 
 
 class StepStream(Generic[Batches]):
@@ -65,20 +73,17 @@ class StepStream(Generic[Batches]):
 
     def __init__(
         self,
-        supply: Supply,
+        backlog: Backlog,
+        rehearsal: Rehearsal,
         labeller: Labeller,
         prepare: Callable[[Sequence[Record], int], Batches],
         settings: SpoolSettings,
-        start: Progress,
-        step_size: int,
+        position: int,
         seed: int,
-        on_claim: Callable[[Claim], None] = lambda claim: None,
     ) -> None:
-        self._supply, self._labeller, self._prepare, self._settings = supply, labeller, prepare, settings
-        self._start, self._on_claim, self._step_size, self._seed = start, on_claim, step_size, seed
-        self._position = start.records
-        self._unplanned: deque[tuple[ShardDataset, range]] = deque()
-        self._at_hand = 0
+        self._backlog, self._rehearsal, self._labeller, self._prepare = backlog, rehearsal, labeller, prepare
+        self._settings, self._position, self._seed = settings, position, seed
+        self._datasets: dict[int, ShardDataset] = {}
 
     def steps(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> Generator[Step[Batches], None, None]:
         """Ends when `stopping()`, or after --exit-when-idle. `on_idle` is called again and again during a wait."""
@@ -90,29 +95,22 @@ class StepStream(Generic[Batches]):
                 yield step
 
     def _gather(self, timeout: float = 0) -> bool:
-        """Take claims until there are records for a full step, and say whether there are."""
-        while self._at_hand < self._step_size and (claim := self._supply.take(timeout)):
-            self._on_claim(claim)
-            places = range(self._start.offset if claim.number == self._start.claim else 0, len(claim.shard))
-            self._unplanned.append((ShardDataset(claim, self._labeller, self._seed), places))
-            self._at_hand += len(places)
-            timeout = 0
-        return self._at_hand >= self._step_size
+        return self._backlog.gather(self._rehearsal.room(), timeout)
 
     def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> bool:
         """Wait until a step is due, full or short. False if the stream ends instead."""
-        settings, seen, since = self._settings, self._at_hand, time.monotonic()
+        settings, seen, since = self._settings, len(self._backlog), time.monotonic()
         said, remind_at = "", 0.0
         while not stopping():
             if self._gather(_TICK_SECONDS):
                 return True
-            if self._at_hand != seen:
-                seen, since = self._at_hand, time.monotonic()
-            if not self._supply.is_dry():
+            if len(self._backlog) != seen:
+                seen, since = len(self._backlog), time.monotonic()
+            if not self._backlog.supply.is_dry():
                 continue
             waited = time.monotonic() - since
             leaving = settings.exit_when_idle is not None and waited >= settings.exit_when_idle
-            if self._at_hand and (leaving or waited >= settings.flush_seconds):
+            if len(self._backlog) and (leaving or waited >= settings.flush_seconds):
                 return True
             if leaving or waited >= _IDLE_SECONDS:
                 if (message := self._waiting_for()) != said or time.monotonic() > remind_at:
@@ -125,41 +123,39 @@ class StepStream(Generic[Batches]):
         return False
 
     def _waiting_for(self) -> str:
-        leftovers = f" ({counted(self._at_hand, 'record')} at hand, a step takes {self._step_size})"
-        first = f"waiting for shards in {self._settings.spool}{leftovers if self._at_hand else ''}"
-        return "\n  ".join([first, *self._supply.remarks])
+        leftovers = f" ({counted(len(self._backlog), 'record')} at hand, a step takes {self._rehearsal.room()})"
+        first = f"waiting for shards in {self._settings.spool}{leftovers if len(self._backlog) else ''}"
+        return "\n  ".join([first, *self._backlog.supply.remarks])
 
     def _plan(self, loader: ThreadPoolExecutor) -> Future[Step[Batches]]:
-        size = missing = min(self._step_size, self._at_hand)
-        plan = []
-        while missing:
-            dataset, places = self._unplanned.popleft()
-            plan.append((dataset, places[:missing]))
-            if rest := places[missing:]:
-                self._unplanned.appendleft((dataset, rest))
-            missing -= len(plan[-1][1])
-        self._at_hand -= size
-        self._position += size
-        return loader.submit(self._load, plan, self._position - size)
+        """Only while the loader is idle, since what it loads moves the position and fills the replay sample."""
+        room = self._rehearsal.room()
+        is_short = len(self._backlog) < room
+        return loader.submit(self._load, self._backlog.deal(min(room, len(self._backlog)), self._position), is_short)
 
-    def _load(self, plan: list[tuple[ShardDataset, range]], position: int) -> Step[Batches]:
-        records, portions = [], []
-        for dataset, places in plan:
-            claim, taken = dataset.claim, [dataset[place] for place in places]
+    def _load(self, plan: list[tuple[Claim, range]], is_short: bool) -> Step[Batches]:
+        stored, new, portions = [], [], []
+        for claim, places in plan:
+            dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._labeller, self._seed)
+            found = [dataset.stored(place) for place in places]
             claim.shard.close()
-            records += taken
-            portions.append(
-                Portion(
-                    claim=claim.number,
-                    name=claim.name,
-                    source=claim.shard.manifest.source,
-                    sha256=claim.contents.sha256,
-                    samples=len(taken),
-                    tokens=sum(len(record.ids) for record in taken),
-                    labels=sum(len(record.labelled) for record in taken),
-                    retires=places.stop == len(dataset),
-                )
-            )
-        tokens = sum(portion.tokens for portion in portions)
-        labels = sum(portion.labels for portion in portions)
-        return Step(self._prepare(records, position), portions, len(records), tokens, labels)
+            taken = list(map(dataset.labelled, found, places))
+            if not (retires := places.stop == len(dataset)):
+                self._datasets[claim.number] = dataset
+            source, sha256 = claim.shard.manifest.source, claim.contents.sha256
+            portions.append(Portion(claim.number, claim.name, source, sha256, len(taken), *_sizes(taken), retires))
+            stored += found
+            new += taken
+        old = self._rehearsal.beside(stored, self._position)
+        tokens, labels = _sizes(new + old)
+        counts = {"samples": len(new), "tokens": tokens, "labels": labels}
+        if self._rehearsal.is_on:
+            counts |= {"replayed": len(old), "replayed_tokens": _sizes(old)[0]}
+        batches = self._prepare(new + old, self._position)
+        self._position += len(new) + len(old)
+        return Step(batches, portions, counts, is_short, self._rehearsal.extent)
+
+
+def _sizes(records: Sequence[Record]) -> tuple[int, int]:
+    """The tokens and the labels."""
+    return sum(len(record.ids) for record in records), sum(len(record.labelled) for record in records)

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bert4torch.callbacks import Callback, CallbackList
@@ -42,10 +43,12 @@ class Trainer:
         self.learner, self.optimizing, self.run, self.history = learner, optimizing, run, history
         self._stop_requested = stop_requested
         self._skipped = 0
+        self.took_short_step = False
 
     def is_finished(self) -> bool:
-        self.schedule = Schedule(self.optimizing, finish.accept(self.run, self.progress.step))
-        return self.progress.step >= self.schedule.last_step
+        request = finish.accept(self.run, self.progress.step, continual=self.optimizing.continual)
+        self.schedule = Schedule(self.optimizing, request)
+        return self.schedule.is_over(self.progress.step)
 
     def is_stopping(self) -> bool:
         if self._stop_requested():  # Other threads ask too, and must never write a stale False.
@@ -93,8 +96,10 @@ class Trainer:
     def _record(self, step: Step[Any], outcome: Outcome, logs: dict[str, Any]) -> None:
         losses = outcome.record_losses if outcome.finite else None
         self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
+        self.progress = replace(self.progress, replay=step.replay or self.progress.replay)
+        self.took_short_step = step.is_short
         if outcome.finite:
-            if step.labels or not self._skipped:  # A step without labels says nothing about the weights' health.
+            if step.counts["labels"] or not self._skipped:  # A step without labels says nothing of the weights.
                 self.last_finite, self._skipped = self.progress, 0
             return
         self._skipped += 1
@@ -116,10 +121,8 @@ def _metrics(
         "loss": outcome.loss if outcome.finite else None,
         "lr": rate,
         "grad_norm": outcome.grad_norm if outcome.finite else None,
-        "samples": step.samples,
-        "tokens": step.tokens,
-        "labels": step.labels,
-        "tokens_per_second": round(step.tokens / seconds, 1),
+        **step.counts,
+        "tokens_per_second": round(step.counts["tokens"] / seconds, 1),
         "seconds": round(seconds, 6),
         "wait_seconds": round(waited, 6),
         "time": round(time.time(), 3),

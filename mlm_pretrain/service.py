@@ -12,6 +12,7 @@ from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Samplin
 from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
+    REPLAY,
     CheckpointSettings,
     DeviceSettings,
     EvaluationSettings,
@@ -32,12 +33,17 @@ from mlm_pretrain.run.activity import Activity
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
+from mlm_pretrain.run.sample import Sample
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.supply import Claim, Supply
-from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_optimizer, tidy
+from mlm_pretrain.stream.anchor import load_anchor
+from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
+from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
+from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
 from mlm_pretrain.training.device import choose_device
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.training.first_model import keep_first_model
+from mlm_pretrain.training.step import Learner, Prepared
 
 
 def run_trainer(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:
@@ -65,10 +71,16 @@ def _lead(
             Checkpoints(run).clear()
             checkpoint = None
         model, config = _load(given, settings, checkpoint)
+        if not checkpoint:
+            Checkpoints(run).forget_first()
+        if config.continual and settings.stored["pretrained"] and not run.first.exists():
+            keep_first_model(Checkpoints(run), config.only(ModelSettings), None if checkpoint else model)
         optimizing, keeping = config.only(OptimizingSettings), config.only(CheckpointSettings)
         learner = make_learner(model, optimizing, config.only(DeviceSettings), max_length=config.max_length)
+        if config.continual:
+            learner.keep_average()
         if checkpoint:
-            restore_optimizer(learner, checkpoint.folder)
+            restore_learner(learner, checkpoint.folder)
 
         history, activity = History(run), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
@@ -94,10 +106,27 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
     else:
         model = start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
         pretrained = model.pretrained
-    config = replace(config, objective=model.objective.name)
+    replay = REPLAY * config.continual if config.replay is None else config.replay
+    divide_step(config.step_size, replay, anchor=bool(config.anchor))  # A refusal comes before anything is stored.
+    config = replace(config, objective=model.objective.name, replay=replay)
     config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
     settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
     return model, config
+
+
+def _stream(
+    trainer: Trainer, config: TrainConfig, claims: Claims, on_claim: Callable[[Claim], None]
+) -> tuple[Supply, Rehearsal, StepStream[Prepared]]:
+    run, model, start, spool = trainer.run, trainer.learner.model, trainer.progress, config.only(SpoolSettings)
+    first_claim = recovery.next_claim_number(start, trainer.history)
+    supply = Supply(claims, model.expected, spool, first_claim, config.step_size, config.seed)
+    backlog = Backlog(supply, start, MIXED_SHARDS if config.continual else 1, config.seed, on_claim)
+    labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
+    replay = Sample(run.replay, start.replay) if config.replay else None
+    anchor = load_anchor(config.anchor, run.anchor, model, config.max_length, config.spool) if config.anchor else None
+    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size, config.seed)
+    stream = StepStream(backlog, rehearsal, labeller, trainer.learner.prepare, spool, start.records, config.seed)
+    return supply, rehearsal, stream
 
 
 def _fit(
@@ -110,19 +139,17 @@ def _fit(
     on_claim: Callable[[Claim], None],
 ) -> None:
     learner, model, start = trainer.learner, trainer.learner.model, trainer.progress
-    spool, keeping = config.only(SpoolSettings), config.only(CheckpointSettings)
+    keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
     held_out = load_sets(config.eval_data, model, config.max_length, config.spool)
-    first_claim = recovery.next_claim_number(start, trainer.history)
-    supply = Supply(claims, model.expected, spool, first_claim, config.step_size, config.seed)
-    labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
-    stream = StepStream(supply, labeller, learner.prepare, spool, start, config.step_size, config.seed, on_claim)
+    supply, rehearsal, stream = _stream(trainer, config, claims, on_claim)
     writer = CheckpointWriter(
         learner,
         Checkpoints(trainer.run),
         trainer.history,
         claims,
         keeping,
+        sync_stream=rehearsal.sync,
         stopping=trainer.is_stopping,
         on_disk_full=supply.pause,
     )
@@ -131,11 +158,14 @@ def _fit(
     saved_step = start.step if checkpoint else None
     checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best)
 
+    def stopping() -> bool:
+        return trainer.is_stopping() or (config.continual and trainer.is_finished())  # That takes no further step.
+
     def on_idle() -> None:
         reporting.on_idle()
         checkpointing.on_idle()
 
-    steps = stream.steps(trainer.is_stopping, on_idle)
+    steps = stream.steps(stopping, on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
         trainer.fit(steps, [reporting, evaluating, sampling, *callbacks, checkpointing])
@@ -144,15 +174,16 @@ def _fit(
 def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:
     millions = sum(parameter.numel() for parameter in learner.model.network.parameters()) / 1e6
     log.info("%s (%.1f million parameters) on %s", config.model, millions, learner.describe())
+    steps = f"{config.end or 'any number of'} steps"
     log.info(
-        "%s %s: %d steps of %d × %d records, peak rate %g after %d steps of warm-up",
+        "%s %s: %s of %d × %d records, peak rate %g after %d steps of warm-up",
         f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
-        *(config.out, config.max_steps, config.batch_size, config.grad_accum, config.lr, config.warmup_steps),
+        *(config.out, steps, config.batch_size, config.grad_accum, config.lr, config.warmup_steps),
     )
-    if (config.warmup_steps or 0) >= config.max_steps:
+    if config.end and (config.warmup_steps or 0) >= config.end:
         log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
-    for other in Claims.of_all_runs(claims.spool):
-        if other.folder != claims.folder and (held := other.numbers()):
+    for other in claims.others():
+        if held := other.numbers():
             advice = "is running" if other.is_live() else f"has stopped. {other.how_to_release()}"
             log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
 
@@ -175,12 +206,12 @@ def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Cla
 
 def _conclude(trainer: Trainer, claims: Claims, activity: Activity) -> None:
     saved = trainer.last_finite
-    if saved.step < trainer.schedule.last_step:
+    if not trainer.schedule.is_over(saved.step):
         activity.note("stopped")
         log.info("stopped at step %d. The same command resumes from %s", saved.step, trainer.run.latest)
         return
     for number in reversed(claims.numbers()):
-        if number > saved.claim or not saved.tally:  # A partly trained shard stays, in case the run is extended.
+        if number >= saved.next_claim:  # A partly trained shard stays, in case the run is extended.
             claims.give_back(number)
     activity.note("finished")
     longer = f"remove {trainer.run.finish}" if trainer.schedule.finish else "raise --max-steps"

@@ -128,6 +128,14 @@ def noted_records(path, steps=None):
 
 
 @_later
+def small_samples(capacity):
+    """So that a few steps reach the files, fill a sample and make it give up levels."""
+    from mlm_pretrain.run import sample
+
+    sample.CAPACITY, sample._BUFFERED = capacity, 0
+
+
+@_later
 def without_events():
     """As on a network file system."""
     from watchdog.events import FileSystemEventHandler

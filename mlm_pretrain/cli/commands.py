@@ -10,7 +10,7 @@ from mlm_pretrain.common import REFUSED, UserError, files
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run import finish
-from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.folder import RunFolder, read_json
 
 
 def _demo(arguments: commands.Demo) -> int:
@@ -50,7 +50,9 @@ def _finish(arguments: commands.Finish) -> None:
     if run.finish.exists():
         raise UserError(f"{arguments.out} has already been asked to finish. To withdraw that, remove {run.finish}.")
     finish.request(run, arguments.steps)
-    print(f"{arguments.out} will start its final decay {'at its next step' if run.is_live() else 'when it resumes'}.")
+    at_once = arguments.steps is None and (read_json(run.settings) or {}).get("continual")
+    action = "end" if at_once else "start its final decay"
+    print(f"{arguments.out} will {action} {'at its next step' if run.is_live() else 'when it resumes'}.")
 
 
 def _release(arguments: commands.Release) -> None:
@@ -77,7 +79,8 @@ def _report(arguments: commands.Report) -> None:
 def _export(arguments: commands.Export) -> None:
     from mlm_pretrain.models.export import export
 
-    step = export(RunFolder.existing(arguments.out), arguments.to, arguments.checkpoint, bf16=arguments.bf16)
+    run = RunFolder.existing(arguments.out)
+    step = export(run, arguments.to, arguments.checkpoint, blend=arguments.blend, bf16=arguments.bf16)
     print(f"Exported step {step} to {arguments.to}.")
 
 

@@ -26,9 +26,11 @@ class Stop(OnRun):
 
 @dataclass(frozen=True, kw_only=True)
 class Finish(OnRun):
-    """End a run soon, with a short decay of the learning rate to zero."""
+    """End a run soon, with a short decay of the learning rate to zero. A --continual run needs none."""
 
-    steps: int | None = setting(None, "the steps of the decay (default: a tenth of those so far)", least=1)
+    steps: int | None = setting(
+        None, "the steps of the decay (default: a tenth of those so far, or none with --continual)", least=1
+    )
 
 
 class Release(OnRun):
@@ -56,6 +58,9 @@ class Export(OnRun):
     to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
     checkpoint: int | Literal["latest", "best"] = setting(
         "latest", "which checkpoint or milestone", metavar="latest|best|STEP", least=0
+    )
+    blend: float = setting(
+        0.0, "mix in this share of the weights that a --continual run began with", metavar="SHARE", least=0, most=1
     )
     bf16: bool = setting(False, "store the weights in bfloat16, at half the size")
 

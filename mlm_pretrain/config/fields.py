@@ -26,6 +26,10 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **details})
 
 
+class Unchosen(int):
+    """A default that can be told from the same number when a user gives it."""
+
+
 class Group:
     """A dataclass of the settings that one part uses. A program's flat settings inherit from all their groups."""
 
@@ -34,7 +38,7 @@ class Group:
     def __post_init__(self) -> None:
         """Check and convert the values as if they came from flags, so that Python callers get the same."""
         for name, field in fields_of(type(self)).items():
-            if (value := getattr(self, name)) is not None:
+            if not isinstance(value := getattr(self, name), Unchosen | None):
                 object.__setattr__(self, name, checked(field, value, flag(name), base=None))
 
     def only(self, group: type[Settings]) -> Settings:

@@ -9,7 +9,17 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.config.fields import Settings, alternatives, build, checked, fields_of, flag, groups_of, known
+from mlm_pretrain.config.fields import (
+    Settings,
+    Unchosen,
+    alternatives,
+    build,
+    checked,
+    fields_of,
+    flag,
+    groups_of,
+    known,
+)
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import TrainConfig
 
@@ -49,7 +59,7 @@ def as_flags(settings: Any) -> list[str]:
         value = getattr(settings, name)
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
-        elif value is not None:
+        elif not isinstance(value, Unchosen | None):
             words += [f"{flag(name)}={item}" for item in (value if isinstance(value, tuple) else [value])]
     return words
 

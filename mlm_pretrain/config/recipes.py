@@ -8,6 +8,8 @@ from mlm_pretrain.config.train import OptimizingSettings
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=OptimizingSettings)
 _BASE_WIDTH = 768
+# Warm-ups for a run without a horizon. A new model needs a longer one the larger it is.
+_SHORT_WARMUP, _BASE_WARMUP = 20, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class Recipe:
     lr_from_scratch: float
     lr_continuing: float
     lr_follows_width: bool = False  # lr_from_scratch is then for `base`, and inversely proportional to the width
-    schedule: Literal["linear", "wsd"] = "linear"
+    schedule: Literal["linear", "wsd", "constant"] = "linear"
     warmup_share: float = 0.025
     warmup_steps: int | None = None  # instead of the share
     decay_share: float = 0.2  # of the steps, under wsd
@@ -59,6 +61,9 @@ RECIPES = {
 def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> Settings:
     """Fill in, from the recipe, the settings that the user left open."""
     recipe = RECIPES[settings.recipe]
+    if settings.continual:
+        warmup_steps = max(_SHORT_WARMUP, 0 if pretrained else round(_BASE_WARMUP * (width / _BASE_WIDTH) ** 2))
+        recipe = replace(recipe, schedule="constant", warmup_steps=warmup_steps)
     warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * settings.max_steps)))
     lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)
     return replace(

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, setting
+from mlm_pretrain.config.fields import Group, Unchosen, setting
+
+REPLAY = 0.5
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -49,7 +51,10 @@ class OptimizingSettings(Group):
     """The steps, and the learning rate of each."""
 
     recipe: Literal["default", "stock", "fast"] = setting("default", "the optimizer, and the defaults that suit it")
-    max_steps: int = setting(125_000, "optimizer steps in the whole run", least=1)
+    continual: bool = setting(
+        False, "learn from a stream: no last step, a constant rate, replay, and checkpoints of averaged weights"
+    )
+    max_steps: int = setting(Unchosen(125_000), "optimizer steps in the whole run; --continual has no default", least=1)
     batch_size: int = setting(7, "records in a micro-batch", least=1)
     grad_accum: int = setting(16, "micro-batches in a step", least=1)
     lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
@@ -73,11 +78,37 @@ class OptimizingSettings(Group):
         super().__post_init__()
         if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
             raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
+        if self.end is None and self.schedule in ("linear", "cosine", "wsd"):
+            raise UserError(
+                f"--schedule {self.schedule} decays until the last step, and --continual has none. "
+                "Leave --schedule out, or give --max-steps."
+            )
+
+    @property
+    def end(self) -> int | None:
+        """The last step, if the run has one."""
+        return None if self.continual and isinstance(self.max_steps, Unchosen) else int(self.max_steps)
 
     @property
     def step_size(self) -> int:
         """The records in one optimizer step."""
         return self.batch_size * self.grad_accum
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings(Group):
+    """What each step has besides new records, against forgetting."""
+
+    replay: float | None = setting(
+        None,
+        f"the share of a step that repeats earlier records (default: {REPLAY} with --continual, else 0)",
+        metavar="SHARE",
+        least=0,
+        below=1,
+    )
+    anchor: Path | None = setting(
+        None, "general text or shards to mix into every step, so that the model keeps what it knew", metavar="PATH"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,8 +166,25 @@ class SpoolSettings(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
-    ModelSettings, OptimizingSettings, DeviceSettings, CheckpointSettings, EvaluationSettings, SpoolSettings
+    ModelSettings,
+    OptimizingSettings,
+    StreamSettings,
+    DeviceSettings,
+    CheckpointSettings,
+    EvaluationSettings,
+    SpoolSettings,
 ):
     """Train on the shards that arrive in a spool. The same command, run again, resumes."""
 
-    everyday = ("spool", "out", "model", "max_steps", "batch_size", "grad_accum", "lr", "eval_data", "gpus")
+    everyday = (
+        "spool",
+        "out",
+        "model",
+        "continual",
+        "max_steps",
+        "batch_size",
+        "grad_accum",
+        "lr",
+        "eval_data",
+        "gpus",
+    )

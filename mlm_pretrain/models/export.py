@@ -21,14 +21,21 @@ _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
 _STAGING = ".exporting-"
 
 
-def export(run: RunFolder, target: Path, choice: Choice = "latest", *, bf16: bool = False) -> int:
+def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: float = 0.0, bf16: bool = False) -> int:
     """Write a model folder at `target`, whole or not at all. Return the step that it is of."""
     _find(run, choice)  # A refusal comes before any folder is made.
+    if blend and not run.first.exists():
+        raise UserError(
+            f"{run.path} has no first model to blend with. Only a run that continues a pretrained model under "
+            "--continual keeps one. Resume it with --continual, or leave out --blend."
+        )
     with _staged(target.resolve()) as staging:
         step = _copy_chosen(run, choice, staging)
+        if blend:
+            _blend(staging, run.first, blend)
         if bf16:
             _to_bf16(staging)
-        card = model_card(run, step, target.resolve().name, json.loads((staging / _CONFIG).read_bytes()))
+        card = model_card(run, step, target.resolve().name, json.loads((staging / _CONFIG).read_bytes()), blend)
         (staging / _CARD).write_bytes(card.encode())
     return step
 
@@ -90,6 +97,25 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 def _damaged(folder: Path, damage: str) -> UserError:
     return UserError(f"{folder} is damaged: {damage}. Choose another with --checkpoint STEP.")
+
+
+def _blend(folder: Path, first: Path, share: float) -> None:
+    from safetensors.torch import load, load_file, save
+
+    data, ours = b"", load_file(folder / _WEIGHTS)
+    with suppress(OSError, UserError):
+        if hashlib.sha256(found := (first / _WEIGHTS).read_bytes()).hexdigest() == _checksums(first).get(_WEIGHTS):
+            data = found
+    if not data:
+        raise UserError(
+            f"{first} is damaged. Remove it and resume the run, which takes the first model from its source again, "
+            "or leave out --blend."
+        )
+    theirs = load(data)
+    if {name: tensor.shape for name, tensor in theirs.items()} != {name: tensor.shape for name, tensor in ours.items()}:
+        raise UserError(f"{first} has another shape than the run's model: its source had changed. Leave out --blend.")
+    mixed = {name: tensor.lerp(theirs[name], share) for name, tensor in ours.items()}
+    files.replace(folder / _WEIGHTS, save(mixed, metadata={"format": "pt"}))
 
 
 def _to_bf16(folder: Path) -> None:

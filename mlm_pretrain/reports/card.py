@@ -10,6 +10,7 @@ from typing import Any
 
 from mlm_pretrain.common import BadShard, counted, formatting
 from mlm_pretrain.reports.totals import by_source, held_out_sets, mean_loss
+from mlm_pretrain.run.checkpoints import read_progress, step_folders
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.spool.claims import Claims
@@ -32,7 +33,7 @@ model = build_transformer_model(checkpoint_path={name}{head})
 ```"""
 
 
-def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> str:
+def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], blend: float = 0.0) -> str:
     """It tells of the run up to `step`, however far that has come since. `config` is the model's config.json."""
     settings = read_json(run.settings) or {}
     steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
@@ -46,7 +47,7 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> 
         f"# {_text(name)}",
         f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
         "## Training",
-        _table(["", ""], _training(settings, steps, step)),
+        _table(["", ""], _training(settings, steps, step, blend)),
         "## Data",
         _table(["Source", "Shards", "Records", "Tokens"], _data(run, settings, steps, step)),
         "## Held-out loss",
@@ -57,17 +58,24 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any]) -> 
     return "\n\n".join(sections) + "\n"
 
 
-def _training(settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
+def _training(settings: dict[str, Any], steps: Sequence[Line], step: int, blend: float) -> Iterator[list[str]]:
     model = formatting.short_paths(settings["model"])
     if settings["weights"]:
         yield ["Base model", f"{model}, with the weights of {formatting.short_paths(settings['weights'])}"]
     else:
         yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
     size = settings["batch_size"] * settings["grad_accum"]
-    yield ["Steps", f"{step:,} of {settings['max_steps']:,}, with {counted(size, 'record')} a step"]
+    of = f" of {settings['max_steps']:,}" if settings["max_steps"] else ""
+    yield ["Steps", f"{step:,}{of}, with {counted(size, 'record')} a step"]
     yield ["Tokens", f"{sum(line['tokens'] for line in steps):,}"]
     rate = f"peak learning rate {settings['lr']:g}, {counted(settings['warmup_steps'], 'step')} of warm-up"
     yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
+    if replayed := sum(line.get("replayed", 0) for line in steps):
+        yield ["Old text", f"{counted(replayed, 'record')} came from replay or the anchor, and are not under Data"]
+    if settings.get("continual"):
+        yield ["Weights", "a running average over the last steps"]
+    if blend:
+        yield ["Blend", f"{blend:.0%} of the base model's weights, which the losses here do not include"]
     if last := steps[-100:]:
         yield [
             "Training loss",
@@ -79,10 +87,13 @@ def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step:
     trained = [line for line in Journal(run.ledger).read() if line["outcome"] == "trained"]
     shards = [line for line in trained if line["last_step"] <= step]
     part = {key: sum(s[key] for s in steps) - sum(s[key] for s in shards) for key in ("samples", "tokens")}
-    if part["samples"] > 0:  # The shard that the step ended in.
-        later = trained[len(shards) :]
-        source = later[0]["source"] if later else _claimed_source(settings, shards[-1]["claim"] if shards else 0)
+    part["tokens"] -= sum(line.get("replayed_tokens", 0) for line in steps)
+    if part["samples"] > 0:  # The shards that the step ended in. How it divides among several is not recorded.
+        named = [line["source"] for line in trained if line["first_step"] <= step < line["last_step"]]
+        named += _claimed_sources(settings, run, step, {line["claim"] for line in trained})
+        source = " and ".join(dict.fromkeys(filter(None, named))) or None
         shards.append(part | {"source": source, "loss": None})
+        shards += [{"source": source, "loss": None, "samples": 0, "tokens": 0}] * (len(named) - 1)
     sources = by_source(shards)
     for total in sources[:_MOST_SOURCES]:
         source = formatting.short_paths(total["source"] or "not named")
@@ -92,12 +103,13 @@ def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step:
         yield [counted(len(rest), "other source"), *sums]
 
 
-def _claimed_source(settings: dict[str, Any], after: int) -> str | None:
-    """The source of a shard that has not retired, and so is not in the ledger."""
+def _claimed_sources(settings: dict[str, Any], run: RunFolder, step: int, retired: set[int]) -> Iterator[str | None]:
+    """Of the shards that were begun by `step` and have not retired, and so are not in the ledger."""
     claims = Claims(Path(settings["spool"]), settings["run_id"])
-    with suppress(OSError, ValueError, BadShard):  # It may have been released, or the spool may be elsewhere.
-        return Manifest.read(claims.stem(after + 1)).source
-    return None
+    with suppress(OSError, ValueError, IndexError, BadShard):  # They may have been released, or the spool be elsewhere.
+        for number, tally in read_progress(step_folders(run.checkpoints)[-1]).open.items():
+            if tally.first_step <= step and number not in retired:
+                yield Manifest.read(claims.stem(number)).source
 
 
 def _held_out(run: RunFolder, step: int) -> str:

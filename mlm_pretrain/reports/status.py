@@ -102,7 +102,8 @@ def _current_wait(run: RunFolder) -> float:
 def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | None:
     """A request to finish that the trainer has not seen yet is taken to start now."""
     if settings and (finish := read_json(run.finish)):
-        return min(settings["max_steps"], sum(decay(finish, step)))
+        end = sum(decay(finish, step, continual=settings.get("continual", False)))
+        return min(settings["max_steps"] or end, end)
     return settings.get("max_steps")
 
 

@@ -1,21 +1,23 @@
 """The checkpoint folders of a run: adding one atomically, finding the newest whole one, and pruning."""
 
-import dataclasses
 import errno
 import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, files, log, require_format
+from mlm_pretrain.run import sample
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.progress import Progress, Tally
+from mlm_pretrain.run.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
+LIVE_WEIGHTS = f"{TRAINER}/live.safetensors"  # where the model itself is an average
 _STATE, _CHECKSUMS = f"{TRAINER}/state.json", f"{TRAINER}/SHA256SUMS"
 _STAGING, _TRASH = ".writing", ".trash"
 
@@ -58,17 +60,18 @@ class Checkpoints:
         return None
 
     def add(self, progress: Progress, fill: Callable[[Path], None]) -> None:
-        """Let `fill` write into a hidden folder, and rename that into sight once all of it is on the disk."""
-        staging, folder = self._run.checkpoints / _STAGING, self._run.checkpoints / f"step-{progress.step}"
+        folder = self._run.checkpoints / f"step-{progress.step}"
         if not folder.exists():  # It does if an earlier try got as far as the link.
-            try:
-                (staging / TRAINER).mkdir(parents=True)
-                fill(staging)
-                _seal(staging, progress)
-                files.rename(staging, folder)
-            finally:
-                files.remove(staging)
+            self._write(folder, progress, fill)
         self._point(self._run.latest, folder)
+
+    def keep_first(self, fill: Callable[[Path], None]) -> None:
+        """Store the model that the run began with."""
+        self._write(self._run.first, Progress(), fill)
+
+    def forget_first(self) -> None:
+        if self._run.first.exists():
+            self._delete(self._run.first)
 
     def clear(self) -> None:
         for folder in self.folders():
@@ -92,6 +95,9 @@ class Checkpoints:
             self._retire(folder, milestone_steps)
         for milestone in step_folders(self._run.milestones):  # A crash may have come between the two halves of that.
             files.remove(milestone / TRAINER)
+        if self._run.replay.exists() and (folders := self.folders()):
+            with suppress(OSError, ValueError, KeyError, TypeError):  # What a damaged one needs is not known.
+                sample.prune(self._run.replay, [read_progress(folder).replay for folder in folders])
 
     def make_room(self, needed: int, milestone_steps: int) -> bool:
         """Prune the oldest checkpoint if doing without all but the newest could free `needed` bytes."""
@@ -102,6 +108,17 @@ class Checkpoints:
         log.warning("pruning %s to make room", older[0])
         self._retire(older[0], milestone_steps)
         return True
+
+    def _write(self, folder: Path, progress: Progress, fill: Callable[[Path], None]) -> None:
+        """Let `fill` write into a hidden folder, and rename that into sight once all of it is on the disk."""
+        staging = self._run.checkpoints / _STAGING
+        try:
+            (staging / TRAINER).mkdir(parents=True)
+            fill(staging)
+            _seal(staging, progress)
+            files.rename(staging, folder)
+        finally:
+            files.remove(staging)
 
     def _older_than(self, newest: int) -> list[Path]:
         """All but the `newest` few checkpoints and the best."""
@@ -151,8 +168,8 @@ def step_folders(parent: Path) -> list[Path]:
 
 def read_progress(folder: Path) -> Progress:
     state = json.loads((folder / _STATE).read_bytes())
-    require_format(state.pop("format_version"), FORMAT_VERSION, folder)
-    return Progress(**state | {"tally": state["tally"] and Tally(**state["tally"])})
+    require_format(state["format_version"], FORMAT_VERSION, folder)
+    return Progress.from_json(state)
 
 
 def read_checksums(folder: Path) -> list[tuple[str, str]]:
@@ -162,7 +179,7 @@ def read_checksums(folder: Path) -> list[tuple[str, str]]:
 
 
 def _seal(folder: Path, progress: Progress) -> None:
-    (folder / _STATE).write_bytes(files.to_json({"format_version": FORMAT_VERSION} | dataclasses.asdict(progress)))
+    (folder / _STATE).write_bytes(files.to_json(progress.to_json(averaged=(folder / LIVE_WEIGHTS).exists())))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     (folder / _CHECKSUMS).write_text("".join(f"{_sha256(path)}  {path.relative_to(folder)}\n" for path in paths))
     for path in (*paths, folder / _CHECKSUMS, folder / TRAINER, folder):

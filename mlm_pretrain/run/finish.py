@@ -17,17 +17,18 @@ def request(run: RunFolder, steps: int | None) -> None:
     write_json(run.finish, {"steps": steps})
 
 
-def decay(request: dict[str, Any], step: int) -> Finish:
+def decay(request: dict[str, Any], step: int, *, continual: bool) -> Finish:
     """What a stored request comes to. One that the trainer has not accepted yet starts at `step`."""
-    return Finish(request.get("from_step", step), request["steps"] or max(1, step // 10))
+    usual = 0 if continual else max(1, step // 10)  # An average of the weights stands in for a decay.
+    return Finish(request.get("from_step", step), usual if request["steps"] is None else request["steps"])
 
 
-def accept(run: RunFolder, step: int) -> Finish | None:
+def accept(run: RunFolder, step: int, *, continual: bool) -> Finish | None:
     """The request, if there is one. Its start is fixed on the disk first, so that a resume decays the same way."""
     if (values := read_json(run.finish)) is None:
         return None
-    finish = decay(values, step)
+    finish = decay(values, step, continual=continual)
     if "from_step" not in values:
         write_json(run.finish, finish._asdict())
-        log.info("asked to finish: the rate decays until step %d", sum(finish))
+        log.info("asked to finish: %s step %d", "the rate decays until" if finish.steps else "ending at", sum(finish))
     return finish

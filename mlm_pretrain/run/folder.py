@@ -9,7 +9,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, locks, require_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A file says 1 unless it has what only --continual, --replay or --anchor put there.
 
 
 class RunFolder:
@@ -25,6 +25,9 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.milestones = self.path / "milestones"
         self.damaged = self.path / "damaged"
+        self.first = self.path / "first"
+        self.replay = self.path / "replay"
+        self.anchor = self.path / "anchor"
         self.latest = self.path / "latest"
         self.best = self.path / "best"
         self.holding = self.path / ".holding"  # there from before the first claim until after the last
@@ -82,6 +85,6 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
-    data = files.to_json({"format_version": FORMAT_VERSION} | values)
+    data = files.to_json({"format_version": 1} | values)
     if not path.exists() or path.read_bytes() != data:  # So a run can still start on a full disk.
         files.replace(path, data)

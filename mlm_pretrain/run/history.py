@@ -25,20 +25,22 @@ class History:
         `record_losses` has each record's summed loss, and is None for a skipped step.
         """
         self.metrics.append(metrics)
-        now, losses = replace(before, step=before.step + 1), iter(record_losses or ())
+        step, tallies, losses = before.step + 1, dict(before.open), iter(record_losses or ())
         for portion in portions:
-            tally = now.tally if now.tally and now.claim == portion.claim else Tally(first_step=now.step)
+            tally = tallies.pop(portion.claim, Tally(first_step=step))
             tally = replace(tally, samples=tally.samples + portion.samples, tokens=tally.tokens + portion.tokens)
             if record_losses is None:
                 tally = replace(tally, lost=tally.lost + portion.samples)
             else:
                 loss = sum(islice(losses, portion.samples))
                 tally = replace(tally, labels=tally.labels + portion.labels, loss=tally.loss + loss)
-            now = Progress(now.step, now.records + portion.samples, portion.claim, tally)
             if portion.retires:
-                self._record_trained(portion, tally, now.step)
-                now = replace(now, claim=portion.claim + 1, tally=None)
-        return now
+                self._record_trained(portion, tally, step)
+            else:
+                tallies[portion.claim] = tally
+        records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
+        next_claim = max(before.next_claim, *(portion.claim + 1 for portion in portions))
+        return Progress(step, records, next_claim, tallies, before.replay)
 
     def record_quarantined(self, note: Line) -> None:
         if not self.ledger.mentions(note["id"]):
@@ -63,7 +65,7 @@ class History:
                 return line
             if line["claim"] in held:
                 return None
-            tally = to.tally if to.tally and line["claim"] == to.claim else Tally(first_step=to.step)
+            tally = to.open.get(line["claim"], Tally(first_step=to.step))
             lost.append(line["samples"] - tally.samples)
             return line | {"first_step": tally.first_step, "last_step": to.step, "lost": tally.lost + lost[-1]}
 
@@ -79,7 +81,9 @@ class History:
             )
 
     def last_trained_claim(self) -> int:
-        return next((line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained"), 0)
+        """Claims that are open together retire in any order, so the highest need not have the last line."""
+        trained = (line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained")
+        return max(islice(trained, 1000), default=0)
 
     def steps_by_merit(self) -> list[int]:
         """The evaluated steps, from the lowest loss up, on the set that decides and as that set is now."""

@@ -2,43 +2,23 @@
 
 import json
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import files
+from mlm_pretrain.run.growing import GrowingFile
 
 Line = dict[str, Any]
 
 _BLOCK = 1 << 16
 
 
-class Journal:
-    """Threads may share it, and other processes read it at any time. While the disk is full, lines wait in memory."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._unwritten = bytearray()
-        self._lock = threading.Lock()
+class Journal(GrowingFile):
+    """Other processes may read it at any time."""
 
     def append(self, line: Line) -> None:
-        with self._lock:
-            self._unwritten += _encode(line)
-            try:
-                self._write()
-            except OSError as error:
-                if not files.is_disk_full(error):
-                    raise
-
-    def sync(self) -> None:
-        """Make every line so far durable, or raise."""
-        with self._lock:
-            if not self._unwritten and not self.path.exists():
-                return
-            self._write()
-        files.sync(self.path)
+        self.extend(_encode(line))
 
     def mentions(self, text: str) -> bool:
         with self._lock:
@@ -71,11 +51,6 @@ class Journal:
                 files.replace(self.path, self.path.read_bytes()[:end] + kept)
             elif tail != kept:
                 files.truncate(self.path, end + len(kept))
-
-    def _write(self) -> None:
-        with self.path.open("ab", buffering=0) as file:
-            while self._unwritten:
-                del self._unwritten[: os.write(file.fileno(), self._unwritten)]
 
     def _lines(self, containing: bytes = b"") -> Iterator[tuple[Line, int]]:
         """From the newest, each with the offset of its end. Any that a crash has torn is passed over."""

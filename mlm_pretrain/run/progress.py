@@ -1,7 +1,8 @@
 """How far a run has come: with the weights and the optimizer's state, all that a checkpoint has to hold."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
 
 
 @dataclass(frozen=True)
@@ -16,17 +17,58 @@ class Tally:
     loss: float = 0.0  # summed over those labels
 
 
+class Extent(NamedTuple):
+    """How much of the files of a sample.Sample belongs to it."""
+
+    lowest: int = 0  # level
+    levels: tuple[tuple[int, int], ...] = ()  # the records and bytes of each, from that one up
+
+
 @dataclass(frozen=True)
 class Progress:
     step: int = 0  # the steps done
-    records: int = 0  # the records in them
-    claim: int = 1  # the claim that the next record comes from; all before it have retired
-    tally: Tally | None = None  # of that claim, if it is partly trained
+    records: int = 0  # the records in them, replayed ones too
+    next_claim: int = 1  # Each claim before it has retired, or is open.
+    open: Mapping[int, Tally] = field(default_factory=dict)  # the claims that are partly trained
+    replay: Extent = Extent()
 
-    @property
-    def offset(self) -> int:
-        """The next record's place in its shard's shuffled order."""
-        return self.tally.samples if self.tally else 0
+    def has_retired(self, claim: int) -> bool:
+        return claim < self.next_claim and claim not in self.open
+
+    def offset(self, claim: int) -> int:
+        """The place of a claim's next record in its shuffled order."""
+        return self.open[claim].samples if claim in self.open else 0
+
+    def to_json(self, *, averaged: bool) -> dict[str, Any]:
+        """In format 1, which has one open claim at most, if that can say it all."""
+        claim = min(self.open, default=self.next_claim)
+        tallies = {number: asdict(tally) for number, tally in self.open.items()}
+        values = {
+            "format_version": 1,
+            "step": self.step,
+            "records": self.records,
+            "claim": claim,
+            "tally": tallies.get(claim),
+        }
+        if not averaged and self.from_json(values) == self:
+            return values
+        return values | {"format_version": 2, "next_claim": self.next_claim, "open": tallies, "replay": self.replay}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        if values["format_version"] == 1:
+            claim, tally = values["claim"], values["tally"]
+            values = {
+                **values,
+                "next_claim": claim + bool(tally),
+                "open": {claim: tally} if tally else {},
+                "replay": Extent(),
+            }
+        tallies = {int(number): Tally(**tally) for number, tally in values["open"].items()}
+        lowest, levels = values["replay"]
+        return cls(
+            values["step"], values["records"], values["next_claim"], tallies, Extent(lowest, tuple(map(tuple, levels)))
+        )
 
 
 class Portion(NamedTuple):

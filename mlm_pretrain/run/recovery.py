@@ -28,16 +28,15 @@ def holding(run: RunFolder, claims: Claims) -> Iterator[None]:
 def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims) -> Progress:
     """Return where training goes on from. Afterwards, the claims that are left all have records to train."""
     progress = checkpoint.progress if checkpoint else Progress()
-    claims.discard_before(progress.claim)
-    claims.restore_from(progress.claim)
+    claims.discard(progress.has_retired)
+    claims.restore(progress.has_retired)
     held = claims.numbers()
     history.rewind(progress, held)
-    if progress.tally and progress.claim not in held:
-        log.info("claim %d was partly trained and is gone, so training goes on with the next shard", progress.claim)
-        progress = replace(progress, claim=progress.claim + 1, tally=None)
-    return progress
+    for gone in sorted(progress.open.keys() - held):
+        log.info("claim %d was partly trained and is gone, so training goes on with the next shard", gone)
+    return replace(progress, open={number: tally for number, tally in progress.open.items() if number in held})
 
 
 def next_claim_number(progress: Progress, history: History) -> int:
     """The lowest number that a new claim may have: not one whose shard has had any part in the history."""
-    return max(progress.claim + bool(progress.tally), history.last_trained_claim() + 1)
+    return max(progress.next_claim, history.last_trained_claim() + 1)

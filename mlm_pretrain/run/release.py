@@ -30,7 +30,8 @@ def release(path: Path) -> str:
         settings.check_owner(claims)
         with recovery.holding(run, claims):
             progress = recovery.rewind(Checkpoints(run).recover(), history, claims)
-            return f"{_give_all_back(claims)} {counted(progress.offset, 'record')} will repeat."
+            repeating = sum(tally.samples for tally in progress.open.values())
+            return f"{_give_all_back(claims)} {counted(repeating, 'record')} will repeat."
 
 
 def _give_all_back(claims: Claims) -> str:

@@ -98,7 +98,8 @@ class Settings:
         ]
         if changes:
             log.info("changed since the last start: %s", "; ".join(changes))
-        write_json(self._run.settings, values)
+        streaming = config.continual or config.replay or config.anchor
+        write_json(self._run.settings, values | {"format_version": 2 if streaming else 1})
         self.stored = values
 
     def _refusal(self, setting: str, was: str, now: str) -> UserError:
@@ -110,7 +111,7 @@ class Settings:
 
 def _values(config: TrainConfig) -> dict[str, Any]:
     """Paths are made absolute, so that the same run is recognised from any directory."""
-    values = dataclasses.asdict(config)
+    values: dict[str, Any] = dataclasses.asdict(config) | {"max_steps": config.end}
     for name, value in values.items():
         if isinstance(value, Path):
             values[name] = str(value.resolve())

@@ -11,6 +11,7 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,10 @@ class Claims:
     def is_live(self) -> bool:
         return locks.is_held(self.folder / _LOCK)
 
+    def others(self) -> list["Claims"]:
+        """Those of the spool's other runs."""
+        return [other for other in self.of_all_runs(self.spool) if other.folder != self.folder]
+
     def numbers(self) -> list[int]:
         return _numbers(self.folder)
 
@@ -107,19 +112,19 @@ class Claims:
     def give_back(self, number: int) -> None:
         self._send(number, ".", {})
 
-    def discard_before(self, number: int) -> None:
+    def discard(self, has_retired: Callable[[int], bool]) -> None:
         """Delete, or archive, the claims whose records are all in a durable checkpoint."""
         with self._sweeping:
-            for done in (n for n in self.numbers() if n < number):
+            for done in filter(has_retired, self.numbers()):
                 if self._keep:
                     files.make_folder(self._archive)
                     files.rename(self._claim(done), self._archive / self._claim(done).name)
                 else:
                     self._drop(done)
 
-    def restore_from(self, number: int) -> None:
+    def restore(self, has_retired: Callable[[int], bool]) -> None:
         """Take archived shards back, for a run that has fallen back to a checkpoint before them."""
-        for again in (n for n in _numbers(self._archive) if n >= number):
+        for again in filterfalse(has_retired, _numbers(self._archive)):
             files.rename(self._archive / self._claim(again).name, self._claim(again))
 
     def repair(self) -> None:

@@ -15,7 +15,7 @@ from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
 from mlm_pretrain.text.objectives import MLM, OBJECTIVES
-from mlm_pretrain.text.records import Expected, Ids
+from mlm_pretrain.text.records import Expected, Ids, PlainRecord
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
 _IGNORED_LABEL = -100  # transformers' way to write "no label"
@@ -27,6 +27,11 @@ class StoredRecord(NamedTuple):
     ids: Ids
     labels: Ids | None
     word_starts: Ids | None
+
+    def plain(self) -> PlainRecord:
+        """A label is the original id, so it undoes its mask."""
+        ids = self.ids if self.labels is None else np.where(self.labels, self.labels, self.ids)
+        return PlainRecord(ids, self.word_starts)
 
 
 @dataclass

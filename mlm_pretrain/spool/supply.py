@@ -42,7 +42,7 @@ class Supply:
     ) -> None:
         self._claims, self._expected, self._settings = claims, expected, settings
         self._number, self._step_size, self._seed = first_number, step_size, seed
-        self._last_checked = 0
+        self._last_checked = self._ready = 0
         self._held = deque(claims.numbers())
         self._arrivals = Arrivals(claims.spool)
         self._without_backup: deque[str] = deque(maxlen=1000)
@@ -82,6 +82,12 @@ class Supply:
         """Whether there is no claim to take because the spool has no whole shard, rather than not yet."""
         with self._lock:
             return self._found_nothing and not self._checked
+
+    def is_plentiful(self, shards: int) -> bool:
+        """Whether another claim is to be had, and would leave each other trainer `shards` that are ready."""
+        if self.is_dry():
+            return False
+        return self._ready >= shards * sum(other.is_live() for other in self._claims.others())
 
     def pause(self, paused: bool) -> None:
         """Claim nothing new while `paused`."""
@@ -130,6 +136,7 @@ class Supply:
         incomplete = self._arrivals.incomplete()
         settled = [name for name, seconds in incomplete.items() if seconds >= self._settings.settle_seconds]
         ready = self._arrivals.ready()
+        self._ready = len(ready)
         self._found_nothing = self._found_nothing and not (ready or settled)
         if not self._paused and (name := settled[0] if settled else self._choose(ready) if wanted else None):
             if self._claims.take(name, self._number):

@@ -32,6 +32,13 @@ class CausalRecord(Record):
         return np.arange(len(self.ids) - 1)
 
 
+class PlainRecord(NamedTuple):
+    """A sequence without masks or labels, which can be given new ones."""
+
+    ids: Ids
+    word_starts: Ids | None
+
+
 class Expected(NamedTuple):
     """What the model that will train on a shard can take."""
 

@@ -11,18 +11,20 @@ from safetensors.torch import load_file
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.snapshot import Snapshot, model_files
-from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.training.average import LIVE
 from mlm_pretrain.training.step import Learner
 
 _OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
 _LONGEST_RETRY_SECONDS = 60.0
 
 
-def restore_optimizer(learner: Learner, folder: Path) -> None:
-    learner.load_state_tensors(load_file(folder / _OPTIMIZER))
+def restore_learner(learner: Learner, folder: Path) -> None:
+    live = load_file(folder / LIVE_WEIGHTS) if (folder / LIVE_WEIGHTS).exists() else {}
+    learner.load_state_tensors(load_file(folder / _OPTIMIZER) | {LIVE + name: tensor for name, tensor in live.items()})
 
 
 def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings) -> None:
@@ -41,11 +43,13 @@ class CheckpointWriter:
         claims: Claims,
         settings: CheckpointSettings,
         *,
+        sync_stream: Callable[[], None],
         stopping: Callable[[], bool],
         on_disk_full: Callable[[bool], None],
     ) -> None:
         self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
         self._settings, self._stopping, self._on_disk_full = settings, stopping, on_disk_full
+        self._sync_stream = sync_stream
         self._snapshot = Snapshot(model_files(learner.model), {})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -54,7 +58,11 @@ class CheckpointWriter:
     def save(self, progress: Progress) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self.wait()
-        self._snapshot = Snapshot.of(self._learner.model, {_OPTIMIZER: self._learner.state_tensors()}, self._snapshot)
+        state = self._learner.state_tensors()
+        live = {name.removeprefix(LIVE): state.pop(name) for name in list(state) if name.startswith(LIVE)}
+        trainer_files = {_OPTIMIZER: state} | ({LIVE_WEIGHTS: live} if live else {})
+        with self._learner.finished():
+            self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
         self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
@@ -74,11 +82,12 @@ class CheckpointWriter:
         self._thread.shutdown()
 
     def _commit(self, snapshot: Snapshot, progress: Progress) -> None:
-        """The order that keeps every record: its history, then the checkpoint, and only then its shards go."""
+        """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
         self._history.sync()
+        self._sync_stream()
         self._checkpoints.add(progress, snapshot.write)
         try:
-            self._claims.discard_before(progress.claim)
+            self._claims.discard(progress.has_retired)
         except OSError as error:
             if not files.is_disk_full(error):
                 raise

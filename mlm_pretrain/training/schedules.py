@@ -18,12 +18,16 @@ class Schedule:
     finish: Finish | None = None
 
     @property
-    def last_step(self) -> int:
-        return min(self.settings.max_steps, sum(self.finish)) if self.finish else self.settings.max_steps
+    def last_step(self) -> int | None:
+        ends = (self.settings.end, sum(self.finish) if self.finish else None)
+        return min((end for end in ends if end is not None), default=None)
+
+    def is_over(self, done: int) -> bool:
+        return self.last_step is not None and done >= self.last_step
 
     def rate(self, done: int) -> float:
         """The rate of the step that follows `done` steps."""
-        if self.finish and done >= self.finish.from_step:
+        if self.finish and self.last_step and done >= self.finish.from_step:
             left = (self.last_step - done) / (self.last_step - self.finish.from_step)
             return self._planned(self.finish.from_step) * left
         return self._planned(done)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training import device as devices
+from mlm_pretrain.training.average import Average, restore_live_weights
 from mlm_pretrain.training.check import BatchSize
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
@@ -76,6 +78,7 @@ class Learner:
         dtype = devices.PRECISIONS[self.precision]
         self._scale = LossScale(2.0**16) if dtype == torch.float16 else None
         self._steps_taken = 0
+        self._average: Average | None = None
         self._explaining_memory = partial(
             explaining_out_of_memory, optimizing, hardware.activation_checkpointing, device
         )
@@ -94,6 +97,15 @@ class Learner:
         self.gradient, self._losses = self.totals.split([sum(sizes), optimizing.step_size])
         self._gradients = self.gradient.split(sizes)
         self.optimizer = build_optimizer(self._parameters, optimizing, dtype)
+
+    def keep_average(self) -> None:
+        """From the weights as they are now. Of several ranks, only the first needs one."""
+        with self._explaining_memory():
+            self._average = Average(self._parameters)
+
+    def finished(self) -> AbstractContextManager[None]:
+        """For a while, make the model what a checkpoint holds: the average, if one is kept."""
+        return self._average.applied() if self._average else nullcontext()
 
     def describe(self) -> str:
         return f"{devices.describe(self.device)}, {self.precision}, {self.forward_name}"
@@ -181,6 +193,8 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
+        if self._average:
+            self._average.update()
         if self._scale:
             self._scale = self._scale.after_good_step()
 
@@ -190,7 +204,7 @@ class Learner:
         if not (useful := [record for record in records if len(record.labelled)]):
             return Score(0.0, 0, 0)
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        with self.model.in_mode(training=False), devices.without_tf32(self.device):
+        with self.finished(), self.model.in_mode(training=False), devices.without_tf32(self.device):
             batch = self.model.batch(useful).to(self.device)
             for logits, labels in scoring_forward(self.model, self.forward_name, self.device).predict(batch):
                 totals[0] += F.cross_entropy(logits, labels, reduction="sum")
@@ -206,12 +220,17 @@ class Learner:
     def state_tensors(self) -> dict[str, Tensor]:
         """All that an exact resume needs besides the weights. The tensors are live: copy them before the next step."""
         tensors = optimizer_tensors(self.optimizer, self._parameters)
+        if self._average:
+            tensors |= self._average.state_tensors()
         if self._scale:
             tensors["loss_scale"] = torch.tensor(self._scale, dtype=torch.float64)
         return tensors
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
         tensors = dict(tensors)
+        averaged_steps = restore_live_weights(self._parameters, tensors)
+        if self._average:
+            self._average.steps = averaged_steps
         scale = tensors.pop("loss_scale", None)
         if self._scale and scale is not None:  # A run may resume in another precision.
             self._scale = LossScale(float(scale[0]), int(scale[1]))

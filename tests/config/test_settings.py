@@ -107,7 +107,17 @@ def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_
         train("--help")
     _, *parts = re.split(r"(?m)^(\w+):$", capsys.readouterr().out)
     shown = {title: re.findall(r"(?m)^  (--[\w-]+)", text) for title, text in zip(parts[::2], parts[1::2], strict=True)}
-    assert [*shown] == ["options", "everyday", "model", "optimizing", "device", "checkpoint", "evaluation", "spool"]
+    assert [*shown] == [
+        "options",
+        "everyday",
+        "model",
+        "optimizing",
+        "stream",
+        "device",
+        "checkpoint",
+        "evaluation",
+        "spool",
+    ]
     assert shown["everyday"][:3] == REQUIRED[::2] and "--precision" in shown["device"]
     listed = [name for names in shown.values() for name in names]
     assert sorted(listed) == sorted(["--config", *(flag(field.name) for field in fields(TrainConfig))])

@@ -48,7 +48,7 @@ class Run:
         self.weights = list((checkpoint.folder / "weights").read_bytes()) if checkpoint else []
 
     def ahead(self):
-        return [number for number in self.claims.numbers() if number >= self.progress.claim]
+        return [number for number in self.claims.numbers() if not self.progress.has_retired(number)]
 
     def claim(self, name):
         number = max([recovery.next_claim_number(self.progress, self.history), *(n + 1 for n in self.ahead())])
@@ -56,7 +56,7 @@ class Run:
 
     def step(self):
         number = self.ahead()[0]
-        shard, offset = Shard(self.claims.stem(number)), self.progress.offset
+        shard, offset = Shard(self.claims.stem(number)), self.progress.offset(number)
         self.weights.append(serial_of(shard[offset].ids))
         shard.close()
         portion = Portion(number, shard.stem.name, None, f"#{self.weights[-1]}#", 1, 1, 1, offset + 1 == len(shard))
@@ -65,7 +65,7 @@ class Run:
 
     def checkpoint(self):
         Checkpoints(self.folder).add(self.progress, lambda to: (to / "weights").write_bytes(bytes(self.weights)))
-        self.claims.discard_before(self.progress.claim)
+        self.claims.discard(self.progress.has_retired)
         Checkpoints(self.folder).prune(1, 1000)
 
 
@@ -154,11 +154,13 @@ class Lifecycle(RuleBasedStateMachine):
         for run in self.runs:
             places += run.weights
             for number in run.ahead():
-                places += serials(run.claims.stem(number), run.progress.offset * (number == run.progress.claim))
+                places += serials(run.claims.stem(number), run.progress.offset(number))
             ledger = read_lines(run.folder.ledger)
             outcomes.update(line["outcome"] for line in ledger)
             assert [line["step"] for line in read_lines(run.folder.metrics)] == list(range(1, len(run.weights) + 1))
-            assert sum(line["samples"] for line in ledger) + run.progress.offset == len(run.weights)
+            assert sum(line["samples"] for line in ledger) + sum(map(run.progress.offset, run.ahead())) == len(
+                run.weights
+            )
         assert sorted(places) == list(range(self.published))
         assert outcomes["quarantined"] == len(aside)
 

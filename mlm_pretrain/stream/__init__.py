@@ -1,0 +1,1 @@
+"""What goes into a step: new records from a few shards, replayed ones, and the anchor's."""

@@ -1,0 +1,57 @@
+"""General text for every step. The run keeps a sample of it, so that a start need not read it again."""
+
+import hashlib
+import itertools
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from mlm_pretrain.common import UserError, counted, files, log
+from mlm_pretrain.evaluation.corpus import read_corpus
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.run.folder import read_json, write_json
+from mlm_pretrain.run.progress import Extent
+from mlm_pretrain.run.sample import Sample, prune
+from mlm_pretrain.spool.format import MANIFEST, part
+from mlm_pretrain.spool.inspection import find_stems
+
+_SOURCE = "source.json"  # written last, so that it vouches for the rest
+
+
+def load_anchor(path: Path, folder: Path, model: Model, max_length: int, spool: Path) -> Sample:
+    """The sample in `folder`, which is made anew unless it is whole and `path` is as it was, or is gone."""
+    wanted = {"path": str(path.resolve()), "model": list(model.expected), "max_length": max_length}
+    signature = _signature(path)
+    with suppress(UserError, KeyError, TypeError, ValueError):  # Whatever is wrong with it, it can be made again.
+        stored = read_json(folder / _SOURCE) or {}
+        if wanted.items() <= stored.items() and signature in (None, stored["signature"]):
+            lowest, levels = stored["extent"]
+            kept = Sample(folder, Extent(lowest, levels))
+            if len(kept) == stored["records"] or (len(kept) and not signature):
+                if not signature:
+                    log.warning("--anchor %s is gone, so the run's own copy of it serves", path)
+                return kept
+    if not signature:
+        raise UserError(f"--anchor {path}: no such file or folder. Check the path.")
+
+    log.info("reading the anchor %s", path)
+    files.remove(folder / _SOURCE)
+    files.remove(folder)
+    sample, rng = Sample(folder, Extent()), np.random.default_rng(0)
+    records = (stored.plain() for stored in read_corpus("--anchor", path, model, max_length, spool, scratch_in=folder))
+    while some := list(itertools.islice(records, 1000)):
+        sample.offer(some, rng)
+    sample.sync()
+    prune(folder, [sample.extent])
+    write_json(folder / _SOURCE, wanted | {"signature": signature, "extent": sample.extent, "records": len(sample)})
+    log.info("the anchor has %s", counted(len(sample), "record"))
+    return sample
+
+
+def _signature(path: Path) -> str | None:
+    """It changes when the files at `path` do. None if there are none."""
+    shards = [part(stem, MANIFEST) for stem in find_stems(path)]
+    found = sorted(filter(Path.is_file, shards or [path, *path.rglob("*")]))
+    listed = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in found]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest() if found else None

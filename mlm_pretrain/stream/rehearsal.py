@@ -1,0 +1,70 @@
+"""The share of each step that goes to old text: replayed records, and the anchor's."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlm_pretrain.common import UserError, counted
+from mlm_pretrain.run.progress import Extent
+from mlm_pretrain.run.sample import Sample
+from mlm_pretrain.spool.reader import StoredRecord
+from mlm_pretrain.text.objectives import Labeller
+from mlm_pretrain.text.records import Record
+
+ANCHOR_SHARE = 0.125
+
+
+def divide_step(size: int, replay: float, *, anchor: bool) -> tuple[int, int]:
+    """The replayed records of a full step, and the anchor's. Each has at least one, if it is asked for."""
+    replayed, anchored = (max(1, round(share * size)) if share else 0 for share in (replay, ANCHOR_SHARE * anchor))
+    if replayed + anchored >= size:
+        taking = " and ".join([f"--replay {replay:g}"] * bool(replay) + ["--anchor"] * anchor)
+        raise UserError(
+            f"with {taking}, a step of {counted(size, 'record')} has no room for a new one. "
+            "Lower --replay, or start with a larger --batch-size or --grad-accum."
+        )
+    return replayed, anchored
+
+
+class Rehearsal:
+    """Every choice follows from the seed and the step's position in the stream."""
+
+    def __init__(
+        self,
+        replay: Sample | None,
+        anchor: Sample | None,
+        replay_share: float,
+        labeller: Labeller,
+        step_size: int,
+        seed: int,
+    ) -> None:
+        self._replay, self._anchor, self._label, self._step_size, self._seed = replay, anchor, labeller, step_size, seed
+        self._quotas = divide_step(step_size, replay_share, anchor=anchor is not None)
+        self.is_on = any(self._quotas)
+
+    @property
+    def extent(self) -> Extent | None:
+        return None if self._replay is None else self._replay.extent
+
+    def room(self) -> int:
+        """The new records that fill the next step."""
+        return self._step_size - sum(count for _, count in self._shares())
+
+    def beside(self, new: Sequence[StoredRecord], position: int) -> list[Record]:
+        """The old records for a step with these new ones, with fresh masks. A short step gets fewer of them too."""
+        if not self.is_on:
+            return []
+        rng, fullness = np.random.default_rng([0, position, self._seed]), len(new) / self.room()
+        old = [record for sample, count in self._shares() for record in sample.draw(math.ceil(count * fullness), rng)]
+        if self._replay is not None:
+            self._replay.offer([record.plain() for record in new], rng)
+        return [self._label(ids, word_starts, rng) for ids, word_starts in old]
+
+    def sync(self) -> None:
+        if self._replay is not None:
+            self._replay.sync()
+
+    def _shares(self) -> list[tuple[Sample, int]]:
+        samples = zip((self._replay, self._anchor), self._quotas, strict=True)
+        return [(sample, min(quota, len(sample))) for sample, quota in samples if sample]
