@@ -2,41 +2,18 @@
 
 import os
 import signal
-import socket
 import sys
 
 import psutil
 import pytest
 
 from tests import faults
+from tests.ranks.launching import LOOPBACK, free_port, start_ranks, train_ranks
 from tests.shards import fill, record, shard_files, write_shard
 from tests.support import TRAINER, read_lines, wait_until
 from tests.trainers import Job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def start_ranks(job, size, *before, only=None, **changes):
-    """Ranks as torchrun would start them, but forked, which is many times quicker."""
-    shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
-    return [
-        job.start(
-            faults.with_environment(shared | {"RANK": rank, "LOCAL_RANK": rank}),
-            *(before if only in (None, rank) else ()),
-            **changes,
-        )
-        for rank in range(size)
-    ]
-
-
-def train_ranks(job, size, *before, status=0, **changes):
-    return [rank.finish(status) for rank in start_ranks(job, size, *before, **{"exit_when_idle": 0} | changes)]
 
 
 def losses(job):

@@ -4,7 +4,9 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.release.comparing import assert_kept, contents, run_folder, spool_files
 from tests.release.runs import SIZES, small_run
@@ -63,6 +65,26 @@ def test_a_finished_run_goes_on_when_it_is_given_more_steps(same, released, mode
         return {"run": run_folder(), "spool": spool_files()}
 
     assert len(same(scenario)["run"]["metrics.jsonl"]) == 12
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_a_killed_run_goes_on_under_continual_and_the_release_then_leaves_it_alone(released, today, models, family):
+    settings = kill_in_a_claim(released, small_run(models / family))
+    early = read_lines(Path("run/metrics.jsonl"))[:CHECKPOINT]
+    today.run("train", *flags(**settings | {"continual": True, "max_steps": None}))
+
+    steps, ledger = read_lines(Path("run/metrics.jsonl")), read_lines(Path("run/shards.jsonl"))
+    assert steps[:CHECKPOINT] == early and steps[-2]["replayed"] == 2
+    assert sum(line["samples"] for line in steps) == sum(SIZES)
+    assert sorted(line["samples"] for line in ledger if line["outcome"] == "trained") == sorted(SIZES)
+    today.run("export", "run", "--to=blended", "--blend=1")
+    first, blended = (load_file(Path(folder, "model.safetensors")) for folder in (models / family, "blended"))
+    assert all(np.allclose(blended[name], first[name], atol=1e-6) for name in first.keys() & blended.keys())
+    assert len(first.keys() & blended.keys()) > 10
+
+    before = run_folder()
+    assert "Upgrade mlm-pretrain" in released.run("train", *flags(**settings), status=2).log
+    assert run_folder() == before
 
 
 def test_a_shard_is_flagged_against_those_that_the_release_trained(same, released, models):
