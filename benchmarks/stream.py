@@ -17,10 +17,10 @@ from pathlib import Path
 
 import stream_cost
 from contest import print_table
-from stream_runs import BLEND, WAYS, Stage, run
+from stream_runs import BLENDS, WAYS, Stage, run
 
 ORDERS = ("forward", "backward")
-BLENDED = f"anchor blend {BLEND}"
+BLENDED = f"anchor blend {max(BLENDS)}"
 METHOD = ("model", "lr", "records", "held_out")
 
 

@@ -19,7 +19,7 @@ from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-BATCH, LENGTH, BLEND = 16, 128, 0.3
+BATCH, LENGTH, BLENDS = 16, 128, (0.3, 0.6)
 
 
 class Way(NamedTuple):
@@ -116,8 +116,9 @@ def run(stage, plan):
             latest = train(TrainConfig(spool=spool, out=out.path, **settings))
         models = {"": latest}
         if way.anchored:
-            export(out, blended := Path(scratch, "blended"), blend=BLEND)
-            models[f"blend {BLEND}"] = blended
+            for share in BLENDS:
+                models[f"blend {share}"] = Path(scratch, f"blend-{share}")
+                export(out, models[f"blend {share}"], blend=share)
         elif plan["way"] == "continual":
             models["without the average"] = live_model(latest, Path(scratch, "live"))
         losses = {name: stage.score(folder) for name, folder in models.items()}
