@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, cause_of, user_path
@@ -36,7 +37,20 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # Which HTTP library raises depends on huggingface_hub's version.
+        with suppress(Exception):
+            return _download_each(name, patterns)
         raise UserError(
             f"{name} is not a folder here, and the model hub did not supply it ({cause_of(error)}). Check the name. "
             "Without a network, give a folder that holds the model's files, or set HF_ENDPOINT to a mirror."
         ) from error
+
+
+def _download_each(name: str, patterns: list[str]) -> Path:
+    """As transformers does. Some mirrors serve a model's files, but not the listing that a snapshot begins with."""
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    listed = [file.rfilename for file in model_info(name).siblings or ()]
+    for file in filter_repo_objects(listed, allow_patterns=patterns):
+        hf_hub_download(name, file)
+    return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
