@@ -37,6 +37,7 @@ class Trainer:
         stop_requested: Callable[[], bool],
     ) -> None:
         self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
+        self.config: object = None  # All the run's settings, for users' callbacks alone.
         self.progress = progress
         self.last_finite = progress  # the same, but from before any streak of skipped steps that is going on
         self.schedule = Schedule(optimizing)

@@ -50,6 +50,7 @@ def test_a_part_does_not_reach_what_it_must_do_without(part):
     ]
     assert modules
     assert [way for name in modules if (way := chain(LOADED, name, FORBIDDEN[part]))] == []
+    assert [(name, other) for name in modules for other in NAMED[name] if within(other, FORBIDDEN[part])] == []
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import sys
 import threading
@@ -11,11 +12,13 @@ class Mirror(BaseHTTPRequestHandler):
 
     def do_GET(self):
         described = {"id": "some/model", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in FILES]}
-        body = FILES.get(name := self.path.rpartition("/")[2]) if "/resolve/" in self.path else None
+        name = self.path.rpartition("/")[2]
+        body = FILES.get(name) if "/resolve/" in self.path else None
         if self.path.partition("?")[0].removesuffix("/revision/main") == "/api/models/some/model":
             body = json.dumps(described).encode()
         self.send_response(200 if body else 404)
-        for header in {"Content-Length": len(body or ""), "ETag": name, "X-Repo-Commit": "b" * 40}.items():
+        tag = hashlib.sha1(name.encode()).hexdigest()
+        for header in {"Content-Length": len(body or ""), "ETag": tag, "X-Repo-Commit": "b" * 40}.items():
             self.send_header(*header)
         self.end_headers()
         if body and self.command == "GET":
@@ -31,7 +34,8 @@ def test_a_mirror_that_lists_no_commit_still_supplies_a_model(processes, tmp_pat
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
         folder = tmp_path / processes.run(sys.executable, "-c", code, env=env).out
         server.shutdown()
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {
+    found = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert found == {
         "config.json": b"{}",
         "vocab.txt": b"[UNK]\n",
     }

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tests.support import read_lines
 
-# Of these only the type is promised: clocks, random names, messages, and what a later format may raise.
+# Of these only the type is promised: clocks, random names and messages.
 _CLOCKS = {"time", "since", "seconds", "wait_seconds", "tokens_per_second", "seconds_left", "wait_share"}
 _CLOCKS |= {"step_age_seconds", "checkpoint_age_seconds", "producer_is_bottleneck"}
-_VARYING = _CLOCKS | {"id", "run_id", "filename", "reason", "error", "exceptionMsg", "format_version"}
+_VARYING = _CLOCKS | {"id", "run_id", "filename", "reason", "error", "exceptionMsg"}
 
 
 def assert_kept(released, today, where="", exact=True):

@@ -37,6 +37,7 @@ def make_models(folder):
         ("gpt2", "CausalLM", ends),
         ("llama", "CausalLM", {"intermediate_size": 32, "num_key_value_heads": 1, **ends}),
         ("roberta", "MaskedLM", {"intermediate_size": 32, "type_vocab_size": 1}),
+        ("xlm-roberta", "MaskedLM", {"intermediate_size": 32, "type_vocab_size": 1}),
     ]:
         config, target = transformers.AutoConfig.for_model(family, **shape | settings), Path(folder, family)
         getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained(target)
@@ -93,6 +94,8 @@ def train_with_hooks(settings, stop_at):
         "model": {name: list(parameter.shape) for name, parameter in watcher.model.named_parameters()},
         "optimizer": [group["lr"] for group in watcher.optimizer.param_groups],
         "params": watcher.params,
+        "trainer": [watcher.trainer.config.lr, watcher.trainer.config.batch_size, watcher.trainer.progress.step],
+        "default": type(TrainConfig(spool="spool", out="run", model="tiny").max_steps).__name__,
     }
 
 

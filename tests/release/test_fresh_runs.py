@@ -16,6 +16,7 @@ RUNS = {
     "bert new": ("bert", {**NEW, **BF16, "recipe": "fast", "dropout": 0.1}),
     "roberta continued": ("roberta", {**BF16, "recipe": "stock", "schedule": "cosine-restarts", "warmup_steps": 2}),
     "roberta new": ("roberta", {**NEW, "schedule": "cosine", "activation_checkpointing": True, "seed": 5}),
+    "xlm-roberta continued": ("xlm-roberta", {}),
     "gpt2 continued": ("gpt2", {**BF16, "recipe": "fast", "sample_prompt": ["ba"], "sample_every_steps": 7}),
     "gpt2 new": ("gpt2", {**NEW, "recipe": "stock"}),
     "llama continued": ("llama", {"dropout": 0.1, "schedule": "wsd", "max_steps": 14, "milestone_steps": 4}),
