@@ -67,12 +67,13 @@ class Stage:
     def score(self, folder):
         import torch
 
+        from mlm_pretrain.evaluation.corpus import CorpusReader
         from mlm_pretrain.evaluation.held_out import load_sets
         from mlm_pretrain.evaluation.scoring import evaluate_model
         from mlm_pretrain.models.loading import load_model
 
         model = load_model(str(folder))
-        sets = load_sets(self.held_out, model, LENGTH)
+        sets = load_sets(self.held_out, CorpusReader(model, LENGTH))
         return {one.name: round(evaluate_model(model, one.records, torch.device("cpu"))["loss"], 4) for one in sets}
 
     def _produce(self, text):

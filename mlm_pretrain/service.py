@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from mlm_pretrain.config.train import (
     TrainConfig,
 )
 from mlm_pretrain.dataset import StepStream
+from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.held_out import load_sets
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
@@ -36,6 +37,7 @@ from mlm_pretrain.run.history import History
 from mlm_pretrain.run.sample import Sample
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.reader import Cancelled
 from mlm_pretrain.spool.supply import Claim, Supply
 from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
@@ -73,7 +75,7 @@ def _lead(
         model, config = _load(given, settings, checkpoint)
         if not checkpoint:
             Checkpoints(run).forget_first()
-        if config.continual and settings.stored["pretrained"] and not run.first.exists():
+        if config.continual and settings.stored["pretrained"] and not Checkpoints(run).has_first():
             keep_first_model(Checkpoints(run), config.only(ModelSettings), None if checkpoint else model)
         optimizing, keeping = config.only(OptimizingSettings), config.only(CheckpointSettings)
         learner = make_learner(model, optimizing, config.only(DeviceSettings), max_length=config.max_length)
@@ -90,9 +92,11 @@ def _lead(
             trainer = Trainer(
                 learner, optimizing, run, history, progress, lambda: stop.is_set() or run.stop_requested()
             )
+            trainer.config = config
             _announce(learner, config, checkpoint, claims)
             if not trainer.is_finished():
-                _fit(trainer, config, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
+                with suppress(Cancelled):  # by a stop, while text was being read
+                    _fit(trainer, config, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
                 tidy(Checkpoints(run), history, keeping)  # The last evaluation may have come after the last checkpoint.
             _conclude(trainer, claims, activity)
 
@@ -115,7 +119,7 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
 
 
 def _stream(
-    trainer: Trainer, config: TrainConfig, claims: Claims, on_claim: Callable[[Claim], None]
+    trainer: Trainer, config: TrainConfig, claims: Claims, reader: CorpusReader, on_claim: Callable[[Claim], None]
 ) -> tuple[Supply, Rehearsal, StepStream[Prepared]]:
     run, model, start, spool = trainer.run, trainer.learner.model, trainer.progress, config.only(SpoolSettings)
     first_claim = recovery.next_claim_number(start, trainer.history)
@@ -123,7 +127,7 @@ def _stream(
     backlog = Backlog(supply, start, MIXED_SHARDS if config.continual else 1, config.seed, on_claim)
     labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
     replay = Sample(run.replay, start.replay) if config.replay else None
-    anchor = load_anchor(config.anchor, run.anchor, model, config.max_length, config.spool) if config.anchor else None
+    anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
     rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size, config.seed)
     stream = StepStream(backlog, rehearsal, labeller, trainer.learner.prepare, spool, start.records, config.seed)
     return supply, rehearsal, stream
@@ -141,8 +145,9 @@ def _fit(
     learner, model, start = trainer.learner, trainer.learner.model, trainer.progress
     keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
-    held_out = load_sets(config.eval_data, model, config.max_length, config.spool)
-    supply, rehearsal, stream = _stream(trainer, config, claims, on_claim)
+    reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
+    held_out = load_sets(config.eval_data, reader)
+    supply, rehearsal, stream = _stream(trainer, config, claims, reader, on_claim)
     writer = CheckpointWriter(
         learner,
         Checkpoints(trainer.run),
@@ -216,3 +221,6 @@ def _conclude(trainer: Trainer, claims: Claims, activity: Activity) -> None:
     activity.note("finished")
     longer = f"remove {trainer.run.finish}" if trainer.schedule.finish else "raise --max-steps"
     log.info("finished at step %d. The model is %s; to train it further, %s", saved.step, trainer.run.latest, longer)
+    if held := claims.numbers():
+        shards = counted(len(held), "partly trained shard")
+        log.info("it still holds %s, which `mlm-pretrain release %s` gives back", shards, trainer.run.path)

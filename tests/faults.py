@@ -198,6 +198,20 @@ def room_for_checkpoints(count):
 
 
 @_later
+def room_for_claims(count):
+    from mlm_pretrain.spool.claims import Claims
+
+    take = Claims.take
+
+    def cramped(self, name, number):
+        if len(self.numbers()) >= count:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return take(self, name, number)
+
+    Claims.take = cramped
+
+
+@_later
 def failing_checkpoints(numbers):
     _before_writing_checkpoints(lambda _: numbers and numbers.pop(0))
 

@@ -24,13 +24,14 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
+    from mlm_pretrain.evaluation.corpus import CorpusReader
     from mlm_pretrain.evaluation.held_out import load_sets
     from mlm_pretrain.evaluation.scoring import describe, evaluate_model
     from mlm_pretrain.models.loading import load_model
     from mlm_pretrain.training.device import choose_device
 
     device, model = choose_device(arguments.device), load_model(arguments.model)
-    (held_out,) = load_sets([f"data={arguments.data}"], model, arguments.max_length)
+    (held_out,) = load_sets([f"data={arguments.data}"], CorpusReader(model, arguments.max_length))
     scores = evaluate_model(model, held_out.records, device)
     _print(scores, describe(scores), as_json=arguments.json)
 

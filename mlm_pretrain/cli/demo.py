@@ -140,6 +140,7 @@ def _train(folder: Path) -> int:
 
 def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
     """Reload the checkpoint, and say whether it has learned more than how frequent each token is."""
+    from mlm_pretrain.evaluation.corpus import CorpusReader
     from mlm_pretrain.evaluation.held_out import load_sets
     from mlm_pretrain.evaluation.scoring import evaluate_model
     from mlm_pretrain.models.loading import load_model
@@ -152,7 +153,7 @@ def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
         (guesses,) = Bert4torchFiller(model).fill(text, top_k=3)
         print(f"  {text:<58}{', '.join(f'{guess.token_str} ({guess.score:.0%})' for guess in guesses)}")
 
-    (held_out,) = load_sets([str(folder / "held-out.jsonl")], model, _LENGTH)
+    (held_out,) = load_sets([str(folder / "held-out.jsonl")], CorpusReader(model, _LENGTH))
     loss = evaluate_model(model, held_out.records, choose_device("cpu"))["loss"]
     seen = [token for one in tokenizer.backend.encode_batch(texts, add_special_tokens=False) for token in one.ids]
     counts = np.bincount(seen, minlength=tokenizer.vocab_size) + 1

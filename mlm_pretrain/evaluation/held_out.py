@@ -2,15 +2,13 @@
 
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import split_name
-from mlm_pretrain.evaluation.corpus import read_corpus
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.spool.reader import StoredRecord
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Record
@@ -24,14 +22,14 @@ class HeldOut(NamedTuple):
     digest: str  # of the records and their masks
 
 
-def load_sets(given: Sequence[str], model: Model, max_length: int, spool: Path | None = None) -> list[HeldOut]:
+def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
     """Each of `given` is PATH or NAME=PATH."""
     sets: list[HeldOut] = []
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")
-        labeller = model.objective.labeller(model.tokenizer, MASK_RATE)
-        records = [_labelled(stored, labeller) for stored in read_corpus("--eval-data", path, model, max_length, spool)]
+        labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
+        records = [_labelled(stored, labeller) for stored in reader.read("--eval-data", path)]
         if not any(len(record.labelled) for record in records):
             raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
         records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.

@@ -12,8 +12,8 @@ from typing import Literal
 
 from mlm_pretrain.common import UserError, files
 from mlm_pretrain.reports.card import model_card
-from mlm_pretrain.run.checkpoints import TRAINER, read_checksums, read_progress, step_folders, step_of
-from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints, read_checksums, read_progress, step_folders, step_of
+from mlm_pretrain.run.folder import RunFolder, read_json
 
 Choice = int | Literal["latest", "best"]
 
@@ -24,10 +24,11 @@ _STAGING = ".exporting-"
 def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: float = 0.0, bf16: bool = False) -> int:
     """Write a model folder at `target`, whole or not at all. Return the step that it is of."""
     _find(run, choice)  # A refusal comes before any folder is made.
-    if blend and not run.first.exists():
+    if blend and not Checkpoints(run).has_first():
+        pretrained = (read_json(run.settings) or {}).get("pretrained")
         raise UserError(
             f"{run.path} has no first model to blend with. Only a run that continues a pretrained model under "
-            "--continual keeps one. Resume it with --continual, or leave out --blend."
+            f"--continual keeps one. {'Resume it with --continual, or leave' if pretrained else 'Leave'} out --blend."
         )
     with _staged(target.resolve()) as staging:
         step = _copy_chosen(run, choice, staging)

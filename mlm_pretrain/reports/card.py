@@ -10,7 +10,7 @@ from typing import Any
 
 from mlm_pretrain.common import BadShard, counted, formatting
 from mlm_pretrain.reports.totals import by_source, held_out_sets, mean_loss
-from mlm_pretrain.run.checkpoints import read_progress, step_folders
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress, step_folders
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.spool.claims import Claims
@@ -37,6 +37,8 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], ble
     """It tells of the run up to `step`, however far that has come since. `config` is the model's config.json."""
     settings = read_json(run.settings) or {}
     steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
+    folder = run.checkpoints / f"step-{step}"  # A milestone does not say, so the settings must.
+    averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else bool(settings.get("continual"))
     masked = config["architectures"][0].endswith("ForMaskedLM")
     header = ["library_name: transformers", f"pipeline_tag: {'fill-mask' if masked else 'text-generation'}"]
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
@@ -47,7 +49,7 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], ble
         f"# {_text(name)}",
         f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
         "## Training",
-        _table(["", ""], _training(settings, steps, step, blend)),
+        _table(["", ""], _training(settings, steps, step, blend, averaged=averaged)),
         "## Data",
         _table(["Source", "Shards", "Records", "Tokens"], _data(run, settings, steps, step)),
         "## Held-out loss",
@@ -58,7 +60,9 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], ble
     return "\n\n".join(sections) + "\n"
 
 
-def _training(settings: dict[str, Any], steps: Sequence[Line], step: int, blend: float) -> Iterator[list[str]]:
+def _training(
+    settings: dict[str, Any], steps: Sequence[Line], step: int, blend: float, *, averaged: bool
+) -> Iterator[list[str]]:
     model = formatting.short_paths(settings["model"])
     if settings["weights"]:
         yield ["Base model", f"{model}, with the weights of {formatting.short_paths(settings['weights'])}"]
@@ -72,7 +76,7 @@ def _training(settings: dict[str, Any], steps: Sequence[Line], step: int, blend:
     yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
     if replayed := sum(line.get("replayed", 0) for line in steps):
         yield ["Old text", f"{counted(replayed, 'record')} came from replay or the anchor, and are not under Data"]
-    if settings.get("continual"):
+    if averaged:
         yield ["Weights", "a running average over the last steps"]
     if blend:
         yield ["Blend", f"{blend:.0%} of the base model's weights, which the losses here do not include"]

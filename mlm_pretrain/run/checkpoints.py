@@ -67,10 +67,15 @@ class Checkpoints:
 
     def keep_first(self, fill: Callable[[Path], None]) -> None:
         """Store the model that the run began with."""
+        if self._run.first.exists():
+            raise UserError(f"{self._run.first} is where the run keeps its first model. Move what is there elsewhere.")
         self._write(self._run.first, Progress(), fill)
 
+    def has_first(self) -> bool:
+        return (self._run.first / _STATE).exists()
+
     def forget_first(self) -> None:
-        if self._run.first.exists():
+        if self.has_first():
             self._delete(self._run.first)
 
     def clear(self) -> None:

@@ -32,6 +32,9 @@ class Sample:
     """Opening one cuts its files back to `extent`. `sync` is safe on another thread."""
 
     def __init__(self, folder: Path, extent: Extent) -> None:
+        if extent.levels and not folder.exists():
+            log.warning("%s is gone, so training goes on without the records that it had", folder)
+            extent = Extent()
         self._folder, self._lowest = folder, extent.lowest
         files.make_folder(folder)
         _remove(folder, lambda level: level >= extent.lowest + len(extent.levels))
@@ -79,9 +82,11 @@ class Sample:
 
 
 def prune(folder: Path, needed: Sequence[Extent]) -> None:
-    """Remove the levels that the last of these has given up, and that none of the others has."""
-    kept = {number for extent in needed for number, _ in enumerate(extent.levels, extent.lowest)}
+    """Of the levels that the last of these has given up, keep only as much as the others have."""
+    kept = {number: sizes for extent in needed for number, sizes in enumerate(extent.levels, extent.lowest)}
     _remove(folder, lambda level: level < needed[-1].lowest and level not in kept)
+    for number in kept.keys() & range(needed[-1].lowest):
+        _Level(folder, number, *kept[number], quiet=True)  # Opening it cuts it back.
 
 
 def _remove(folder: Path, unwanted: Callable[[int], bool]) -> None:
@@ -93,11 +98,11 @@ def _remove(folder: Path, unwanted: Callable[[int], bool]) -> None:
 class _Level:
     """A file of tokens, and its index."""
 
-    def __init__(self, folder: Path, number: int, records: int = 0, size: int = 0) -> None:
+    def __init__(self, folder: Path, number: int, records: int = 0, size: int = 0, *, quiet: bool = False) -> None:
         self._tokens = _Column(folder / f"level-{number:02d}.tokens", size)
         self._index = _Column(folder / f"level-{number:02d}.index", records * _ENTRY.size)
         self._warned = False
-        if (self.records, self.size) != (records, size):
+        if (self.records, self.size) != (records, size) and not quiet:
             whole = bisect.bisect(range(self.records), self.size, key=lambda place: sum(self._entry(place)[:2]))
             self._index = _Column(self._index.path, whole * _ENTRY.size)
             stem, lost = self._tokens.path.with_suffix(""), counted(records - whole, "record")
@@ -144,21 +149,31 @@ class _Column(GrowingFile):
         found = path.stat().st_size if path.exists() else 0
         if found > size:
             files.truncate(path, size)
-        self.size = min(found, size)
+        self._written = min(found, size)
 
-    def extend(self, data: bytes) -> None:
-        self.size += len(data)
-        super().extend(data)
+    @property
+    def size(self) -> int:
+        with self._lock:
+            return self._written + len(self._unwritten)
 
     def read(self, offset: int, size: int) -> bytes:
         """Nothing, for a part that cannot be read."""
         if offset + size > self.size:
             return b""
         with self._lock:
-            written = self.size - len(self._unwritten)
-            waiting = bytes(self._unwritten[max(0, offset - written) : max(0, offset + size - written)])
+            start = offset - self._written
+            waiting = bytes(self._unwritten[max(0, start) : max(0, start + size)])
         if len(waiting) == size:
             return waiting
         with suppress(OSError), self.path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), size - len(waiting), offset) + waiting
         return b""
+
+    def _write(self) -> None:
+        """At its own place, so that if the file was cut or removed meanwhile, later records are still whole."""
+        files.make_folder(self.path.parent)
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
+            while self._unwritten:
+                count = os.pwrite(file.fileno(), self._unwritten, self._written)
+                self._written += count
+                del self._unwritten[:count]

@@ -80,7 +80,7 @@ class Settings:
             was = f"{stored['batch_size']} × {stored['grad_accum']} = {size} records"
             now = f"{config.batch_size} × {config.grad_accum} = {config.step_size}"
             raise self._refusal("a step (--batch-size × --grad-accum) of", was, now)
-        if config.warmup_steps is None:
+        if config.warmup_steps is None and (stored.get("continual") or not config.continual):
             return dataclasses.replace(config, warmup_steps=stored["warmup_steps"])
         return config
 

@@ -85,8 +85,8 @@ class Supply:
 
     def is_plentiful(self, shards: int) -> bool:
         """Whether another claim is to be had, and would leave each other trainer `shards` that are ready."""
-        if self.is_dry():
-            return False
+        if self.is_dry() or ((self._interrupted or self._paused) and not self._checked):
+            return False  # On a full disk none can be claimed, and it is training that makes room.
         return self._ready >= shards * sum(other.is_live() for other in self._claims.others())
 
     def pause(self, paused: bool) -> None:

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mlm_pretrain.common import UserError, counted, files, log
-from mlm_pretrain.evaluation.corpus import read_corpus
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.run.folder import read_json, write_json
 from mlm_pretrain.run.progress import Extent
 from mlm_pretrain.run.sample import Sample, prune
@@ -19,9 +18,11 @@ from mlm_pretrain.spool.inspection import find_stems
 _SOURCE = "source.json"  # written last, so that it vouches for the rest
 
 
-def load_anchor(path: Path, folder: Path, model: Model, max_length: int, spool: Path) -> Sample:
+def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> Sample:
     """The sample in `folder`, which is made anew unless it is whole and `path` is as it was, or is gone."""
-    wanted = {"path": str(path.resolve()), "model": list(model.expected), "max_length": max_length}
+    if path.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"--anchor {path} is in {folder}, where the run keeps its own copy. Move it elsewhere.")
+    wanted = {"path": str(path.resolve()), "model": list(reader.model.expected), "max_length": reader.max_length}
     signature = _signature(path)
     with suppress(UserError, KeyError, TypeError, ValueError):  # Whatever is wrong with it, it can be made again.
         stored = read_json(folder / _SOURCE) or {}
@@ -33,15 +34,18 @@ def load_anchor(path: Path, folder: Path, model: Model, max_length: int, spool: 
                     log.warning("--anchor %s is gone, so the run's own copy of it serves", path)
                 return kept
     if not signature:
-        raise UserError(f"--anchor {path}: no such file or folder. Check the path.")
+        problem = "the folder has no files" if path.is_dir() else "no such file or folder"
+        raise UserError(f"--anchor {path}: {problem}. Check the path.")
 
     log.info("reading the anchor %s", path)
     files.remove(folder / _SOURCE)
-    files.remove(folder)
+    files.remove(scratch := folder / ".reading")
+    files.make_folder(scratch)
     sample, rng = Sample(folder, Extent()), np.random.default_rng(0)
-    records = (stored.plain() for stored in read_corpus("--anchor", path, model, max_length, spool, scratch_in=folder))
+    records = (stored.plain() for stored in reader.read("--anchor", path, scratch))
     while some := list(itertools.islice(records, 1000)):
         sample.offer(some, rng)
+    files.remove(scratch)
     sample.sync()
     prune(folder, [sample.extent])
     write_json(folder / _SOURCE, wanted | {"signature": signature, "extent": sample.extent, "records": len(sample)})

@@ -105,3 +105,24 @@ def test_damage_costs_only_the_records_that_it_hits(tmp_path, caplog, suffix, ha
     assert len(sample.draw(20, np.random.default_rng(1))) == 20
     offer(sample, range(200, 300))
     assert everything(Sample(tmp_path, sample.extent)) == [*left, *range(200, 300)]
+
+
+def test_an_old_checkpoint_keeps_only_what_it_had(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "CAPACITY", 400)
+    sample = Sample(tmp_path, Extent())
+    offer(sample, range(50))
+    then = sample.extent
+    offer(sample, range(50, 20_000))
+    prune(tmp_path, [then, sample.extent])
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.index")) <= 16 * (50 + len(sample))
+    assert everything(Sample(tmp_path, then)) == list(range(50))
+
+
+@pytest.mark.parametrize("suffix", ["tokens", "index"])
+def test_a_file_that_goes_while_the_sample_is_open_costs_no_later_record(tmp_path, suffix):
+    sample = Sample(tmp_path, Extent())
+    offer(sample, range(200))
+    (tmp_path / f"level-00.{suffix}").unlink()
+    offer(sample, range(200, 400))
+    left = everything(Sample(tmp_path, sample.extent))
+    assert left[-200:] == list(range(200, 400)) and 270 < len(left) < 330

@@ -46,3 +46,9 @@ def test_a_trainer_takes_extra_shards_only_if_the_others_have_enough(processes, 
     job.train(max_steps=5)
     assert len(state_json(job)["open"]) == most_held - 1
     assert len(list(job.spool.glob("train*.json"))) >= ready - most_held
+
+
+def test_with_no_room_for_another_claim_it_trains_those_that_it_has(job):
+    fill(job.spool, [16] * 6)
+    job.train(faults.room_for_claims(2), poll_seconds=0.05, checkpoint_min_seconds=0)
+    assert [line["samples"] for line in job.ledger] == [16] * 6

@@ -151,3 +151,20 @@ def test_a_blend_is_refused_without_a_whole_first_model(processes, tmp_path):
     assert "no first model" in export(new, "--blend=0.3", status=2).log
     assert "first is damaged" in export(damaged, "--blend=0.3", status=2).log
     assert not (new.folder / "out").exists() and not (damaged.folder / "out").exists()
+
+
+def test_a_folder_of_the_users_called_first_is_never_deleted(job):
+    (job.run / "first").mkdir(parents=True)
+    (notes := job.run / "first/notes.txt").write_text("mine")
+    assert "Move what is there" in pretrain(job).train(status=2).log
+    job.train(continual=None)
+    assert notes.read_text() == "mine"
+
+
+def test_switching_it_on_shortens_the_warm_up_and_earlier_cards_stay_true(job):
+    fill(job.spool, [200])
+    job.train(continual=None, warmup_steps=3125, max_steps=5)
+    log = job.train(warmup_steps=None, max_steps=25).log
+    assert job.metrics[-1]["lr"] == 0.01 and "holds 1 partly trained shard" in log
+    export(job, "--checkpoint=5")
+    assert "average" not in (job.folder / "out/README.md").read_text()

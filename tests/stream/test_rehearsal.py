@@ -126,3 +126,11 @@ def test_an_anchor_in_the_spool_or_for_another_model_is_refused(job, tmp_path):
     foreign = write_shard(tmp_path / "foreign", [{"input_ids": [2, 9999, 3]}])
     assert "another tokenizer" in job.train(anchor=foreign, status=2).log
     assert job.metrics == []
+
+
+def test_the_users_files_in_the_anchors_folder_are_never_deleted(job, tmp_path):
+    (job.run / "anchor").mkdir(parents=True)
+    (text := job.run / "anchor/general.txt").write_text("w6 w7 w8")
+    assert "Move it elsewhere" in job.train(anchor=text, status=2).log
+    job.train(anchor=fill(tmp_path, [5])[0])
+    assert text.read_text() == "w6 w7 w8"
