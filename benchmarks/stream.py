@@ -17,10 +17,10 @@ from pathlib import Path
 
 import stream_cost
 from contest import print_table
-from stream_runs import BLENDS, WAYS, Stage, run
+from stream_runs import WAYS, Stage, run
 
 ORDERS = ("forward", "backward")
-BLENDED = f"anchor blend {max(BLENDS)}"
+BLENDED = "anchor blend 0.6"  # The share that the target is judged by. It was chosen on the first set of domains.
 METHOD = ("model", "lr", "records", "held_out")
 
 

@@ -19,7 +19,7 @@ from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-BATCH, LENGTH, BLENDS = 16, 128, (0.3, 0.6)
+BATCH, LENGTH, BLENDS = 16, 128, (0.3, 0.6, 0.7)
 
 
 class Way(NamedTuple):

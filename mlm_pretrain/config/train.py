@@ -76,8 +76,8 @@ class OptimizingSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.end:  # Users' own code gets a plain number.
-            object.__setattr__(self, "max_steps", self.end)
+        if isinstance(self.max_steps, Unchosen) and not self.continual:  # Users' own code gets a plain number.
+            object.__setattr__(self, "max_steps", int(self.max_steps))
         if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
             raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
         if self.end is None and self.schedule in ("linear", "cosine", "wsd"):
