@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, cause_of, user_path
@@ -25,32 +26,31 @@ def locate(name: str, patterns: Sequence[str]) -> Path:
         return path.resolve()  # Through `latest` once, so that all files come from one checkpoint.
     if not _HUB_NAME.fullmatch(name) or name.endswith((".json", ".txt")):
         raise UserError(f"{name}: no such file or folder. Check the path.")
-    return _download(name, list(patterns))
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    if not sys.stderr.isatty():
-        disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return _download(name, list(patterns))
     except Exception as error:  # Which HTTP library raises depends on huggingface_hub's version.
-        with suppress(Exception):
-            return _download_each(name, patterns)
         raise UserError(
             f"{name} is not a folder here, and the model hub did not supply it ({cause_of(error)}). Check the name. "
             "Without a network, give a folder that holds the model's files, or set HF_ENDPOINT to a mirror."
         ) from error
 
 
-def _download_each(name: str, patterns: list[str]) -> Path:
-    """As transformers does. Some mirrors serve a model's files, but not the listing that a snapshot begins with."""
-    from huggingface_hub import hf_hub_download, model_info, snapshot_download
-    from huggingface_hub.utils import filter_repo_objects
+def _download(name: str, patterns: list[str]) -> Path:
+    """File by file, as transformers does.
 
-    listed = [file.rfilename for file in model_info(name).siblings or ()]
-    for file in filter_repo_objects(listed, allow_patterns=patterns):
-        hf_hub_download(name, file)
-    return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+    Some mirrors cannot list a commit, and `snapshot_download` then fails, or hands out a part of the model in silence.
+    """
+    from huggingface_hub import hf_hub_download, model_info, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, filter_repo_objects
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    cached = partial(snapshot_download, name, allow_patterns=patterns, local_files_only=True)
+    try:
+        listed = [file.rfilename for file in model_info(name).siblings or () if "/" not in file.rfilename]
+    except Exception:
+        with suppress(OSError):
+            return Path(cached())
+        raise
+    paths = [hf_hub_download(name, file) for file in filter_repo_objects(listed, allow_patterns=patterns)]
+    return Path(paths[0]).parent if paths else Path(cached())

@@ -34,6 +34,7 @@ def test_a_mirror_that_lists_no_commit_still_supplies_a_model(processes, tmp_pat
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
         folder = tmp_path / processes.run(sys.executable, "-c", code, env=env).out
         server.shutdown()
+    assert processes.run(sys.executable, "-c", code, env=env | {"HF_HUB_OFFLINE": "1"}).out == str(folder)
     found = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert found == {
         "config.json": b"{}",
