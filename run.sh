@@ -55,7 +55,7 @@ case ${1:-} in
 "" | -*) run -m mlm_pretrain.cli.supervisor "${config[@]}" "$@" ;;
 train) run -m mlm_pretrain.cli.supervisor "${@:2}" ;;
 produce) run -m producer "${config[@]}" "${@:2}" ;;
-stop | finish | release | status | report | export) run -m mlm_pretrain "$1" "${config[@]}" "${@:2}" ;;
+stop | finish | rewind | release | status | report | export) run -m mlm_pretrain "$1" "${config[@]}" "${@:2}" ;;
 test) run "$here/scripts/check.py" "${@:2}" ;;
 *) run -m mlm_pretrain "$@" ;;
 esac

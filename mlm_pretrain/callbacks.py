@@ -1,9 +1,9 @@
-"""When to evaluate, take a checkpoint and report. The work itself is elsewhere."""
+"""When to check the model, evaluate, take a checkpoint and report. The work itself is elsewhere."""
 
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bert4torch.callbacks import Callback
@@ -11,7 +11,9 @@ from tqdm import tqdm
 
 from mlm_pretrain.common import formatting, log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
+from mlm_pretrain.dataset import Batches, Step
 from mlm_pretrain.evaluation.held_out import HeldOut
+from mlm_pretrain.evaluation.probe import Probe, margin
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
 from mlm_pretrain.evaluation.scoring import describe, evaluate
 from mlm_pretrain.loop import Trainer
@@ -23,6 +25,35 @@ from mlm_pretrain.training.tensorboard import Events
 Logs = dict[str, Any]
 
 _LINE_SECONDS = 30.0
+_CHECK_RECORDS = 4096  # between two looks at a model that gives no cause for one
+
+
+class Guarding(Callback):
+    """Looks at the model now and then, so that a ruin is found soon and few shards fall under suspicion."""
+
+    def __init__(self, trainer: Trainer, probe: Probe) -> None:
+        super().__init__()
+        self._probe, self._step_size = probe, trainer.optimizing.step_size
+        self._checked_step, self._checked_loss, self._retired = trainer.progress.step, None, False
+
+    def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
+        for step in steps:
+            self._probe.see(step.new, step.portions)
+            yield step
+
+    def on_dataloader_end(self, logs: Logs | None = None) -> None:
+        self._retired = True
+
+    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        step, loss = logs["step"], logs["loss"]
+        planned = step.bit_count() == 1 or step % math.ceil(_CHECK_RECORDS / self._step_size) == 0
+        between_shards = self._retired and (step - self._checked_step) * self._step_size >= _CHECK_RECORDS / 8
+        self._checked_loss = self._checked_loss or loss
+        jumped = loss is not None and abs(loss - self._checked_loss) > margin(logs["labels"])
+        if planned or between_shards or jumped:
+            self._probe.check(step, learning=planned)
+            self._checked_step, self._checked_loss = step, loss
+        self._retired = False
 
 
 class Evaluating(Callback):
@@ -102,8 +133,10 @@ class Checkpointing(Callback):
         settings: CheckpointSettings,
         saved_step: int | None,
         is_best: Callable[[], bool],
+        probe: Probe,
     ) -> None:
         super().__init__()
+        self._probe = probe
         self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, is_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
@@ -138,7 +171,7 @@ class Checkpointing(Callback):
     def _save(self) -> None:
         progress = self._trainer.last_finite
         if progress.step != self._saved_step:
-            self._writer.save(progress)
+            self._writer.save(progress, self._probe.vouch(self._trainer.progress.step, progress.step))
             self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._retired = self._owed = False
 

@@ -36,7 +36,7 @@ class ShardDataset(Dataset[Record]):
         self._seed = seed
 
     def __len__(self) -> int:
-        return len(self.claim.shard)
+        return self.claim.size
 
     def __getitem__(self, index: int) -> Record:
         return self.labelled(self.stored(index), index)
@@ -46,19 +46,25 @@ class ShardDataset(Dataset[Record]):
 
     def labelled(self, stored: StoredRecord, index: int) -> Record:
         ids, labels, word_starts = stored
-        return Record(ids, labels) if labels is not None else self._label(ids, word_starts, self._random(index + 1))
+        if labels is not None:
+            return Record(ids, labels)
+        return self._label(ids, word_starts, self._random(self.claim.number, index + 1))
 
     @cached_property
     def _order(self) -> Ids:
-        return self._random(0).permutation(len(self))
+        order = np.arange(len(self.claim.shard))
+        for number, trained in (*self.claim.earlier, (self.claim.number, 0)):
+            order = self._random(number, 0).permutation(order)[trained:]
+        return order
 
-    def _random(self, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([self.claim.number, purpose, self._seed])
+    def _random(self, claim: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([claim, purpose, self._seed])
 
 
 @dataclass(frozen=True)
 class Step(Generic[Batches]):
     batches: Batches
+    new: list[Record]
     portions: list[Portion]
     counts: dict[str, int]  # as its line of the metrics has them
     is_short: bool
@@ -153,7 +159,7 @@ class StepStream(Generic[Batches]):
             counts |= {"replayed": len(old), "replayed_tokens": _sizes(old)[0]}
         batches = self._prepare(new + old, self._position)
         self._position += len(new) + len(old)
-        return Step(batches, portions, counts, is_short, self._rehearsal.extent)
+        return Step(batches, new, portions, counts, is_short, self._rehearsal.extent)
 
 
 def _sizes(records: Sequence[Record]) -> tuple[int, int]:

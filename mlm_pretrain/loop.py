@@ -95,22 +95,24 @@ class Trainer:
         return hooks
 
     def _record(self, step: Step[Any], outcome: Outcome, logs: dict[str, Any]) -> None:
-        losses = outcome.record_losses if outcome.finite else None
+        losses = None if outcome.skipped else outcome.record_losses
         self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
         self.progress = replace(self.progress, replay=step.replay or self.progress.replay)
         self.took_short_step = step.is_short
+        shards = ", ".join(logs.get("skipped", ()))
+        if outcome.spike:
+            log.warning("skipped step %d, whose gradient is a spike. Its shards: %s", logs["step"], shards)
         if outcome.finite:
             if step.counts["labels"] or not self._skipped:  # A step without labels says nothing of the weights.
                 self.last_finite, self._skipped = self.progress, 0
             return
         self._skipped += 1
-        shards = ", ".join(logs["skipped"])
         log.warning("skipped step %d, whose loss or gradient is not finite. Its shards: %s", logs["step"], shards)
         if self._skipped >= MOST_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"{MOST_SKIPPED_IN_A_ROW} steps in a row, up to step {logs['step']}, had a loss or gradient that is "
                 "not finite. None reached the weights, and their shards are kept. Resume with a lower --lr or with "
-                f"--precision fp32, or go back further by removing the newest folders of {self.run.checkpoints}."
+                f"--precision fp32, or go back further with `mlm-pretrain rewind {self.run.path} --to STEP`."
             )
 
 
@@ -119,7 +121,7 @@ def _metrics(
 ) -> dict[str, Any]:
     return {
         "step": number,
-        "loss": outcome.loss if outcome.finite else None,
+        "loss": None if outcome.skipped else outcome.loss,
         "lr": rate,
         "grad_norm": outcome.grad_norm if outcome.finite else None,
         **step.counts,
@@ -127,5 +129,5 @@ def _metrics(
         "seconds": round(seconds, 6),
         "wait_seconds": round(waited, 6),
         "time": round(time.time(), 3),
-        **({} if outcome.finite else {"skipped": [portion.name for portion in step.portions]}),
+        **({"skipped": [portion.name for portion in step.portions]} if outcome.skipped else {}),
     }

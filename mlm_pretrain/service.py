@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain.callbacks import Checkpointing, Evaluating, Reporting, Sampling
+from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Reporting, Sampling
 from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
@@ -24,28 +25,59 @@ from mlm_pretrain.config.train import (
 from mlm_pretrain.dataset import StepStream
 from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.held_out import load_sets
+from mlm_pretrain.evaluation.probe import Probe
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import is_worker
 from mlm_pretrain.ranks.worker import work
-from mlm_pretrain.run import recovery
-from mlm_pretrain.run.activity import Activity
+from mlm_pretrain.run import recovery, setback
+from mlm_pretrain.run.activity import Activity, Diverged
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
+from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.notify import Notifier
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.run.pulse import Pulse
 from mlm_pretrain.run.sample import Sample
+from mlm_pretrain.run.setback import Ruin
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.reader import Cancelled
-from mlm_pretrain.spool.supply import Claim, Supply
+from mlm_pretrain.spool.reader import Cancelled, Shard
+from mlm_pretrain.spool.supply import Claim, Hooks, Supply
 from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
 from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
+from mlm_pretrain.stream.screen import is_surely_language, judge_shard
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.first_model import keep_first_model
 from mlm_pretrain.training.step import Learner, Prepared
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Those that last for as long as the process."""
+
+    config: TrainConfig
+    run: RunFolder
+    learner: Learner
+    history: History
+    claims: Claims
+    activity: Activity
+    notifier: Notifier
+    pulse: Pulse
+
+    def tidy(self) -> None:
+        tidy(Checkpoints(self.run), self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
+
+    def saved_model(self, step: int | None = None) -> Model:
+        """That of the step's checkpoint, or else of the newest, or else the one that the run began with."""
+        for folder in (self.run.checkpoints / f"step-{step}", self.run.latest):
+            if folder.exists():
+                return load_model(str(folder))
+        return start_model(self.config.only(ModelSettings), recipes.dropout_for(self.config), self.config.seed)
 
 
 def run_trainer(config: TrainConfig, callbacks: Sequence[Callback], stop: threading.Event) -> int:
@@ -63,42 +95,61 @@ def _lead(
     make_learner: Callable[..., Learner],
 ) -> None:
     run = RunFolder(given.out)
-    with run.locked():
-        settings = Settings(run)
-        settings.check_spool(given.spool)
-        checkpoint = Checkpoints(run).recover()
-        if checkpoint and not checkpoint.progress.step and not settings.fits(given):
-            log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
-            files.remove(run.evaluations)
-            Checkpoints(run).clear()
-            checkpoint = None
-        model, config = _load(given, settings, checkpoint)
-        if not checkpoint:
-            Checkpoints(run).forget_first()
-        if config.continual and settings.stored["pretrained"] and not Checkpoints(run).has_first():
-            keep_first_model(Checkpoints(run), config.only(ModelSettings), None if checkpoint else model)
-        optimizing, keeping = config.only(OptimizingSettings), config.only(CheckpointSettings)
-        learner = make_learner(model, optimizing, config.only(DeviceSettings), max_length=config.max_length)
-        if config.continual:
-            learner.keep_average()
-        if checkpoint:
-            restore_learner(learner, checkpoint.folder)
+    notifier = Notifier(given.notify, run)
+    pulse = Pulse(run, notifier)
 
-        history, activity = History(run), Activity(run)
+    def stop_requested() -> bool:
+        pulse.working()  # All long work asks this often.
+        return stop.is_set() or run.stop_requested()
+
+    def on_quarantine(note: Line) -> None:
+        notifier.send("quarantined", f"Quarantined {note['name']}: {note['reason']}", shard=note["name"])
+
+    with closing(notifier), run.locked(), notifier.telling_of_errors(), pulse.beating():
+        settings = Settings(run)
+        with pulse.starting():
+            learner, config, checkpoint = _pick_up(given, run, settings, make_learner)
+        history, activity = History(run, on_quarantine), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
+        parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse)
         with recovery.holding(run, claims), activity.running():
-            progress = recovery.rewind(checkpoint, history, claims)
-            tidy(Checkpoints(run), history, keeping)
-            trainer = Trainer(
-                learner, optimizing, run, history, progress, lambda: stop.is_set() or run.stop_requested()
-            )
-            trainer.config = config
             _announce(learner, config, checkpoint, claims)
-            if not trainer.is_finished():
-                with suppress(Cancelled):  # by a stop, while text was being read
-                    _fit(trainer, config, claims, activity, callbacks, checkpoint, _mask_rate_warning(given, config))
-                tidy(Checkpoints(run), history, keeping)  # The last evaluation may have come after the last checkpoint.
-            _conclude(trainer, claims, activity)
+            on_claim, progress = _mask_rate_warning(given, config), _return_to(checkpoint, parts)
+            while True:
+                trainer = Trainer(learner, config.only(OptimizingSettings), run, history, progress, stop_requested)
+                trainer.config = config
+                try:
+                    if not trainer.is_finished():
+                        with suppress(Cancelled):  # by a stop, while text was being read
+                            _fit(trainer, parts, callbacks, checkpoint, on_claim)
+                    return _conclude(trainer, parts)
+                except Ruin as ruin:
+                    checkpoint, progress = _go_back(ruin, parts)
+
+
+def _pick_up(
+    given: TrainConfig, run: RunFolder, settings: Settings, make_learner: Callable[..., Learner]
+) -> tuple[Learner, TrainConfig, Checkpoint | None]:
+    """The learner as the newest checkpoint left it, or a new one."""
+    settings.check_spool(given.spool)
+    checkpoint = Checkpoints(run).recover()
+    if checkpoint and not checkpoint.progress.step and not settings.fits(given):
+        log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
+        files.remove(run.evaluations)
+        Checkpoints(run).clear()
+        checkpoint = None
+    model, config = _load(given, settings, checkpoint)
+    if not checkpoint:
+        Checkpoints(run).forget_first()
+    if config.continual and settings.stored["pretrained"] and not Checkpoints(run).has_first():
+        keep_first_model(Checkpoints(run), config.only(ModelSettings), None if checkpoint else model)
+    optimizing, hardware = config.only(OptimizingSettings), config.only(DeviceSettings)
+    learner = make_learner(model, optimizing, hardware, max_length=config.max_length)
+    if config.continual:
+        learner.keep_average()
+    if checkpoint:
+        restore_learner(learner, checkpoint.folder)
+    return learner, config, checkpoint
 
 
 def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Model, TrainConfig]:
@@ -118,50 +169,79 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
     return model, config
 
 
+def _return_to(checkpoint: Checkpoint | None, parts: _Parts) -> Progress:
+    progress = recovery.return_to(parts.run, checkpoint, parts.history, parts.claims)
+    parts.tidy()
+    return progress
+
+
+def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
+    """To the last checkpoint, which is good, since no other is ever written."""
+    checkpoint = Checkpoints(parts.run).recover()
+    step = checkpoint.progress.step if checkpoint else 0
+    log.warning("%s. Going back to step %d.", ruin, step)
+    verdict = setback.blame(parts.run, parts.claims, ruin, step, parts.config.lr or 0.0)
+    progress = _return_to(checkpoint, parts)
+    if verdict:
+        raise Diverged(verdict)
+    parts.notifier.send("went-back", f"Went back to step {step}, since {ruin}.", step=step)
+    parts.learner.start_over(parts.saved_model())
+    if checkpoint:
+        restore_learner(parts.learner, checkpoint.folder)
+    return checkpoint, progress
+
+
 def _stream(
-    trainer: Trainer, config: TrainConfig, claims: Claims, reader: CorpusReader, on_claim: Callable[[Claim], None]
+    parts: _Parts, start: Progress, reader: CorpusReader, on_claim: Callable[[Claim], None]
 ) -> tuple[Supply, Rehearsal, StepStream[Prepared]]:
-    run, model, start, spool = trainer.run, trainer.learner.model, trainer.progress, config.only(SpoolSettings)
-    first_claim = recovery.next_claim_number(start, trainer.history)
-    supply = Supply(claims, model.expected, spool, first_claim, config.step_size, config.seed)
+    config, run, model, spool = parts.config, parts.run, parts.learner.model, parts.config.only(SpoolSettings)
+    screening = config.continual if spool.screen is None else spool.screen
+    hooks = Hooks(
+        screen=lambda shard: judge_shard(shard, model.tokenizer) if screening else None,
+        trained_before=parts.history.trained_before,
+        on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
+    )
+    first_claim = recovery.next_claim_number(start, parts.history)
+    supply = Supply(parts.claims, model.expected, spool, first_claim, config.step_size, config.seed, hooks)
     backlog = Backlog(supply, start, MIXED_SHARDS if config.continual else 1, config.seed, on_claim)
     labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
     replay = Sample(run.replay, start.replay) if config.replay else None
     anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
     rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size, config.seed)
-    stream = StepStream(backlog, rehearsal, labeller, trainer.learner.prepare, spool, start.records, config.seed)
+    stream = StepStream(backlog, rehearsal, labeller, parts.learner.prepare, spool, start.records, config.seed)
     return supply, rehearsal, stream
 
 
 def _fit(
     trainer: Trainer,
-    config: TrainConfig,
-    claims: Claims,
-    activity: Activity,
+    parts: _Parts,
     callbacks: Sequence[Callback],
     checkpoint: Checkpoint | None,
     on_claim: Callable[[Claim], None],
 ) -> None:
-    learner, model, start = trainer.learner, trainer.learner.model, trainer.progress
+    config, learner, model, start = parts.config, parts.learner, parts.learner.model, trainer.progress
     keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
     reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
     held_out = load_sets(config.eval_data, reader)
-    supply, rehearsal, stream = _stream(trainer, config, claims, reader, on_claim)
-    writer = CheckpointWriter(
-        learner,
-        Checkpoints(trainer.run),
-        trainer.history,
-        claims,
-        keeping,
-        sync_stream=rehearsal.sync,
-        stopping=trainer.is_stopping,
-        on_disk_full=supply.pause,
-    )
-    reporting = Reporting(trainer, activity, tensorboard=config.tensorboard)
-    evaluating = Evaluating(trainer, held_out, config.eval_every_steps, reporting.on_evaluation)
-    saved_step = start.step if checkpoint else None
-    checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best)
+    supply, rehearsal, stream = _stream(parts, start, reader, on_claim)
+
+    def on_disk_full(full: bool) -> None:
+        supply.pause(full)
+        parts.pulse.note_room(parts.run.path, full)
+
+    def saved_model(step: int | None) -> Model:
+        writer.wait()
+        return parts.saved_model(step)
+
+    def screen(claim: int) -> str | None:
+        return None if config.screen is False else judge_shard(shard_of(claim), model.tokenizer)
+
+    def is_language(claim: int) -> bool:
+        return is_surely_language(shard_of(claim), model.tokenizer)
+
+    def shard_of(claim: int) -> Shard:
+        return Shard(parts.claims.stem(claim), model.expected)
 
     def stopping() -> bool:
         return trainer.is_stopping() or (config.continual and trainer.is_finished())  # That takes no further step.
@@ -170,10 +250,28 @@ def _fit(
         reporting.on_idle()
         checkpointing.on_idle()
 
+    writer = CheckpointWriter(
+        learner,
+        Checkpoints(parts.run),
+        parts.history,
+        parts.claims,
+        keeping,
+        sync_stream=rehearsal.sync,
+        stopping=trainer.is_stopping,
+        on_disk_full=on_disk_full,
+    )
+    probe = Probe(learner, checkpoint.folder if checkpoint else None, saved_model, screen, is_language)
+    guarding = Guarding(trainer, probe)
+    reporting = Reporting(trainer, parts.activity, tensorboard=config.tensorboard)
+    evaluating = Evaluating(trainer, held_out, config.eval_every_steps, reporting.on_evaluation)
+    saved_step = start.step if checkpoint else None
+    checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, probe)
+
     steps = stream.steps(stopping, on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
-        trainer.fit(steps, [reporting, evaluating, sampling, *callbacks, checkpointing])
+        trainer.fit(guarding.watch(steps), [reporting, guarding, evaluating, sampling, *callbacks, checkpointing])
+    parts.tidy()  # The last evaluation may have come after the last checkpoint.
 
 
 def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:
@@ -209,18 +307,19 @@ def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Cla
     return on_claim
 
 
-def _conclude(trainer: Trainer, claims: Claims, activity: Activity) -> None:
-    saved = trainer.last_finite
-    if not trainer.schedule.is_over(saved.step):
-        activity.note("stopped")
-        log.info("stopped at step %d. The same command resumes from %s", saved.step, trainer.run.latest)
-        return
-    for number in reversed(claims.numbers()):
-        if number >= saved.next_claim:  # A partly trained shard stays, in case the run is extended.
-            claims.give_back(number)
-    activity.note("finished")
-    longer = f"remove {trainer.run.finish}" if trainer.schedule.finish else "raise --max-steps"
-    log.info("finished at step %d. The model is %s; to train it further, %s", saved.step, trainer.run.latest, longer)
-    if held := claims.numbers():
-        shards = counted(len(held), "partly trained shard")
-        log.info("it still holds %s, which `mlm-pretrain release %s` gives back", shards, trainer.run.path)
+def _conclude(trainer: Trainer, parts: _Parts) -> None:
+    saved, run, claims = trainer.last_finite, parts.run, parts.claims
+    state: Literal["finished", "stopped"] = "finished" if trainer.schedule.is_over(saved.step) else "stopped"
+    advice = f"The same command resumes from {run.latest}"
+    if state == "finished":
+        for number in reversed(claims.numbers()):
+            if number >= saved.next_claim:  # A partly trained shard stays, in case the run is extended.
+                claims.give_back(number)
+        if held := claims.numbers():
+            shards = counted(len(held), "partly trained shard")
+            log.info("the run still holds %s, which `mlm-pretrain release %s` gives back", shards, run.path)
+        longer = f"remove {run.finish}" if trainer.schedule.finish else "raise --max-steps"
+        advice = f"The model is {run.latest}; to train it further, {longer}"
+    parts.activity.note(state)
+    log.info("%s at step %d. %s", state, saved.step, advice)
+    parts.notifier.send(state, f"The run {state} at step {saved.step}. {advice}.", step=saved.step)

@@ -62,11 +62,18 @@ def _release(arguments: commands.Release) -> None:
     print(release(arguments.out))
 
 
-def _status(arguments: commands.Status) -> None:
+def _rewind(arguments: commands.Rewind) -> None:
+    from mlm_pretrain.run.rewind import rewind
+
+    print(rewind(arguments.out, arguments.to))
+
+
+def _status(arguments: commands.Status) -> int:
     from mlm_pretrain.reports.status import describe, read_status
 
     status = read_status(RunFolder.existing(arguments.out))
     _print(dataclasses.asdict(status), "\n".join(describe(status, arguments.out)), as_json=arguments.json)
+    return int(arguments.check and status.needs_attention)
 
 
 def _report(arguments: commands.Report) -> None:
@@ -137,5 +144,6 @@ def _print(value: object, text: str, *, as_json: bool) -> None:
 
 
 # Each function's name is its command's, and the type of its argument declares the flags.
-_ALL = _demo, _train, _status, _report, _export, _stop, _finish, _release, _inspect, _eval, _fill_mask, _serve, _chat
+_ON_RUNS = _status, _report, _export, _stop, _finish, _rewind, _release
+_ALL = _demo, _train, *_ON_RUNS, _inspect, _eval, _fill_mask, _serve, _chat
 COMMANDS: dict[str, Any] = {run.__name__[1:].replace("_", "-"): run for run in _ALL}

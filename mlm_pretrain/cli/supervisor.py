@@ -5,20 +5,25 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing, suppress
 
 from mlm_pretrain.common import CRASHED, REFUSED, log
 from mlm_pretrain.common.program import run_program
 from mlm_pretrain.common.signals import stop_signals
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
+from mlm_pretrain.run import pulse
 from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.notify import Notifier
 
 DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # Seconds before each restart since the last new checkpoint. Then it gives up.
 
 _TOLD_TO_EXIT = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}  # by a second signal
 
 
-def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = DELAYS) -> int:
+def supervise(
+    command: Sequence[str], run: RunFolder, delays: Sequence[float] = DELAYS, notify: str | None = None
+) -> int:
     """Run `command` until it ends on purpose, passing signals on. Return its exit status."""
     child: subprocess.Popen[bytes] | None = None
     signalled = False
@@ -35,20 +40,22 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
     for number in stop_signals():
         signal.signal(number, pass_on)
     crashes = 0
-    with run.locked(supervisor=True):
+    with closing(Notifier(notify, run)) as notifier, run.locked(supervisor=True):
         while not stopping():
             before = run.latest.resolve()
             child = subprocess.Popen(command)
             if signalled:  # while it was being started
                 child.terminate()
-            status = child.wait()
+            status = _watch(child, run, notifier)
             if signalled and -status in stop_signals():  # It had not got as far as handling them.
                 return 0
             if status in (0, REFUSED, *_TOLD_TO_EXIT) or stopping():
                 return status if status >= 0 else 128 - status
             crashes = 1 if run.latest.resolve() != before else crashes + 1
             how = f"was killed by signal {-status}" if status < 0 else f"crashed with status {status}"
-            if crashes > len(delays):
+            next_move = "It will be restarted." if (restarting := crashes <= len(delays)) else "Giving up."
+            notifier.send("crashed", f"The trainer {how}. {next_move}", restarting=restarting)
+            if not restarting:
                 log.error("the trainer %s. That is %d times with no new checkpoint, so giving up.", how, crashes)
                 return CRASHED
             log.warning("the trainer %s. Restarting it in %g s.", how, delays[crashes - 1])
@@ -58,9 +65,23 @@ def supervise(command: Sequence[str], run: RunFolder, delays: Sequence[float] = 
     return 0
 
 
+def _watch(child: subprocess.Popen[bytes], run: RunFolder, notifier: Notifier) -> int:
+    """Wait for its exit status. A trainer that is frozen cannot say so itself."""
+    was_stalled = False
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(2)
+        with suppress(OSError):
+            if (stalled := pulse.is_stalled(run)) and not was_stalled:
+                log.warning("stalled. %s", pulse.STALLED)
+                notifier.send("stalled", pulse.STALLED)
+            was_stalled = stalled
+
+
 def _main(arguments: Sequence[str]) -> int:
     config = parse(TrainConfig, arguments, "mlm-pretrain train", "train")
-    return supervise([sys.executable, "-P", "-m", "mlm_pretrain", "train", *arguments], RunFolder(config.out))
+    command = [sys.executable, "-P", "-m", "mlm_pretrain", "train", *arguments]
+    return supervise(command, RunFolder(config.out), notify=config.notify)
 
 
 if __name__ == "__main__":

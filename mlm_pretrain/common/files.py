@@ -3,11 +3,19 @@
 import errno
 import json
 import os
+import secrets
 import shutil
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_MAY_PASS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE}
+_PAUSES = (0.1, 0.5, 2.5)  # seconds
+_LEFTOVER = ".leftover-"
 
 
 def user_path(typed: str | os.PathLike[str]) -> Path:
@@ -17,6 +25,18 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
+
+
+def patiently(read: Callable[[], T]) -> T:
+    """Read, and try again for a few seconds after an error that may pass, as on a network file system."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno not in _MAY_PASS:
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def sync(path: Path) -> None:
@@ -75,11 +95,17 @@ def truncate(path: Path, size: int) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or a whole folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
+    """Remove a file or a whole folder, if it is there.
+
+    NFS keeps a file that someone has open, and so its folder. That gets a hidden name, and goes with a later one.
+    """
+    if path.is_symlink() or path.is_file():
         path.unlink(missing_ok=True)
+        return
+    for folder in (*path.parent.glob(f"{_LEFTOVER}*"), path):
+        shutil.rmtree(folder, ignore_errors=True)
+    if path.exists():
+        rename(path, path.with_name(_LEFTOVER + secrets.token_hex(4)))
 
 
 def _aside(path: Path) -> Path:

@@ -20,7 +20,12 @@ def duration(seconds: float) -> str:
 
 
 def loss(value: float | None) -> str:
-    return "none" if value is None else f"{value:.4f}"
+    return "none" if value is None else figure(value, 4)
+
+
+def figure(value: float, decimals: int = 2) -> str:
+    """A ruined model's losses and perplexities have any number of digits."""
+    return f"{value:,.{decimals}f}" if abs(value) < 1e6 else f"{value:.2e}"
 
 
 def short_paths(text: str) -> str:

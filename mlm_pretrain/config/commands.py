@@ -38,9 +38,17 @@ class Release(OnRun):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rewind(OnRun):
+    """Make an earlier checkpoint of a stopped run the newest, and say which shards that undoes."""
+
+    to: int = setting(MISSING, "the step of one of the run's checkpoints", metavar="STEP", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status(OnRun):
     """Say whether a run is alive, how it is learning, and whether it has enough data."""
 
+    check: bool = setting(False, "exit 1 if it has crashed, stalled, diverged, filled its disk or stopped on an error")
     json: bool = setting(False, "print JSON")
 
 

@@ -152,6 +152,9 @@ class EvaluationSettings(Group):
     )
     sample_every_steps: int = setting(625, "how often to continue the prompts", least=1)
     tensorboard: bool = setting(False, "also write TensorBoard events, to RUN/tensorboard")
+    notify: str | None = setting(
+        None, "a shell command that gets each fault, and the end, as JSON on standard input", metavar="COMMAND"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +163,7 @@ class SpoolSettings(Group):
 
     spool: Path = setting(MISSING, "the folder that shards arrive in", metavar="DIR")
     keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
+    screen: bool | None = setting(None, "quarantine shards that are not language (default: with --continual)")
     settle_seconds: float = _seconds(60.0, "quarantine an incomplete shard that stays unchanged this long")
     flush_seconds: float = _seconds(60.0, "after waiting this long, train the leftover records as a short step")
     poll_seconds: float = setting(5.0, "how often to look at a spool that sends no events", metavar="SECONDS", above=0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mlm_pretrain.common import UserError
+from mlm_pretrain.common import UserError, formatting
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
@@ -51,4 +51,4 @@ def evaluate_model(model: Model, records: Sequence[Record], device: torch.device
 def describe(scores: dict[str, Any]) -> str:
     loss, perplexity = (math.inf if scores[key] is None else scores[key] for key in ("loss", "perplexity"))
     accuracy = f"accuracy {scores['accuracy']:.1%} on {scores['labels']:,} labels"
-    return f"loss {loss:.4f}, perplexity {perplexity:,.2f}, {accuracy}"
+    return f"loss {formatting.loss(loss)}, perplexity {formatting.figure(perplexity)}, {accuracy}"

@@ -39,6 +39,7 @@ class Slice(NamedTuple):
 
 class Go(NamedTuple):
     lr: float
+    frozen: set[str]  # Callbacks run on rank 0 alone.
 
 
 class Team(NamedTuple):
@@ -128,7 +129,7 @@ class Leader(RankLearner):
         return self.prepare_slice(own)
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
-        self._team.mail.send_to_all(Go(lr))
+        self._team.mail.send_to_all(Go(lr, self.frozen()))
         return super().step(prepared, lr)
 
 

@@ -106,8 +106,9 @@ class _Follower:
                     self._learner = RankLearner(model, optimizing, hardware, self._team, max_length)
             case Restore(tensors):
                 self._learner.load_state_tensors(tensors)
-            case Go(lr):
-                self._learner.step(self._prepared.popleft(), lr)
+            case (Go(lr, frozen), Prepared() as prepared):
+                self._learner.freeze(frozen)
+                self._learner.step(prepared, lr)
             case Exception():
                 raise order
 
@@ -117,7 +118,9 @@ class _Follower:
             while not isinstance(message, End):
                 if isinstance(message := self._team.mail.receive(), Slice):
                     self._prepared.append(self._learner.prepare_slice(message))
-                else:
-                    self._orders.put(message)
+                    continue
+                if isinstance(message, Restore):  # A step that was loaded ahead will not be taken.
+                    self._prepared.clear()
+                self._orders.put((message, self._prepared.popleft()) if isinstance(message, Go) else message)
         except Exception as error:
             self._orders.put(error)

@@ -1,4 +1,4 @@
-"""Whether a run is alive, and how it is doing. Only the end of its metrics is read, so a long run answers as fast."""
+"""Whether a run is alive, and how it is doing. Only the end of its metrics is parsed, so a long run answers fast."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 
 from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.reports.totals import held_out_sets, mean_loss
+from mlm_pretrain.run import pulse
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -21,6 +22,7 @@ _PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits 
 _LOSS_STEPS = 100
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
 _FLAGS_SHOWN = 5
+_TROUBLE = ("crashed", "stalled", "disk-full", "diverged")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,11 @@ class Status:
     checkpoint_step: int | None
     checkpoint_age_seconds: float | None
     best_step: int | None
+    steps_skipped: int
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.state in _TROUBLE or self.error is not None
 
 
 def read_status(run: RunFolder) -> Status:
@@ -75,7 +82,7 @@ def read_status(run: RunFolder) -> Status:
         lr=newest["lr"],
         held_out={name: _trend(lines) for name, lines in held_out_sets(Journal(run.evaluations).read()).items()},
         tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
-        seconds_left=left,
+        seconds_left=None if state in _TROUBLE else left,
         wait_share=share,
         producer_is_bottleneck=state == "waiting" or starved,
         shards_ready=ready,
@@ -84,15 +91,23 @@ def read_status(run: RunFolder) -> Status:
         checkpoint_step=checkpoint_step,
         checkpoint_age_seconds=_age(checkpoint_time),
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
+        steps_skipped=Journal(run.metrics).count('"skipped": ['),
     )
 
 
 def _state(run: RunFolder) -> tuple[str, str | None]:
     live = run.is_live()  # First: a trainer that ended between the two looks would seem to have crashed.
     activity = read_json(run.activity) or {"state": "stopped", "error": None}
+    if pulse.is_stalled(run):
+        return "stalled", None
+    if pulse.lacks_room(run):
+        return "disk-full", None
+    if not live and activity.get("diverged"):
+        return "diverged", activity["error"]
     if live:  # Any other word is from before this start.
         return "waiting" if activity["state"] == "waiting" else "training", None
-    return "crashed" if activity["state"] in ("training", "waiting") else activity["state"], activity["error"]
+    state = "crashed" if activity["state"] in ("training", "waiting") else activity["state"]
+    return state, pulse.failed_start(run) or activity["error"]
 
 
 def _current_wait(run: RunFolder) -> float:
@@ -166,6 +181,8 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "held out", now + then * (trend["step"] != trend["first_step"])
     if status.tokens_per_second is not None:
         yield "speed", f"{status.tokens_per_second:,.0f} tokens/s, waiting for data {status.wait_share:.0%} of the time"
+    if status.steps_skipped:
+        yield "skipped", f"{counted(status.steps_skipped, 'step')}, for a gradient that was a spike or not finite"
     if status.seconds_left:
         yield "time left", formatting.duration(status.seconds_left)
     spool = "" if status.shards_ready is None else f"{status.shards_ready:,} ready, {status.shards_claimed:,} claimed, "
@@ -191,6 +208,10 @@ def remarks(status: Status) -> Iterator[str]:
             "The trainer ended without a word: it was killed, or its log ends with an error. "
             f"The same train command resumes from step {status.checkpoint_step or 0:,}."
         )
+    if status.state == "stalled":
+        yield pulse.STALLED
+    if status.state == "disk-full":
+        yield "The trainer is waiting for room on the disk of the run or of the spool. Free some, and it goes on."
     if status.error:
         yield f"It stopped with an error: {status.error}"
     if status.producer_is_bottleneck and status.state in ("training", "waiting"):

@@ -11,6 +11,10 @@ from mlm_pretrain.run.folder import RunFolder, write_json
 State = Literal["training", "waiting", "stopped", "finished"]
 
 
+class Diverged(UserError):
+    """The model went bad, and no shard is to blame."""
+
+
 class Activity:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
@@ -22,13 +26,14 @@ class Activity:
         try:
             yield
         except UserError as error:
-            self.note("stopped", str(error))
+            self.note("stopped", str(error), diverged=isinstance(error, Diverged))
             raise
 
-    def note(self, state: State, error: str | None = None) -> None:
+    def note(self, state: State, error: str | None = None, *, diverged: bool = False) -> None:
         if state != self._state:
             try:
-                write_json(self._run.activity, {"state": state, "since": round(time.time(), 3), "error": error})
+                values = {"state": state, "since": round(time.time(), 3), "error": error, "diverged": diverged}
+                write_json(self._run.activity, values)
                 self._state = state
             except OSError as failure:
                 if not files.is_disk_full(failure):

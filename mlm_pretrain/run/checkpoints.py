@@ -7,19 +7,22 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError, files, log, require_format
 from mlm_pretrain.run import sample
-from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import Progress
 
 FORMAT_VERSION = 2
 
 TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
 LIVE_WEIGHTS = f"{TRAINER}/live.safetensors"  # where the model itself is an average
+PROBE = f"{TRAINER}/probe.json"
 _STATE, _CHECKSUMS = f"{TRAINER}/state.json", f"{TRAINER}/SHA256SUMS"
 _STAGING, _TRASH = ".writing", ".trash"
+_PERIODS = {600: 1, 3600: 2, 86_400: 3, 604_800: 2}  # seconds, and how many such periods keep a checkpoint
 
 
 class Checkpoint(NamedTuple):
@@ -40,9 +43,11 @@ class Checkpoints:
         files.make_folder(self._run.checkpoints)
         files.remove(self._run.checkpoints / _STAGING)
         files.remove(self._run.checkpoints / _TRASH)
+        if rewinding := read_json(self._run.rewinding):
+            self._undo_after(rewinding["step"])
         damaged = {}
         for folder in reversed(self.folders()):
-            if damage := _find_damage(folder):
+            if damage := find_damage(folder):
                 damaged[folder] = damage
                 continue
             for later, damage in damaged.items():
@@ -95,9 +100,12 @@ class Checkpoints:
         elif self._run.best.is_symlink():
             files.remove(self._run.best)
 
-    def prune(self, keep: int, milestone_steps: int) -> None:
+    def prune(self, keep: int, milestone_steps: int, *, thin: bool = False) -> None:
+        """With `thin`, a few older ones stay as well, fewer the older they are."""
+        spared = self._spread_over_time() if thin else set()
         for folder in self._older_than(keep):
-            self._retire(folder, milestone_steps)
+            if folder not in spared:
+                self._retire(folder, milestone_steps)
         for milestone in step_folders(self._run.milestones):  # A crash may have come between the two halves of that.
             files.remove(milestone / TRAINER)
         if self._run.replay.exists() and (folders := self.folders()):
@@ -114,6 +122,14 @@ class Checkpoints:
         self._retire(older[0], milestone_steps)
         return True
 
+    def _undo_after(self, step: int) -> None:
+        self._point(self._run.latest, self._run.checkpoints / f"step-{step}")
+        for folder in (*step_folders(self._run.milestones), *reversed(self.folders())):
+            if step_of(folder) > step:
+                self._move(folder, self._run.undone / folder.name)
+        for folder in step_folders(self._run.undone):
+            files.remove(folder / TRAINER)
+
     def _write(self, folder: Path, progress: Progress, fill: Callable[[Path], None]) -> None:
         """Let `fill` write into a hidden folder, and rename that into sight once all of it is on the disk."""
         staging = self._run.checkpoints / _STAGING
@@ -126,8 +142,22 @@ class Checkpoints:
             files.remove(staging)
 
     def _older_than(self, newest: int) -> list[Path]:
-        """All but the `newest` few checkpoints and the best."""
-        return [folder for folder in self.folders()[:-newest] if folder.name != self._run.best.resolve().name]
+        """All but the `newest` few checkpoints, the best, and the last from before the probe's loss began to rise."""
+        folders, spared = self.folders(), [self._run.best.resolve().name]
+        with suppress(IndexError, KeyError, ValueError):
+            spared.append(f"step-{read_probe(folders[-1])['healthy_step']}")
+        return [folder for folder in folders[:-newest] if folder.name not in spared]
+
+    def _spread_over_time(self) -> set[Path]:
+        """The last checkpoint of each of the last few hours, days and weeks that had one, from the run's first step."""
+        began, spared = (Journal(self._run.metrics).first() or {}).get("time", 0), set()
+        ages = {folder: max(0, folder.stat().st_mtime - began) for folder in self.folders()}
+        for seconds, count in _PERIODS.items():
+            last_of_each = list({age // seconds: folder for folder, age in ages.items()}.values())
+            spared |= set(last_of_each[-1 - count : -1])  # The present period is not over.
+        if 3600 < max(ages.values(), default=0) < 2 * 604_800:  # until it takes the place of a week's
+            spared.add(next(iter(ages)))
+        return spared
 
     def _retire(self, folder: Path, milestone_steps: int) -> None:
         if step_of(folder) and step_of(folder) % milestone_steps == 0:
@@ -177,6 +207,10 @@ def read_progress(folder: Path) -> Progress:
     return Progress.from_json(state)
 
 
+def read_probe(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / PROBE).read_bytes())) if (folder / PROBE).exists() else {}
+
+
 def read_checksums(folder: Path) -> list[tuple[str, str]]:
     """Each file's name and SHA-256. Raises ValueError if the list cannot be parsed."""
     listed = (line.split("  ", 1) for line in (folder / _CHECKSUMS).read_text().splitlines())
@@ -191,13 +225,16 @@ def _seal(folder: Path, progress: Progress) -> None:
         files.sync(path)
 
 
-def _find_damage(folder: Path) -> str | None:
-    try:
+def find_damage(folder: Path) -> str | None:
+    def compare() -> str | None:
         read_progress(folder)  # First, so that a later release's checkpoint is refused rather than called damaged.
         listed = read_checksums(folder)
         if _STATE not in dict(listed):
             return f"{_CHECKSUMS} is incomplete"
         return next((f"{name} has changed" for name, digest in listed if _sha256(folder / name) != digest), None)
+
+    try:
+        return files.patiently(compare)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except OSError as error:

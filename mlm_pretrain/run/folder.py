@@ -22,15 +22,19 @@ class RunFolder:
         self.activity = self.path / "activity.json"
         self.tensorboard = self.path / "tensorboard"
         self.finish = self.path / "finish.json"
+        self.setback = self.path / "setback.json"
+        self.rewinding = self.path / "rewinding.json"
         self.checkpoints = self.path / "checkpoints"
         self.milestones = self.path / "milestones"
         self.damaged = self.path / "damaged"
+        self.undone = self.path / "undone"
         self.first = self.path / "first"
         self.replay = self.path / "replay"
         self.anchor = self.path / "anchor"
         self.latest = self.path / "latest"
         self.best = self.path / "best"
         self.holding = self.path / ".holding"  # there from before the first claim until after the last
+        self.pulse = self.path / ".pulse"
         self._trainer_lock = self.path / ".trainer.lock"
         self._supervisor_lock = self.path / ".supervisor.lock"
         self._stop_lock = self.path / ".stop.lock"
@@ -55,7 +59,13 @@ class RunFolder:
 
     def is_live(self) -> bool:
         """Whether a trainer is running, or is about to be restarted."""
-        return locks.is_held(self._trainer_lock) or locks.is_held(self._supervisor_lock)
+        return self.has_trainer() or self.has_supervisor()
+
+    def has_trainer(self) -> bool:
+        return locks.is_held(self._trainer_lock)
+
+    def has_supervisor(self) -> bool:
+        return locks.is_held(self._supervisor_lock)
 
     def stop(self) -> None:
         """Ask the trainer to stop, and wait until it has.

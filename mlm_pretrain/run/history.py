@@ -1,6 +1,6 @@
 """The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -12,7 +12,8 @@ from mlm_pretrain.run.progress import Portion, Progress, Tally
 
 
 class History:
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, on_quarantine: Callable[[Line], None] = lambda note: None) -> None:
+        self._on_quarantine = on_quarantine
         self.metrics = Journal(run.metrics)
         self.ledger = Journal(run.ledger)
         self.evaluations = Journal(run.evaluations)
@@ -46,33 +47,51 @@ class History:
         if not self.ledger.mentions(note["id"]):
             log.warning("quarantined %s: %s", note["name"], note["reason"])
             self.ledger.append({"name": note["name"], "claim": note["claim"], "outcome": "quarantined"} | note)
+            if "trained" in note:
+                log.warning("%s of %s had been trained", counted(note["trained"], "record"), note["name"])
+            self._on_quarantine(note)
         self.ledger.sync()
+
+    def quarantines(self, ids: Sequence[str]) -> list[Line]:
+        """The lines of those that are this run's."""
+        return [line for one in ids for line in self.ledger.read(containing=str(one)) if line.get("id") == one]
+
+    def trained_before(self, ids: Sequence[str]) -> list[tuple[int, int]]:
+        """A shard's claim at each of these quarantines, and the records that had been trained under it."""
+        return [(line["claim"], line["trained"]) for line in self.quarantines(ids) if "trained" in line]
+
+    def record_acquitted(self, ids: Collection[str]) -> None:
+        acquitted = {"outcome": "acquitted"}
+        self.ledger.rewind(lambda _: False, lambda line: line | acquitted if line.get("id") in ids else line)
 
     def sync(self) -> None:
         for journal in (self.metrics, self.ledger, self.evaluations):
             journal.sync()
 
-    def rewind(self, to: Progress, held: Collection[int]) -> None:
+    def rewind(self, to: Progress, held: Collection[int], *, undo: bool = False) -> None:
         """Forget what came after a checkpoint, as it will happen again, given the claims that are still `held`.
 
         A shard that was deleted on the strength of a later checkpoint cannot happen again. Its line stays, and
-        counts the records that are lost.
+        counts the records that are lost, unless the user wants to `undo` it.
         """
         lost = []
 
         def revise(line: Line) -> Line | None:
             if line["outcome"] != "trained":
-                return line
-            if line["claim"] in held:
+                stale = line.get("step", 0) > to.step
+                return line | {"trained": to.offset(line["claim"]), "step": to.step} if stale else line
+            if line["claim"] in held or (undo and line["claim"] not in to.open):
                 return None
             tally = to.open.get(line["claim"], Tally(first_step=to.step))
             lost.append(line["samples"] - tally.samples)
+            if undo:
+                line |= {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None}
             return line | {"first_step": tally.first_step, "last_step": to.step, "lost": tally.lost + lost[-1]}
 
         for journal in (self.metrics, self.evaluations):
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
         self.ledger.rewind(lambda line: line["outcome"] == "trained" and line["last_step"] <= to.step, revise)
-        if lost:
+        if lost and not undo:
             log.warning(
                 "%s cannot be replayed: they were in %s deleted after step %d. The ledger counts them as lost.",
                 counted(sum(lost), "record"),
@@ -94,7 +113,7 @@ class History:
     def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
         if self.ledger.mentions(shard.sha256):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
-        loss, flagged = tally.loss / tally.labels if tally.labels else None, None
+        loss, flagged = tally.mean_loss, None
         if loss is not None:
             earlier = (line["loss"] for line in self.ledger.backwards() if line.get("loss") is not None)
             if flagged := outliers.remark_on(loss, tally.labels, list(islice(earlier, outliers.NEIGHBOURS))):

@@ -35,17 +35,23 @@ class Journal(GrowingFile):
     def read(self, containing: str = "") -> list[Line]:
         return [*self.backwards(containing)][::-1]
 
+    def first(self) -> Line | None:
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            return dict(json.loads(file.readline()))
+        return None
+
     def rewind(self, is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]) -> None:
         """Revise, or drop, each line after the last that `is_settled`. Only those are read, however long the file."""
         if not self.path.exists():
             return
         with self._lock, self.path.open("rb") as file:
-            kept, end = b"", 0
+            lines, end = [], 0
             for line, line_end in self._lines():
                 if is_settled(line):
                     end = line_end
                     break
-                kept = (_encode(revised) if (revised := revise(line)) else b"") + kept
+                lines.append(_encode(revised) if (revised := revise(line)) else b"")
+            kept = b"".join(reversed(lines))
             file.seek(end)
             if not (tail := file.read()).startswith(kept):
                 files.replace(self.path, self.path.read_bytes()[:end] + kept)

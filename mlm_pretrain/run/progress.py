@@ -16,6 +16,10 @@ class Tally:
     labels: int = 0  # in the other steps
     loss: float = 0.0  # summed over those labels
 
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss / self.labels if self.labels else None
+
 
 class Extent(NamedTuple):
     """How much of the files of a sample.Sample belongs to it."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from mlm_pretrain.common import files, log
+from mlm_pretrain.run import setback
 from mlm_pretrain.run.checkpoints import Checkpoint
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
@@ -25,15 +26,20 @@ def holding(run: RunFolder, claims: Claims) -> Iterator[None]:
             files.sync(run.path)
 
 
-def rewind(checkpoint: Checkpoint | None, history: History, claims: Claims) -> Progress:
+def return_to(run: RunFolder, checkpoint: Checkpoint | None, history: History, claims: Claims) -> Progress:
     """Return where training goes on from. Afterwards, the claims that are left all have records to train."""
     progress = checkpoint.progress if checkpoint else Progress()
     claims.discard(progress.has_retired)
     claims.restore(progress.has_retired)
-    held = claims.numbers()
-    history.rewind(progress, held)
-    for gone in sorted(progress.open.keys() - held):
+    claims.begun, claims.begun_by_step = {number: progress.offset(number) for number in progress.open}, progress.step
+    history.rewind(progress, claims.numbers(), undo=run.rewinding.exists())
+    if run.rewinding.exists():
+        files.remove(run.rewinding)
+        files.sync(run.path)
+    for gone in sorted(progress.open.keys() - claims.numbers()):
         log.info("claim %d was partly trained and is gone, so training goes on with the next shard", gone)
+    setback.carry_out(run, history, claims)
+    held = claims.numbers()
     return replace(progress, open={number: tally for number, tally in progress.open.items() if number in held})
 
 

@@ -1,5 +1,7 @@
 """Give the shards of a stopped or abandoned run back to the spool."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted
@@ -18,6 +20,15 @@ def release(path: Path) -> str:
         claims = Claims(path.absolute().parent.parent, path.absolute().name)
         with claims.owned():
             return f"{_give_all_back(claims)} Without the run folder, it is not known how many records will repeat."
+    with taken_over(path) as (run, history, claims):
+        progress = recovery.return_to(run, Checkpoints(run).recover(), history, claims)
+        repeating = sum(tally.samples for tally in progress.open.values())
+        return f"{_give_all_back(claims)} {counted(repeating, 'record')} will repeat."
+
+
+@contextmanager
+def taken_over(path: Path) -> Iterator[tuple[RunFolder, History, Claims]]:
+    """Stand in for the trainer of a run that has stopped."""
     run = RunFolder.existing(path)
     if run.is_live():
         raise UserError(f"{path} is being trained. First end that with `mlm-pretrain stop {path}`.")
@@ -29,9 +40,7 @@ def release(path: Path) -> str:
             raise UserError(f"the spool {claims.spool} is not there. Mount it, or if it is lost, make an empty one.")
         settings.check_owner(claims)
         with recovery.holding(run, claims):
-            progress = recovery.rewind(Checkpoints(run).recover(), history, claims)
-            repeating = sum(tally.samples for tally in progress.open.values())
-            return f"{_give_all_back(claims)} {counted(repeating, 'record')} will repeat."
+            yield run, history, claims
 
 
 def _give_all_back(claims: Claims) -> str:

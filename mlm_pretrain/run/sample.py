@@ -12,6 +12,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -149,7 +150,7 @@ class _Column(GrowingFile):
         found = path.stat().st_size if path.exists() else 0
         if found > size:
             files.truncate(path, size)
-        self._written = min(found, size)
+        self._written, self._is_failing = min(found, size), False
 
     @property
     def size(self) -> int:
@@ -165,9 +166,16 @@ class _Column(GrowingFile):
             waiting = bytes(self._unwritten[max(0, start) : max(0, start + size)])
         if len(waiting) == size:
             return waiting
-        with suppress(OSError), self.path.open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), size - len(waiting), offset) + waiting
-        return b""
+        read = partial(self._read, offset, size - len(waiting))
+        try:
+            return (read() if self._is_failing else files.patiently(read)) + waiting
+        except OSError:
+            self._is_failing = True  # Waiting again for each record would stall the run.
+            return b""
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
 
     def _write(self) -> None:
         """At its own place, so that if the file was cut or removed meanwhile, later records are still whole."""

@@ -112,6 +112,7 @@ class Settings:
 def _values(config: TrainConfig) -> dict[str, Any]:
     """Paths are made absolute, so that the same run is recognised from any directory."""
     values: dict[str, Any] = dataclasses.asdict(config) | {"max_steps": config.end}
+    del values["notify"]  # It may hold a secret, and these go into the log and the report.
     for name, value in values.items():
         if isinstance(value, Path):
             values[name] = str(value.resolve())

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlm_pretrain.common import BadShard, counted
+from mlm_pretrain.common import BadShard, counted, files
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.reader import Shard
 
@@ -28,7 +28,7 @@ class Arrivals:
         self.names: set[str] = set()
 
     def scan(self) -> None:
-        self.names = format.file_names(self._spool)
+        self.names = files.patiently(lambda: format.file_names(self._spool))
         # A shard that was whole is not looked at again until it is chosen, so a long queue costs next to nothing.
         known = self._candidates
         looked = {

@@ -9,13 +9,13 @@ import os
 import secrets
 import shlex
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import files, locks, require_format
+from mlm_pretrain.common import BadShard, files, locks, require_format
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.format import part
 from mlm_pretrain.spool.writer import publish
@@ -24,7 +24,7 @@ _OWNER, _LOCK, _LEAVING, _TRASH = ".owner", ".lock", ".leaving", ".trash-"
 _MANIFESTS = f"[!.]*{format.MANIFEST}"
 _LONGEST_STEM = 255 - len(format.REASON)
 
-QuarantineNote = dict[str, Any]  # id, name, claim, samples, reason, and `stem`: its name in quarantine
+QuarantineNote = dict[str, Any]  # Its line in the ledger. `stem` is its name in quarantine.
 
 
 class Claims:
@@ -45,11 +45,13 @@ class Claims:
         self.folder = spool / format.CLAIMED / run_id
         self._archive = spool / format.ARCHIVE / run_id
         self._on_quarantine, self._keep = on_quarantine, keep
+        self.begun: Mapping[int, int] = {}  # each claim's trained records, in the checkpoint that the run began from
+        self.begun_by_step = 0
         self._sweeping = threading.Lock()  # One thread claims, and another discards.
 
     @classmethod
     def of_all_runs(cls, spool: Path) -> list["Claims"]:
-        return [cls(spool, folder.name) for folder in sorted((spool / format.CLAIMED).glob("*/"))]
+        return [cls(spool, folder.name) for folder in sorted((spool / format.CLAIMED).glob("[!.]*/"))]
 
     @contextmanager
     def owned(self, run_folder: Path | None = None) -> Iterator[None]:
@@ -105,9 +107,24 @@ class Claims:
         self._fetch_data(number)
         return True
 
-    def quarantine(self, number: int, reason: str, samples: int) -> None:
-        note = {"id": secrets.token_hex(8), "name": self.stem(number).name, "claim": number}
-        self._send(number, format.QUARANTINE, note | {"samples": samples, "reason": reason})
+    def quarantine(self, number: int, reason: str, *, screened: bool = False, quarantine_id: str = "") -> None:
+        """A shard that is `screened` as junk will pass the screen if it comes back."""
+        note = {"id": quarantine_id or secrets.token_hex(8), "name": self.stem(number).name, "claim": number}
+        samples = 0
+        with suppress(BadShard, OSError):
+            samples = format.Manifest.read(self.stem(number)).samples_num
+        note |= {"samples": samples, "reason": reason} | ({"screened": True} if screened else {})
+        if trained := self.begun.get(number):
+            note |= {"trained": trained, "step": self.begun_by_step}
+        self._send(number, format.QUARANTINE, note)
+
+    def acquit(self, note: QuarantineNote) -> None:
+        """Move a shard from quarantine back into the spool, if it is still there."""
+        held, target = self.spool / format.QUARANTINE / note["stem"], self.spool / note["stem"]
+        if part(target, format.MANIFEST).exists():
+            target = self.spool / f"{note['stem'][:50]}_{note['id']}"
+        publish(held, target)
+        files.remove(part(held, format.REASON))
 
     def give_back(self, number: int) -> None:
         self._send(number, ".", {})
@@ -181,7 +198,7 @@ class Claims:
         target, note = self.spool / plan["folder"] / plan["stem"], plan["note"]
         files.make_folder(target.parent)
         if note:
-            text = f"{note['name']}: {note['reason']}\nTo try it again, move its files back into the spool.\n"
+            text = f"{note['name']}: {note['reason']}\n{_mark(claim / plan['name'], note)}\n"
             files.write(part(target, format.REASON), text.encode(errors="backslashreplace"))
             self._on_quarantine(note | {"stem": plan["stem"]})
         publish(claim / plan["name"], target)
@@ -191,6 +208,25 @@ class Claims:
         trash = self.folder / f"{_TRASH}{number}"  # Renamed first, so that half a shard never looks like a claim.
         files.rename(self._claim(number), trash)
         files.remove(trash)
+
+
+def _mark(stem: Path, note: QuarantineNote) -> str:
+    """Prepare a shard for being moved back, and say what will happen then."""
+    marked = False
+    if note.keys() & {"screened", "trained"}:
+        try:
+            files.patiently(lambda: format.mark_quarantined(stem, note["id"], screened="screened" in note))
+            marked = True
+        except (BadShard, OSError) as error:
+            if files.is_disk_full(error):
+                raise
+            marked = isinstance(error, FileNotFoundError)  # It has left already, before a crash.
+    aim = "train it all the same" if "screened" in note else "try it again"
+    advice = f"To {aim}, move its files back into the spool."
+    if "trained" not in note:
+        return advice
+    then = "This run will then train only the others, unless you replace its manifest" if marked else "They will repeat"
+    return f"{advice} {note['trained']:,} of its records are trained already. {then}."
 
 
 def _numbers(folder: Path) -> list[int]:

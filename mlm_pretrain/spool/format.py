@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import BadShard
+from mlm_pretrain.common import BadShard, files
 
 FORMAT_VERSION = 1
 
@@ -79,6 +79,8 @@ class Manifest:
     source: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # by suffix
     sha256: dict[str, str] = field(default_factory=dict)
+    screened: bool = False  # It was stopped as junk once. If it is here again, somebody wants it trained.
+    quarantines: list[str] = field(default_factory=list)  # the ids of ledger lines that say how much was trained
 
     @classmethod
     def read(cls, stem: Path) -> "Manifest":
@@ -93,12 +95,21 @@ class Manifest:
         if type(count) is not int or not 0 < count <= MAX_RECORDS:
             found = f"has samples_num {count!r:.40}" if "samples_num" in values else "has no samples_num"
             raise BadShard(f"the manifest {found}, but it must give the number of records, from 1 to {MAX_RECORDS:,}.")
-        kinds = {"objective": str, "tokenizer_fingerprint": str, "source": str, "sizes": dict, "sha256": dict}
+        kinds: dict[str, type] = {"objective": str, "tokenizer_fingerprint": str, "source": str}
+        kinds |= {"sizes": dict, "sha256": dict, "screened": bool, "quarantines": list}
         given = {key: values[key] for key in kinds if values.get(key) is not None}
         for key, value in given.items():
             if not isinstance(value, kinds[key]):
                 raise BadShard(f"the manifest's {key} is {value!r:.40}, not a {kinds[key].__name__}. Correct it.")
         return cls(count, **given)
+
+
+def mark_quarantined(stem: Path, quarantine_id: str, *, screened: bool) -> None:
+    """Put in the manifest what a trainer must know if the shard comes back."""
+    values = _read_object(part(stem, MANIFEST))
+    ids = dict.fromkeys([*(values.get("quarantines") or ()), quarantine_id])
+    marks = {"quarantines": list(ids), "screened": screened or bool(values.get("screened"))}
+    files.replace(part(stem, MANIFEST), files.to_json(values | marks))
 
 
 def _read_object(path: Path) -> dict[str, Any]:

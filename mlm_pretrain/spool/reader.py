@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common import BadShard
+from mlm_pretrain.common import BadShard, files
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
@@ -58,17 +58,21 @@ class Shard:
         self._expected = expected
         self._checked = False
         with _readable():
-            self.manifest = Manifest.read(stem)
-            self.objective = OBJECTIVES.get(expected.objective if expected else self.manifest.objective or "", MLM)
-            present = {stem.name + suffix for suffix in (DATA, INDEX, *ONE_FILE) if part(stem, suffix).is_file()}
-            self._suffixes = data_suffixes(present, stem.name)
-            if not self._suffixes:
-                raise BadShard(f"{stem.name}{DATA} or {stem.name}{INDEX} is missing. Copy all the shard's files.")
-            self._store = open_store(stem, self._suffixes, len(self))
-            for suffix in self._suffixes:
-                size = part(stem, suffix).stat().st_size
-                if (promised := self.manifest.sizes.get(suffix, size)) != size:
-                    raise BadShard(f"{stem.name}{suffix} has {size} bytes, not {promised!r:.30}. {COPY_AGAIN}")
+            files.patiently(self._open)
+
+    def _open(self) -> None:
+        stem, expected = self.stem, self._expected
+        self.manifest = Manifest.read(stem)
+        self.objective = OBJECTIVES.get(expected.objective if expected else self.manifest.objective or "", MLM)
+        present = {stem.name + suffix for suffix in (DATA, INDEX, *ONE_FILE) if part(stem, suffix).is_file()}
+        self._suffixes = data_suffixes(present, stem.name)
+        if not self._suffixes:
+            raise BadShard(f"{stem.name}{DATA} or {stem.name}{INDEX} is missing. Copy all the shard's files.")
+        self._store = open_store(stem, self._suffixes, len(self))
+        for suffix in self._suffixes:
+            size = part(stem, suffix).stat().st_size
+            if (promised := self.manifest.sizes.get(suffix, size)) != size:
+                raise BadShard(f"{stem.name}{suffix} has {size} bytes, not {promised!r:.30}. {COPY_AGAIN}")
 
     def __len__(self) -> int:
         return self.manifest.samples_num
@@ -77,7 +81,7 @@ class Shard:
         if not 0 <= index < len(self):
             raise IndexError(index)
         try:
-            return self._parse(plain_data.load(self._store.read(index), screened=self._checked))
+            return self._parse(plain_data.load(files.patiently(lambda: self._read(index)), screened=self._checked))
         except BadShard as error:
             raise BadShard(f"record {index} {error}") from None
 
@@ -88,7 +92,7 @@ class Shard:
         """Read every record, and raise BadShard at the first thing that could not be trained."""
         self._check_manifest()
         with _readable(), closing(self):
-            contents = Contents(self._checksum())
+            contents = Contents(files.patiently(self._checksum))
             for index in range(len(self)):
                 if cancelled():
                     raise Cancelled
@@ -104,6 +108,13 @@ class Shard:
                     contents.labels += int(np.count_nonzero(labels))
         self._checked = True
         return contents
+
+    def _read(self, index: int) -> bytes:
+        try:
+            return self._store.read(index)
+        except OSError:
+            self.close()  # A stale handle stays stale.
+            raise
 
     def _parse(self, value: object) -> StoredRecord:
         if not isinstance(value, dict) or (ids := _integers(value, "input_ids")) is None or not len(ids):

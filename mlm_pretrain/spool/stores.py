@@ -1,5 +1,6 @@
 """The kinds of shelve that hold a shard's records, read without `shelve`: faster, read-only and within limits."""
 
+import errno
 import os
 import re
 import sqlite3
@@ -84,6 +85,8 @@ class SqliteStore:
                 self._connection = sqlite3.connect(address, uri=True, check_same_thread=False)
             return self._connection.execute(query, parameters).fetchone()
         except (sqlite3.Error, UnicodeError) as error:
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_IOERR"):
+                raise OSError(errno.EIO, str(error), self._path) from None
             raise BadShard(f"{self._path.name} is damaged ({error}). {COPY_AGAIN}") from None
 
 

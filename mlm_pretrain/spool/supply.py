@@ -3,11 +3,11 @@
 import random
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from mlm_pretrain.common import BadShard, files, log
+from mlm_pretrain.common import BadShard, counted, files, log
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
@@ -25,10 +25,24 @@ class Claim(NamedTuple):
     number: int
     shard: Shard
     contents: Contents
+    earlier: Sequence[tuple[int, int]] = ()  # before a quarantine: its number, and how many records were trained
+
+    @property
+    def size(self) -> int:
+        """The records that are this claim's to train."""
+        return len(self.shard) - sum(records for _, records in self.earlier)
 
     @property
     def name(self) -> str:
         return self.shard.stem.name
+
+
+class Hooks(NamedTuple):
+    """What the supply asks of the run, and tells it."""
+
+    screen: Callable[[Shard], str | None] = lambda shard: None  # why it is junk
+    trained_before: Callable[[Sequence[str]], Sequence[tuple[int, int]]] = lambda quarantines: ()
+    on_disk_full: Callable[[bool], None] = lambda full: None
 
 
 class Supply:
@@ -38,8 +52,16 @@ class Supply:
     """
 
     def __init__(
-        self, claims: Claims, expected: Expected, settings: SpoolSettings, first_number: int, step_size: int, seed: int
+        self,
+        claims: Claims,
+        expected: Expected,
+        settings: SpoolSettings,
+        first_number: int,
+        step_size: int,
+        seed: int,
+        hooks: Hooks | None = None,
     ) -> None:
+        self._hooks = hooks or Hooks()
         self._claims, self._expected, self._settings = claims, expected, settings
         self._number, self._step_size, self._seed = first_number, step_size, seed
         self._last_checked = self._ready = 0
@@ -119,15 +141,17 @@ class Supply:
             if not self._interrupted:
                 log.warning("the disk is full, so no shard can move in %s. Free some space.", self._claims.spool)
             self._interrupted = True
+            self._hooks.on_disk_full(True)
             self._closing.wait(self._settings.poll_seconds)
             return None
         self._interrupted = False
+        self._hooks.on_disk_full(False)
         return seconds
 
     def _move(self) -> float | None:
         """Claim, check or quarantine one shard. With nothing to do, return the seconds until the next look."""
         with self._lock:
-            wanted = sum(len(claim.shard) for claim in self._checked) < self._step_size
+            wanted = sum(claim.size for claim in self._checked) < self._step_size
         if self._held:
             self._check(self._held.popleft())
             return None
@@ -162,13 +186,16 @@ class Supply:
         stem = self._claims.stem(number)
         try:
             shard = Shard(stem, self._expected)
-            claim = Claim(number, shard, shard.check(self._closing.is_set))
+            contents = shard.check(self._closing.is_set)
         except BadShard as error:
-            samples = 0
-            with suppress(BadShard, OSError):
-                samples = format.Manifest.read(stem).samples_num
-            self._claims.quarantine(number, str(error), samples)
+            self._claims.quarantine(number, str(error))
             return
+        if number not in self._claims.begun and (junk := self._hooks.screen(shard)):
+            self._claims.quarantine(number, junk, screened=True)
+            return
+        claim = Claim(number, shard, contents, self._hooks.trained_before(shard.manifest.quarantines))
+        if claim.earlier:
+            log.info("%s is back from quarantine, with %s left to train", claim.name, counted(claim.size, "record"))
         self._last_checked, self._number = number, max(self._number, number + 1)
         with self._lock:
             self._checked.append(claim)

@@ -1,6 +1,5 @@
 """Write a shard, and publish it."""
 
-import dataclasses
 import hashlib
 import os
 import pickle
@@ -8,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mlm_pretrain.common import files
-from mlm_pretrain.spool.format import BACKUP, DATA, FORMAT_VERSION, INDEX, MANIFEST, PARTS, Manifest, part
+from mlm_pretrain.spool.format import BACKUP, DATA, FORMAT_VERSION, INDEX, MANIFEST, PARTS, part
 
 _BLOCK = 512
 
@@ -46,8 +45,9 @@ class ShardWriter:
             files.write(part(self.stem, suffix), bytes(self._index))
         sizes = {DATA: self.size, INDEX: len(self._index)}
         checksums = {DATA: self._checksum.hexdigest(), INDEX: hashlib.sha256(self._index).hexdigest()}
-        manifest = Manifest(self.records, objective, tokenizer_fingerprint, source, sizes, checksums)
-        values = {"filename": self.stem.name, "format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+        values = {"filename": self.stem.name, "format_version": FORMAT_VERSION, "samples_num": self.records}
+        values |= {"objective": objective, "tokenizer_fingerprint": tokenizer_fingerprint, "source": source}
+        values |= {"sizes": sizes, "sha256": checksums}
         files.write(part(self.stem, MANIFEST), files.to_json(values))
         files.sync(self.stem.parent)
 

@@ -34,7 +34,7 @@ class Backlog:
                 return len(self) >= records and not self._lacks_a_claim()
             self._on_claim(claim)
             self._claims[claim.number], self._newest, timeout = claim, claim.number, 0
-            self._left[claim.number] = range(self._start.offset(claim.number), len(claim.shard))
+            self._left[claim.number] = range(self._start.offset(claim.number), claim.size)
         return True
 
     def deal(self, records: int, position: int) -> list[tuple[Claim, range]]:

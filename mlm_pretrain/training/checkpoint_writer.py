@@ -2,8 +2,9 @@
 
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.snapshot import Snapshot, model_files
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, PROBE, TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
@@ -27,9 +28,18 @@ def restore_learner(learner: Learner, folder: Path) -> None:
     learner.load_state_tensors(load_file(folder / _OPTIMIZER) | {LIVE + name: tensor for name, tensor in live.items()})
 
 
-def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings) -> None:
-    checkpoints.mark_best(history.steps_by_merit())
-    checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps)
+def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings, *, thin: bool) -> None:
+    with _cleaning_up():
+        checkpoints.mark_best(history.steps_by_merit())
+        checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
+
+
+@contextmanager
+def _cleaning_up() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.warning("cleaning up failed, so it is left until the next checkpoint: %s", error)
 
 
 class CheckpointWriter:
@@ -55,7 +65,7 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
         self._closing = False
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, probe: bytes | None = None) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self.wait()
         state = self._learner.state_tensors()
@@ -63,7 +73,7 @@ class CheckpointWriter:
         trainer_files = {_OPTIMIZER: state} | ({LIVE_WEIGHTS: live} if live else {})
         with self._learner.finished():
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
-        self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress)
+        self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress, probe)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
     def is_busy(self) -> bool:
@@ -81,25 +91,33 @@ class CheckpointWriter:
         self._closing = True
         self._thread.shutdown()
 
-    def _commit(self, snapshot: Snapshot, progress: Progress) -> None:
+    def _commit(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:
         """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
+
+        def fill(folder: Path) -> None:
+            snapshot.write(folder)
+            if probe:
+                (folder / PROBE).write_bytes(probe)
+
         self._history.sync()
         self._sync_stream()
-        self._checkpoints.add(progress, snapshot.write)
-        try:
-            self._claims.discard(progress.has_retired)
-        except OSError as error:
-            if not files.is_disk_full(error):
-                raise
-            log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", self._claims.spool)
-        tidy(self._checkpoints, self._history, self._settings)
+        self._checkpoints.add(progress, fill)
+        with _cleaning_up():
+            try:
+                self._claims.discard(progress.has_retired)
+            except OSError as error:
+                if not files.is_disk_full(error):
+                    raise
+                spool = self._claims.spool
+                log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", spool)
+        tidy(self._checkpoints, self._history, self._settings, thin=self._learner.optimizing.continual)
 
-    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress) -> None:
+    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:
         step, delay = progress.step, 0.5
         while True:
             last_try = self._closing or self._stopping()
             try:
-                self._commit(snapshot, progress)
+                self._commit(snapshot, progress, probe)
                 break
             except OSError as error:
                 if not files.is_disk_full(error):

@@ -53,7 +53,8 @@ class Muon(Optimizer):
         group = self.param_groups[-1]
         by_shape = defaultdict(list)
         for matrix in group["params"]:
-            by_shape[matrix.shape].append(matrix)
+            if matrix.grad is not None:
+                by_shape[matrix.shape].append(matrix)
         for shape, matrices in by_shape.items():
             directions = torch.stack([self._nesterov(matrix, group["momentum"]) for matrix in matrices])
             for matrix, update in zip(matrices, _orthogonalize(directions), strict=True):

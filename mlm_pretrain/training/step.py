@@ -1,8 +1,8 @@
 """One optimizer step: records in, new weights out. No files are touched here."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -18,11 +18,13 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training import device as devices
-from mlm_pretrain.training.average import Average, restore_live_weights
+from mlm_pretrain.training import spikes
+from mlm_pretrain.training.average import LIVE, Average, restore_live_weights
 from mlm_pretrain.training.check import BatchSize
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from mlm_pretrain.training.spikes import Spikes
 
 _ADVISE_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 
@@ -44,6 +46,11 @@ class Outcome(NamedTuple):
     grad_norm: float | None  # before clipping
     finite: bool  # if not, the weights and the optimizer are as they were
     record_losses: list[float]  # the summed loss of each record, in order
+    spike: bool = False  # They are then as they were too.
+
+    @property
+    def skipped(self) -> bool:
+        return self.spike or not self.finite
 
 
 class Score(NamedTuple):
@@ -79,6 +86,7 @@ class Learner:
         self._scale = LossScale(2.0**16) if dtype == torch.float16 else None
         self._steps_taken = 0
         self._average: Average | None = None
+        self._spikes = Spikes() if optimizing.continual else None
         self._explaining_memory = partial(
             explaining_out_of_memory, optimizing, hardware.activation_checkpointing, device
         )
@@ -106,6 +114,23 @@ class Learner:
     def finished(self) -> AbstractContextManager[None]:
         """For a while, make the model what a checkpoint holds: the average, if one is kept."""
         return self._average.applied() if self._average else nullcontext()
+
+    @contextmanager
+    def unaveraged(self) -> Iterator[None]:
+        """For a while, score the weights that training goes on from."""
+        average, self._average = self._average, None
+        try:
+            yield
+        finally:
+            self._average = average
+
+    def frozen(self) -> set[str]:
+        """The parameters that a callback holds still."""
+        return {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
+
+    def freeze(self, names: set[str]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name not in names)
 
     def describe(self) -> str:
         return f"{devices.describe(self.device)}, {self.precision}, {self.forward_name}"
@@ -144,12 +169,14 @@ class Learner:
             norm, losses = self._measure(prepared)
             loss = sum(losses) / prepared.labels
             finite = math.isfinite(loss) and math.isfinite(norm)
-            if finite:
+            # A short step's gradient is scaled down by its share, and is noisier by that share's root.
+            spike = finite and self._spikes is not None and self._spikes.is_spike(norm / math.sqrt(prepared.share))
+            if finite and not spike:
                 self.update(lr)
         self._steps_taken += 1
         if self._steps_taken == _ADVISE_AFTER and self.device.type == "cuda":
             self._advise()
-        return Outcome(loss, norm, finite, losses[:records])
+        return Outcome(loss, norm, finite, losses[:records], spike)
 
     def _measure(self, prepared: Prepared) -> tuple[float, list[float]]:
         """Leave the clipped gradient in place, and return its former norm and the records' losses."""
@@ -169,7 +196,8 @@ class Learner:
         self.model.network.train()
         self.totals.zero_()
         for parameter, gradient in zip(self._parameters.values(), self._gradients, strict=True):
-            parameter.grad = gradient.view_as(parameter)  # Each time, since a callback may have called zero_grad().
+            # Each time, since a callback may have called zero_grad(). Without one, neither decay nor momentum moves it.
+            parameter.grad = gradient.view_as(parameter) if parameter.requires_grad else None
         weight = prepared.share / prepared.labels * (self._scale.value if self._scale else 1.0)
         for batch, slots, seed in prepared.batches:
             self._seed_dropout(seed)
@@ -222,15 +250,27 @@ class Learner:
         tensors = optimizer_tensors(self.optimizer, self._parameters)
         if self._average:
             tensors |= self._average.state_tensors()
+        if self._spikes:
+            tensors[spikes.STATE] = self._spikes.state()
         if self._scale:
             tensors["loss_scale"] = torch.tensor(self._scale, dtype=torch.float64)
         return tensors
+
+    def start_over(self, model: Model) -> None:
+        """Take the weights of a model of the same shape, and forget all else."""
+        weights = model.network.named_parameters()
+        self.load_state_tensors({LIVE + name: value.detach() for name, value in weights if name in self._parameters})
+        if self._average:
+            self._average = None  # so that two are never in memory
+            self.keep_average()
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
         tensors = dict(tensors)
         averaged_steps = restore_live_weights(self._parameters, tensors)
         if self._average:
             self._average.steps = averaged_steps
+        recent_norms = tensors.pop(spikes.STATE, None)
+        self._spikes = self._spikes and Spikes(recent_norms)
         scale = tensors.pop("loss_scale", None)
         if self._scale and scale is not None:  # A run may resume in another precision.
             self._scale = LossScale(float(scale[0]), int(scale[1]))

@@ -1,0 +1,156 @@
+"""Whether the model has gone bad, which the training loss cannot say: that also rises when the text gets harder.
+
+The probe is a few fixed records. The model has gone bad if its loss on them has risen while it was trained on junk.
+It has too if that loss has risen far, to what the tokens' frequencies alone would give, unless it has merely moved on
+to other text: then it does no worse on that text than the checkpoint from before the rise.
+"""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mlm_pretrain.common import formatting, log
+from mlm_pretrain.config.fields import flag
+from mlm_pretrain.evaluation.scoring import evaluate, evaluate_model
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.run.checkpoints import read_probe
+from mlm_pretrain.run.outliers import by_chance
+from mlm_pretrain.run.progress import Portion
+from mlm_pretrain.run.setback import Ruin
+from mlm_pretrain.text.records import Record
+from mlm_pretrain.training.step import Learner
+
+_TOKENS = 2048
+_RISKY = ("lr", "weight_decay", "dropout", "mask_rate")
+
+
+def margin(labels: int) -> float:
+    """The least change in a loss that is worth a look."""
+    return max(1.0, by_chance(labels))
+
+
+@dataclass
+class _Memory:
+    """What a checkpoint keeps, beside the records."""
+
+    settings: dict[str, float | None]  # the risky ones, as they were at the healthy step
+    healthy_step: int | None = None  # the newest checkpoint with a loss near the best, which is not pruned
+    best: float = math.inf
+    at_checkpoint: float = math.inf  # or lower, if it has been since
+    is_language: bool = False  # A run on protein, say, has no junk to fear.
+
+
+class Probe:
+    """It goes on from the state in `checkpoint`. `screen` says why a claim is junk, if it is."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        checkpoint: Path | None,
+        saved_model: Callable[[int | None], Model],
+        screen: Callable[[int], str | None],
+        is_language: Callable[[int], bool],
+    ) -> None:
+        self._learner, self._saved_model = learner, saved_model
+        self._screen, self._is_language = lru_cache(1000)(screen), lru_cache(1000)(is_language)
+        self._settings = {name: getattr(learner.optimizing, name) for name in _RISKY}
+        stored = read_probe(checkpoint) if checkpoint else {}
+        self._records = [Record(*np.array(columns, np.int64)) for columns in stored.pop("records", ())]
+        self._memory = _Memory(**stored) if stored else _Memory(self._settings)
+        self._recent: list[Record] = []
+        self._current: list[int] = []  # the claims of those
+        self._since_check: dict[int, str] = {}  # claims, and what tells their shards from others
+        self._since_checkpoint: set[int] = set()
+
+    def see(self, records: Sequence[Record], portions: Sequence[Portion]) -> None:
+        """Before each step."""
+        self._current = [portion.claim for portion in portions]
+        self._since_check |= {portion.claim: f"{portion.name} {portion.sha256}" for portion in portions}
+        self._since_checkpoint.update(self._current)
+        if useful := [record for record in records if len(record.labelled)]:
+            tokens = sum(len(record.ids) for record in useful)
+            self._recent = useful[:: math.ceil(tokens / _TOKENS)]  # from each of its shards
+            if not self._records or (not self._memory.is_language and all(map(self._is_language, self._current))):
+                self._adopt_recent()
+
+    def check(self, step: int, *, learning: bool = False) -> float | None:
+        """Return the loss, or raise Ruin. Be `learning` only at fixed steps, so that a resume has the same probe."""
+        if not self._records or not self._recent:
+            self._since_check.clear()
+            return None
+        memory, loss, enough = self._memory, self._loss(self._records), margin(_labels(self._records))
+        is_far = loss > max(memory.best + enough, _entropy(self._records))
+        if memory.is_language and (is_far or loss > memory.at_checkpoint + enough / 2) and (junk := self._junk()):
+            raise self._ruin(step, loss, junk)
+        if is_far:
+            if not math.isfinite(loss) or not self._has_moved_on():
+                raise self._ruin(step, loss, {})
+            log.warning(
+                "the model is learning the new text, but forgetting the old, on which its loss rose from %s to %s. "
+                "%s protects against that.",
+                *(formatting.figure(memory.best), formatting.figure(loss)),
+                "A higher --replay" if self._learner.optimizing.continual else "--continual",
+            )
+        if is_far or (learning and _labels(self._recent) > 2 * _labels(self._records)):  # It began with a short step.
+            loss = self._adopt_recent()
+        elif learning:
+            memory.best, memory.at_checkpoint = min(memory.best, loss), min(memory.at_checkpoint, loss)
+        self._since_check.clear()
+        return loss
+
+    def vouch(self, step: int, saved_step: int) -> bytes | None:
+        """Check the model for a checkpoint, and return the state to put in it."""
+        loss, memory = self.check(step), self._memory
+        self._since_checkpoint.clear()
+        if loss is not None:
+            memory.at_checkpoint = loss
+            if loss < memory.best + margin(_labels(self._records)) / 4:
+                memory.healthy_step, memory.settings = saved_step, self._settings
+        records = [[column.tolist() for column in record] for record in self._records]
+        return json.dumps(asdict(memory) | {"records": records}).encode() if records else None
+
+    def _junk(self) -> dict[int, str]:
+        return {claim: why for claim in sorted(self._since_checkpoint) if (why := self._screen(claim))}
+
+    def _has_moved_on(self) -> bool:
+        before = evaluate_model(self._saved_model(self._memory.healthy_step), self._recent, torch.device("cpu"))["loss"]
+        return self._loss(self._recent) < (before or math.inf) + margin(_labels(self._recent)) / 2
+
+    def _ruin(self, step: int, loss: float, junk: dict[int, str]) -> Ruin:
+        memory = self._memory
+        raised = [
+            f"{flag(name)} {value:g}" + (f", up from {before:g}" if before is not None else "")
+            for name, value in self._settings.items()
+            if (value or 0) > ((before := memory.settings[name]) or 0)
+        ]
+        return Ruin(step, memory.best, loss, self._since_check, junk, raised, memory.healthy_step)
+
+    def _adopt_recent(self) -> float:
+        self._records = [Record(*record) for record in self._recent]
+        self._memory.best = self._memory.at_checkpoint = self._loss(self._records)
+        self._memory.is_language = all(map(self._is_language, self._current))
+        return self._memory.best
+
+    def _loss(self, records: Sequence[Record]) -> float:
+        """Of the live weights or of their average, whichever is worse. A checkpoint holds both."""
+        with self._learner.unaveraged():
+            scores = [evaluate(self._learner, records)]
+        scores += [evaluate(self._learner, records)] if self._learner.optimizing.continual else []
+        return max(math.inf if not score or score["loss"] is None else score["loss"] for score in scores)
+
+
+def _labels(records: Sequence[Record]) -> int:
+    return sum(len(record.labelled) for record in records)
+
+
+def _entropy(records: Sequence[Record]) -> float:
+    """The loss of knowing how often each token occurs in them, and nothing else."""
+    tokens = np.concatenate([np.where(labels, labels, ids) for ids, labels in records])
+    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+    return float(-(shares * np.log(shares)).sum())

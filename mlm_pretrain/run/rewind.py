@@ -1,0 +1,65 @@
+"""`rewind`: make an earlier checkpoint the newest."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlm_pretrain.common import UserError, counted, formatting
+from mlm_pretrain.run import recovery
+from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
+from mlm_pretrain.run.folder import RunFolder, write_json
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Progress
+from mlm_pretrain.run.release import taken_over
+from mlm_pretrain.run.sample import Sample
+from mlm_pretrain.spool.claims import Claims
+
+
+def rewind(path: Path, step: int) -> str:
+    """Return what was done, in words."""
+    with taken_over(path) as (run, history, claims):
+        checkpoints = Checkpoints(run)
+        newest = recovery.return_to(run, checkpoints.recover(), history, claims)
+        target = _checkpoint_of(run, step)
+        undone = _trained_since(target, newest, history, claims)
+
+        write_json(run.rewinding, {"step": step})  # From here on, any start finishes it.
+        recovery.return_to(run, checkpoints.recover(), history, claims)
+        checkpoints.mark_best(history.steps_by_merit())
+        if run.replay.exists():
+            Sample(run.replay, target.replay)  # Opening it cuts it back.
+        return "\n".join(_account(path, run, step, undone, claims.numbers()))
+
+
+def _checkpoint_of(run: RunFolder, step: int) -> Progress:
+    folders = {step_of(folder): folder for folder in Checkpoints(run).folders()}
+    if step not in folders:
+        remedy = f"Give --to one of {', '.join(map(str, folders))}." if folders else "It has none yet."
+        if (milestone := run.milestones / f"step-{step}").exists():
+            remedy += f" A milestone has no optimizer, but a new run can start from it, with --model {milestone}."
+        raise UserError(f"{run.path} has no checkpoint of step {step}. {remedy}")
+    if damage := find_damage(folders[step]):
+        raise UserError(f"{folders[step]} is damaged: {damage}. Give --to another step.")
+    return read_progress(folders[step])
+
+
+def _trained_since(target: Progress, newest: Progress, history: History, claims: Claims) -> list[tuple[int, str, int]]:
+    """Each claim's number and name, and its records that were trained after `target`."""
+    later = [line for line in history.ledger.read() if line["outcome"] == "trained" and line["last_step"] > target.step]
+    shards = [(line["claim"], line["name"], line["samples"]) for line in later]
+    shards += [(number, claims.stem(number).name, tally.samples) for number, tally in newest.open.items()]
+    return [(n, name, count - target.offset(n)) for n, name, count in sorted(shards) if count > target.offset(n)]
+
+
+def _account(
+    path: Path, run: RunFolder, step: int, undone: list[tuple[int, str, int]], held: list[int]
+) -> Iterator[str]:
+    yield f"{path} is back at step {step}, which undoes {counted(len(undone), 'shard')}{':' if undone else '.'}"
+    for number, name, records in undone:
+        fate = "it still exists, and will be trained again" if number in held else "it was deleted"
+        yield f"  {formatting.printable(name)}: {counted(records, 'record')}; {fate}"
+    if any(number in held for number, _, _ in undone):
+        yield f"To leave one out, run `mlm-pretrain release {path}` and remove it from the spool."
+    if any(number not in held for number, _, _ in undone):
+        yield "To train a deleted one after all, produce its text again."
+    if run.undone.exists():
+        yield f"The later models are in {run.undone}, until you remove them."

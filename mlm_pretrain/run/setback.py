@@ -1,0 +1,86 @@
+"""Whom to blame for a ruined model. The decision is written first, so that a start after a crash carries it out."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlm_pretrain.common import formatting, log
+from mlm_pretrain.run.folder import RunFolder, read_json, write_json
+from mlm_pretrain.run.history import History
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.claims import Claims
+
+_PROBATION_STEPS = 1000  # A run that gets this far beyond a ruin has shown that the suspects did it.
+
+
+@dataclass(eq=False)
+class Ruin(Exception):
+    step: int
+    best: float  # the loss on the probe
+    loss: float
+    suspects: Mapping[int, str]  # the claims since the model was last seen to be good, each with its identity
+    junk: Mapping[int, str]  # the claims since the checkpoint that are not language, and why
+    raised: list[str]  # the settings that are higher than the checkpoint's, in words
+    healthy_step: int | None  # the checkpoint from before any sign of it
+
+    def __str__(self) -> str:
+        losses = f"rose from {formatting.figure(self.best)} to {formatting.figure(self.loss)}"
+        return f"the model went bad by step {self.step}: its loss on records that it knew {losses}"
+
+
+def blame(run: RunFolder, claims: Claims, ruin: Ruin, good_step: int, lr: float) -> str | None:
+    """Decide which shards go into quarantine, or come out. If none is to blame, return why the run must end.
+
+    Junk is guilty. Of other suspects, one is left out at a time, and is innocent if the ruin comes again without it.
+    """
+    trial = (read_json(run.setback) or {}).get("trial")
+    if trial and ruin.step > trial["step"] + _PROBATION_STEPS:
+        trial = None
+    if ruin.junk:
+        leaving = [_order(number, ruin, why, junk=True) for number, why in ruin.junk.items()]
+        write_json(run.setback, {"trial": trial, "leaving": leaving, "acquitted": []})
+        return None
+
+    suspects, acquitted = dict(sorted(ruin.suspects.items())), []
+    if trial and trial["accused"] in suspects.values():  # Somebody has moved it back.
+        suspects = {number: shard for number, shard in suspects.items() if shard == trial["accused"]}
+    elif trial:
+        suspects = {number: shard for number, shard in suspects.items() if shard in trial["others"]}
+        acquitted = [trial["id"]]
+    has_other_data = len(claims.numbers()) > 1 or format.candidates(format.file_names(claims.spool))
+    if not suspects or (not trial and not has_other_data and (ruin.raised or not good_step)):
+        write_json(run.setback, {"trial": None, "leaving": [], "acquitted": acquitted})
+        again = " It happened again on other data, so no shard did it, and the suspects are back in the spool."
+        return f"{ruin}.{again * bool(trial)} {_advice(run, ruin, good_step, lr)}"
+
+    number, accused = suspects.popitem()  # The newest, since all was well before it came.
+    order = _order(number, ruin, "if that happens again without it, it will be moved back as innocent.", junk=False)
+    trial = {"step": ruin.step, "id": order["id"], "accused": accused, "others": list(suspects.values())}
+    write_json(run.setback, {"trial": trial, "leaving": [order], "acquitted": acquitted})
+    return None
+
+
+def _order(claim: int, ruin: Ruin, why: str, *, junk: bool) -> dict[str, object]:
+    reason = f"while it was trained, {ruin}. {why[0].upper()}{why[1:]}"
+    return {"claim": claim, "id": secrets.token_hex(8), "reason": reason, "junk": junk}
+
+
+def _advice(run: RunFolder, ruin: Ruin, good_step: int, lr: float) -> str:
+    cause = " or ".join(ruin.raised) or f"--lr {lr:g}, which is too high for this model, or too short a warm-up"
+    kept = f"{run.latest} is the last good model, of step {good_step}." if good_step else "No good step was saved."
+    if ruin.healthy_step not in (None, good_step):
+        kept = f"{run.latest} has slipped too, so first run `mlm-pretrain rewind {run.path} --to {ruin.healthy_step}`."
+    return f"The likely cause is {cause}. Correct that, and resume. {kept}"
+
+
+def carry_out(run: RunFolder, history: History, claims: Claims) -> None:
+    """Make the moves of the last decision that the ledger does not have yet."""
+    plan = read_json(run.setback) or {"leaving": [], "acquitted": []}
+    for shard in plan["leaving"]:
+        if shard["claim"] in claims.numbers() and not history.quarantines([shard["id"]]):
+            claims.quarantine(shard["claim"], shard["reason"], screened=shard["junk"], quarantine_id=shard["id"])
+    if held := [line for line in history.quarantines(plan["acquitted"]) if line["outcome"] == "quarantined"]:
+        for line in held:
+            claims.acquit(line)
+            log.info("%s is innocent, and is back in the spool", line["name"])
+        history.record_acquitted(plan["acquitted"])

@@ -1,0 +1,35 @@
+"""Whether a gradient is far outside the recent ones."""
+
+import math
+import statistics
+from collections import deque
+
+import torch
+from torch import Tensor
+
+STATE = "recent_norms"
+
+_RECENT, _FEWEST, _MOST_IN_A_ROW = 128, 20, 2
+_DEVIATIONS, _FACTOR = 6, 5  # It must be beyond both, since steady norms deviate by next to nothing.
+
+
+class Spikes:
+    def __init__(self, state: Tensor | None = None) -> None:
+        in_a_row, *logarithms = [0] if state is None else state.tolist()
+        self._in_a_row, self._logarithms = int(in_a_row), deque(logarithms, _RECENT)
+
+    def is_spike(self, norm: float) -> bool:
+        """Ask once for each step. Norms that stay high are no spike but other text, and become the usual ones."""
+        value, recent = math.log(max(norm, 1e-30)), self._logarithms
+        rise = value - statistics.fmean(recent) if len(recent) >= _FEWEST else 0.0
+        if rise > math.log(_FACTOR) and rise > _DEVIATIONS * statistics.stdev(recent):
+            if self._in_a_row < _MOST_IN_A_ROW:
+                self._in_a_row += 1
+                return True
+            recent.clear()
+        self._in_a_row = 0
+        recent.append(value)
+        return False
+
+    def state(self) -> Tensor:
+        return torch.tensor([self._in_a_row, *self._logarithms], dtype=torch.float64)
