@@ -104,6 +104,111 @@ def poison_steps(numbers):
 
 
 @_later
+def scale_gradients(numbers, factor):
+    """Make one real gradient far larger in these steps."""
+
+    def wrapper(at, learner, take):
+        weight = learner.model.network.embeddings.layerNorm.weight
+        with weight.register_hook(lambda gradient: gradient * (factor if at in numbers else 1)):
+            return take()
+
+    _around_steps(wrapper)
+
+
+@_later
+def erode_weights(deviation):
+    """Add noise after each step, as too high a rate does."""
+    import torch
+
+    def wrapper(_, learner, take):
+        outcome = take()
+        for parameter in learner.model.network.parameters():
+            parameter.data += deviation * torch.randn_like(parameter)
+        return outcome
+
+    _around_steps(wrapper)
+
+
+@_later
+def ruinous_shard(name):
+    """Each step with a record of that shard is taken at a thousand times the rate."""
+    from mlm_pretrain.callbacks import Guarding
+    from mlm_pretrain.training.schedules import Schedule
+
+    watch, rate, names = Guarding.watch, Schedule.rate, []
+
+    def noting(self, steps):
+        for step in watch(self, steps):
+            names[:] = [portion.name for portion in step.portions]
+            yield step
+
+    Guarding.watch = noting
+    Schedule.rate = lambda self, done: rate(self, done) * (1000 if name in names else 1)
+
+
+@_later
+def failing_reads(suffix, errors):
+    """The next reads of files with that ending fail with these numbers. A 0 lets one pass."""
+
+    def fail(path):
+        if str(path).endswith(suffix) and errors and (number := errors.pop(0)):
+            raise OSError(number, os.strerror(number), str(path))
+
+    pread = os.pread
+    sys.addaudithook(
+        lambda event, arguments: event == "open" and not arguments[2] & os.O_ACCMODE and fail(arguments[0])
+    )
+    os.pread = lambda descriptor, *place: fail(os.readlink(f"/proc/self/fd/{descriptor}")) or pread(descriptor, *place)
+
+
+@_later
+def silly_renames(name):
+    """As on NFS while someone reads each file of that name: it stays as .nfsXXXX, which cannot be removed."""
+    unlink = os.unlink
+
+    def on_nfs(path, *, dir_fd=None):
+        if os.path.basename(path).startswith(".nfs"):
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), path)
+        if os.path.basename(path).endswith(name):
+            return os.rename(
+                path, os.path.join(os.path.dirname(path), ".nfs0001"), src_dir_fd=dir_fd, dst_dir_fd=dir_fd
+            )
+        return unlink(path, dir_fd=dir_fd)
+
+    os.unlink = on_nfs
+
+
+@_later
+def without_flock():
+    import fcntl
+
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    fcntl.flock = refuse
+
+
+@_later
+def impatient_pulse():
+    from mlm_pretrain.run import pulse
+
+    pulse._BEAT_SECONDS, pulse._HUNG_SECONDS = 0.05, 1.0
+
+
+@_later
+def freeze_from_step(number, prefixes):
+    """As a callback would, and so on rank 0 alone."""
+    from mlm_pretrain.callbacks import Reporting
+
+    def freeze(self, global_step, local_step, logs=None):
+        for name, parameter in self.model.named_parameters():
+            if global_step + 1 >= number and name.startswith(prefixes):
+                parameter.requires_grad_(False)
+
+    Reporting.on_batch_begin = freeze
+
+
+@_later
 def note_records(path):
     """Write which records each step is given."""
     from mlm_pretrain.training.step import Learner
@@ -209,6 +314,11 @@ def room_for_claims(count):
         return take(self, name, number)
 
     Claims.take = cramped
+
+
+@_later
+def disk_full_while(marker):
+    _before_writing_checkpoints(lambda _: marker.exists() and errno.ENOSPC)
 
 
 @_later

@@ -67,7 +67,8 @@ class Job:
 
     def flags(self, **changes):
         given = {name.replace("_", "-"): value for name, value in (self.settings | changes).items()}
-        return [f"--{name}" if v is True else f"--{name}={v}" for name, v in given.items() if v is not None]
+        switches = [f"--{'' if v else 'no-'}{name}" for name, v in given.items() if isinstance(v, bool)]
+        return switches + [f"--{name}={v}" for name, v in given.items() if not isinstance(v, bool | None)]
 
     def command(self, *words, before=()):
         return self._processes.start_as(Fork, words, before=before)

@@ -44,7 +44,7 @@ class Run:
         self.claims = Claims(self.spool, self.folder.path.name, self.history.record_quarantined)
         self.claims.repair()
         checkpoint = Checkpoints(self.folder).recover()
-        self.progress = recovery.rewind(checkpoint, self.history, self.claims)
+        self.progress = recovery.return_to(self.folder, checkpoint, self.history, self.claims)
         self.weights = list((checkpoint.folder / "weights").read_bytes()) if checkpoint else []
 
     def ahead(self):
@@ -120,7 +120,7 @@ class Lifecycle(RuleBasedStateMachine):
             if then == "return":
                 run.claims.give_back(number)
             elif then == "reject":
-                run.claims.quarantine(number, "for the test", 0)
+                run.claims.quarantine(number, "for the test")
         if then == "keep" and fuse is None:
             assert not rival.claim(name)
 
@@ -158,9 +158,9 @@ class Lifecycle(RuleBasedStateMachine):
             ledger = read_lines(run.folder.ledger)
             outcomes.update(line["outcome"] for line in ledger)
             assert [line["step"] for line in read_lines(run.folder.metrics)] == list(range(1, len(run.weights) + 1))
-            assert sum(line["samples"] for line in ledger) + sum(map(run.progress.offset, run.ahead())) == len(
-                run.weights
-            )
+            assert sum(line["samples"] for line in ledger if line["outcome"] == "trained") + sum(
+                map(run.progress.offset, run.ahead())
+            ) == len(run.weights)
         assert sorted(places) == list(range(self.published))
         assert outcomes["quarantined"] == len(aside)
 

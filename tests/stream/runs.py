@@ -10,8 +10,9 @@ from tests.trainers import Job
 
 
 def continual(processes, folder, **settings):
-    """With steps of 2 × 4 records."""
-    return Job(processes, folder, **{"continual": True, "max_steps": None, "grad_accum": 4} | settings)
+    """With steps of 2 × 4 records, which are random ids that the screen would stop."""
+    usual = {"continual": True, "max_steps": None, "grad_accum": 4, "screen": False}
+    return Job(processes, folder, **usual | settings)
 
 
 def pretrain(job):

@@ -84,7 +84,7 @@ def test_a_step_without_labels_changes_nothing(tmp_path, peer):
     learner = make_learner(tmp_path)
     train(learner, RECORDS)
     before = everything(learner)
-    assert train(learner, unlabelled(RECORDS)) == (None, None, True, [0.0] * 7)
+    assert train(learner, unlabelled(RECORDS)) == (None, None, True, [0.0] * 7, False)
     assert same_tensors(everything(learner), before)
 
 

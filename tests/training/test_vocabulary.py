@@ -45,7 +45,7 @@ def test_tables_that_a_callback_freezes_get_no_gradient(tmp_path, precision):
     network = learner.model.network
     network.mlmDecoder.requires_grad_(False)
     train(learner, make_records([30, 21]))
-    assert not network.embeddings.word_embeddings.weight.grad.any() and not network.mlmBias.grad.any()
+    assert network.embeddings.word_embeddings.weight.grad is None and network.mlmBias.grad is None
     assert network.embeddings.position_embeddings.weight.grad.any()
 
 

@@ -1,0 +1,108 @@
+"""Junk is stopped before any step has it, and all language passes."""
+
+import argparse
+import itertools
+import math
+import random
+import re
+import signal
+import string
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mlm_pretrain.stream.screen import judge
+from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
+from tests import faults
+from tests.guards.texts import (
+    PROSE,
+    TOKENIZER,
+    VOCABULARY,
+    feed,
+    held_out_loss,
+    in_cyrillic,
+    junk,
+    move_back,
+    outcomes,
+    reader,
+    records,
+)
+from tests.shards import SPECIAL
+
+
+def verdict(text, count=200, change=lambda ids: ids):
+    return judge([change(np.array(one["input_ids"])) for one in records(text, count, length=128)], TOKENIZER)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("base64", "encoded bytes"),
+        ("repeated", "repeats the same few lines"),
+        ("script", "unknown to the vocabulary"),
+        ("numbers", "numbers or symbols"),
+        ("shuffled", "no order"),
+        ("misread", "wrong encoding"),
+    ],
+)
+def test_each_kind_of_junk_is_named(kind, words):
+    assert words in verdict(junk(kind))
+
+
+def test_another_tokenizers_ids_are_named():
+    others = np.r_[:5, np.roll(np.arange(5, len(VOCABULARY)), -len(VOCABULARY) // 10)]
+    assert "never give these ids" in verdict(PROSE, change=others.__getitem__)
+
+
+def log_lines():
+    rng = random.Random(0)
+    lines = (
+        f"12:{n // 60 % 60}:{n % 60} info worker {rng.randrange(9)} finished job {n} without error" for n in range(3000)
+    )
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("count", [1, 5, 40, 200])
+@pytest.mark.parametrize("kind", ["prose", "code", "logs", "new language"])
+def test_language_passes_however_little_there_is(kind, count):
+    texts = {"prose": PROSE, "code": Path(argparse.__file__).read_text(), "logs": log_lines()}
+    assert verdict(texts.get(kind) or in_cyrillic(PROSE), count) is None
+
+
+def test_junk_between_good_shards_changes_nothing_and_is_trained_if_moved_back(processes, tmp_path, objective):
+    options = {"objective": objective, "continual": True, "max_steps": None}
+    clean, dirty = (
+        reader(processes, tmp_path / "clean", screen=False, **options),
+        reader(processes, tmp_path / "dirty", **options),
+    )
+    kinds, log = ("base64", "repeated", "script"), ""
+    for number, kind in enumerate(kinds):
+        for job in (clean, dirty):
+            feed(job, f"good-{number}", first=160 * number)
+        feed(dirty, kind, junk(kind))
+        clean.train()
+        log += dirty.train(faults.die_in_step(3), status=-signal.SIGKILL).log + dirty.train().log
+
+    assert dirty.weights == clean.weights and held_out_loss(dirty) < math.log(len(VOCABULARY)) - 0.5
+    assert [name for name, outcome in outcomes(dirty).items() if outcome == "quarantined"] == list(kinds)
+    assert log.count("does not read as language") == 3 and "flagged" not in log
+    reason = (dirty.spool / "quarantine/repeated.reason.txt").read_text()
+    assert "here to" in reason and "To train it all the same, move its files back" in reason
+
+    feed(dirty, "repeated", junk("repeated"))
+    dirty.train()
+    assert dirty.weights == clean.weights, "the same junk, sent again, is no plea for it"
+    move_back(dirty)
+    dirty.train()
+    assert set(outcomes(dirty).values()) == {"trained"}
+
+
+def test_greek_is_not_taken_for_a_wrong_encoding_nor_single_words_for_shuffled_ones():
+    greek = "αβγδεζηθικλμνξοπρστυφχψω"
+    words = list(dict.fromkeys(map("".join, itertools.product("abcdefghij", repeat=4))))
+    vocabulary = [*SPECIAL, *greek, *(f"##{letter}" for letter in greek), *words]
+    tokenizer = Tokenizer(wordpiece({token: number for number, token in enumerate(vocabulary)}, lowercase=True))
+    text = re.sub("[^a-x ]", "", PROSE[:30_000].lower()).translate(str.maketrans(string.ascii_lowercase[:24], greek))
+    assert judge(np.array_split(tokenizer.plain.encode(text).ids, 200), tokenizer) is None
+    assert judge([np.array(tokenizer.plain.encode(word).ids) for word in words], tokenizer) is None
