@@ -25,6 +25,7 @@ def train_until(bench, name, last_step, **settings):
     """`tiny` on 8 records a step, in a process of its own. The smaller the step, the more the average weighs."""
     places = {"spool": bench.folder / name / "spool", "out": bench.folder / name / "run", "tokenizer": bench.folder}
     shape = {"model": "tiny", "batch_size": 8, "grad_accum": 1, "device": "cpu", "precision": "fp32"}
+    shape["screen"] = False  # The records are random ids.
     return run_python(__file__, json.dumps(places | shape | {"max_steps": last_step} | settings, default=str))
 
 
@@ -80,9 +81,9 @@ def measure():
 if __name__ == "__main__":
     from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 
-    def timed_save(self, progress, save=CheckpointWriter.save):
+    def timed_save(self, *arguments, save=CheckpointWriter.save):
         began = time.perf_counter()
-        save(self, progress)
+        save(self, *arguments)
         print(json.dumps({"stall": time.perf_counter() - began}))
 
     CheckpointWriter.save = timed_save

@@ -12,6 +12,7 @@ from contest import flags, run_python
 from mlm_pretrain import TrainConfig, train
 from mlm_pretrain.config.train import REPLAY
 from mlm_pretrain.models.export import export
+from mlm_pretrain.reports.status import read_status
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.spool.inspection import find_stems
@@ -123,7 +124,8 @@ def run(stage, plan):
         elif plan["way"] == "continual":
             models["without the average"] = live_model(latest, Path(scratch, "live"))
         losses = {name: stage.score(folder) for name, folder in models.items()}
-        return plan | {"steps": read_progress(latest).step, "before": stage.before, "models": losses}
+        guards = {"skipped": read_status(out).steps_skipped, "went_back": out.setback.exists()}
+        return plan | {"steps": read_progress(latest).step, "before": stage.before, "models": losses} | guards
 
 
 def live_model(checkpoint, folder):
