@@ -1,4 +1,4 @@
-"""The walk-through of docs/walkthrough.md, beside a plain transformers loop with the same wall time.
+"""Continuing a pretrained model, beside a plain transformers loop with the same wall time.
 
 A small BERT goes on to learn Python, from the source of this interpreter's standard library. Our time runs from the
 start of the producer and the trainer to the trainer's exit, evaluations and checkpoints included. The plain loop finds
