@@ -46,7 +46,7 @@ class Guarding(Callback):
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         step, loss = logs["step"], logs["loss"]
-        planned = step.bit_count() == 1 or step % math.ceil(_CHECK_RECORDS / self._step_size) == 0
+        planned = (step >= 16 and step.bit_count() == 1) or step % math.ceil(_CHECK_RECORDS / self._step_size) == 0
         between_shards = self._retired and (step - self._checked_step) * self._step_size >= _CHECK_RECORDS / 8
         self._checked_loss = self._checked_loss or loss
         jumped = loss is not None and abs(loss - self._checked_loss) > margin(logs["labels"])
