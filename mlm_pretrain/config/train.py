@@ -80,7 +80,7 @@ class OptimizingSettings(Group):
             object.__setattr__(self, "max_steps", int(self.max_steps))
         if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
             raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
-        if self.end is None and self.schedule in ("linear", "cosine", "wsd"):
+        if self.continual and self.end is None and self.schedule in ("linear", "cosine", "wsd"):
             raise UserError(
                 f"--schedule {self.schedule} decays until the last step, and --continual has none. "
                 "Leave --schedule out, or give --max-steps."
@@ -89,7 +89,9 @@ class OptimizingSettings(Group):
     @property
     def end(self) -> int | None:
         """The last step, if the run has one."""
-        return None if self.continual and isinstance(self.max_steps, Unchosen) else int(self.max_steps)
+        return (
+            None if self.continual and isinstance(self.max_steps, Unchosen) else self.max_steps and int(self.max_steps)
+        )
 
     @property
     def step_size(self) -> int:

@@ -22,6 +22,7 @@ def taught(job):
     return job
 
 
+@pytest.mark.slow
 def test_junk_that_is_not_screened_is_found_out_and_undone(job):
     before = held_out_loss(taught(job))
     for number, kind in enumerate(["base64", "repeated", "script"]):
@@ -97,6 +98,7 @@ def test_a_shard_that_did_it_is_quarantined_and_the_run_goes_on(processes, tmp_p
     assert outcomes(job)["poison"] == "trained"
 
 
+@pytest.mark.slow
 def test_of_shards_that_are_mixed_only_the_guilty_one_stays_in_quarantine(processes, tmp_path):
     job = reader(processes, tmp_path / "job", continual=True, seed=1)
     feed(job, "first", count=64)
@@ -122,6 +124,7 @@ def test_a_slow_ruin_is_not_taken_for_new_text_and_a_healthy_checkpoint_is_kept(
     assert held_out_loss(job) < slipped - 0.3
 
 
+@pytest.mark.slow
 def test_a_run_that_began_on_junk_is_guarded_once_it_has_language(job):
     feed(job, "early", junk("base64"), count=32)
     job.train()
@@ -142,6 +145,7 @@ def test_junk_is_not_blamed_for_earlier_forgetting_nor_at_all_under_no_screen(jo
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_going_back_leaves_no_trace_in_the_weights(processes, tmp_path, ranks):
     calm, job = (reader(processes, tmp_path / name, continual=True) for name in ("calm", "job"))
     for one in (calm, job):
@@ -177,6 +181,7 @@ def test_a_spike_is_skipped_and_counted_but_a_lasting_rise_is_not(processes, tmp
     assert json.loads(job.command("status", job.run, "--json").finish().out)["steps_skipped"] == 3
 
 
+@pytest.mark.slow
 def test_a_resume_skips_the_same_spike_and_a_plain_run_none(processes, tmp_path):
     calm, job, plain = (reader(processes, tmp_path / name, continual=True) for name in ("calm", "job", "plain"))
     for one in (calm, job, plain):

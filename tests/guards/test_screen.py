@@ -70,6 +70,7 @@ def test_language_passes_however_little_there_is(kind, count):
     assert verdict(texts.get(kind) or in_cyrillic(PROSE), count) is None
 
 
+@pytest.mark.parametrize("objective", ["mlm", pytest.param("causal", marks=pytest.mark.slow)])
 def test_junk_between_good_shards_changes_nothing_and_is_trained_if_moved_back(processes, tmp_path, objective):
     options = {"objective": objective, "continual": True, "max_steps": None}
     clean, dirty = (

@@ -94,6 +94,7 @@ def test_a_hung_trainer_stops_its_pulse_and_says_so(job, events, tmp_path):
     wait_until(lambda: job.command("status", job.run, "--check").wait(60) == 0)
 
 
+@pytest.mark.slow
 def test_the_supervisor_tells_of_a_frozen_trainer_and_of_a_killed_one(processes, job, events):
     supervisor = processes.start(sys.executable, "-m", "mlm_pretrain.cli.supervisor", *job.flags())
     supervisor.wait_for("waiting for shards")

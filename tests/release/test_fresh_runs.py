@@ -1,12 +1,15 @@
 """A run of today's code gives the release's weights, bit for bit, and all else that the release writes."""
 
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.release.comparing import run_folder, spool_files
 from tests.release.runs import SIZES, small_run
 from tests.release.versions import flags
+from tests.support import read_lines
 
 pytestmark = pytest.mark.slow
 
@@ -53,11 +56,25 @@ def test_a_size_is_the_releases_model_and_trains_on_the_releases_shards(same, re
     assert len(same(scenario)["metrics.jsonl"]) == 2
 
 
-def test_a_run_that_diverges_leaves_the_same_account(same, models):
-    def scenario(version):
+def test_a_run_that_diverges_still_exits_2_but_no_longer_saves_the_ruin(released, today, models, work, monkeypatch):
+    for name, version in (("released", released), ("today", today)):
+        (work / name).mkdir()
+        monkeypatch.chdir(work / name)
         words = flags(**small_run(models / "bert", lr=1e30, warmup_steps=0, checkpoint_every_steps=1))
         version.run("train", *words, status=2)
-        return {"run": run_folder(), "spool": spool_files(), "status": version.run("status", "run", "--json").json}
+        assert "--lr" in version.run("status", "run", "--json").json["error"]
+        assert (work / name / "run/latest").exists() == (version is released)
+
+
+def test_steps_that_are_not_finite_leave_the_same_account(same, models, tmp_path):
+    broken = shutil.copytree(models / "bert", tmp_path / "broken") / "model.safetensors"
+    save_file({name: values * 1e30 for name, values in load_file(broken).items()}, broken, {"format": "pt"})
+
+    def scenario(version):
+        words = flags(**small_run(broken.parent, checkpoint_every_steps=1))
+        version.run("train", *words, status=2)
+        journals = {name: read_lines(Path("run", name)) for name in ("metrics.jsonl", "shards.jsonl")}
+        return {"run": journals, "spool": spool_files(), "status": version.run("status", "run", "--json").json}
 
     expected = same(scenario)
     assert expected["run"]["metrics.jsonl"][-1]["skipped"] and expected["status"]["error"]

@@ -120,7 +120,9 @@ def test_release_gives_a_killed_runs_shards_back(same, released, models):
         kill_in_a_claim(released, small_run(models / "bert"))
         version.run("stop", "run")
         version.run("release", "run")
-        return {"run": run_folder(), "spool": spool_files(), "status": version.run("status", "run", "--json").json}
+        status = version.run("status", "run", "--json").json
+        assert (status.pop("seconds_left") is None) == (version is not released), "a crashed run has no time left"
+        return {"run": run_folder(), "spool": spool_files(), "status": status}
 
     assert same(scenario)["status"]["shards_claimed"] == 0
 

@@ -107,7 +107,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_sample_as_it_was(processes, tmp_
     assert whole_state(job) == whole_state(calm)
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kills", [pytest.param(4, marks=pytest.mark.slow), pytest.param(200, marks=pytest.mark.soak)])
 def test_random_kills(processes, tmp_path, kills, objective):
     options = {"checkpoint_every_steps": 7, "checkpoint_min_seconds": 0, "objective": objective}
     options["anchor"] = fill(tmp_path, [9], labelled=False, first=100_000)[0]
@@ -131,6 +131,7 @@ def test_random_kills(processes, tmp_path, kills, objective):
     assert shard_files(job.spool) == []
 
 
+@pytest.mark.slow
 def test_ranks_train_as_one_does_and_resume_exactly(processes, tmp_path, objective):
     make = partial(continual, processes, dropout=0, objective=objective, checkpoint_every_steps=5)
     alone, calm, job = (make(tmp_path / name) for name in ("alone", "calm", "job"))
