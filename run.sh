@@ -43,6 +43,7 @@ case ${1:-} in
 -h | --help) exec sed -n '2,/^set /s/^# \{0,1\}//p' "$here/run.sh" ;;
 test) extras=dev ;;
 serve | chat) extras=serve ;;
+finetune) extras=finetune ;;
 *) extras= ;;
 esac
 

@@ -21,7 +21,8 @@ def ours(*names):
 
 STORY = ours("api", "service", "callbacks", "loop", "dataset")
 LIGHT = ours("reports", "run", "spool", "text", "config", "common")
-LAYERS = (*ours("cli"), *STORY, *ours("stream", "serving", "ranks", "evaluation", "training", "models"), *LIGHT)
+PARTS = ours("stream", "finetuning", "serving", "ranks", "evaluation", "training", "models")
+LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
 FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
 
 TREES = sources(ROOT, "mlm_pretrain", "producer")
@@ -33,7 +34,7 @@ FORBIDDEN = {
     "mlm_pretrain": ("producer",),
     "producer": (*HEAVY, *LAYERS[:-4]),
     **dict.fromkeys(LIGHT, HEAVY),
-    **dict.fromkeys((*STORY, *ours("stream")), ours("serving")),
+    **dict.fromkeys((*STORY, *ours("stream")), ours("finetuning", "serving")),
     **dict.fromkeys(ours("ranks", "evaluation", "training"), ("transformers",)),
     "mlm_pretrain.ranks": ("transformers", *ours("spool")),
     "mlm_pretrain.models": ("transformers", *ours("spool", "run")),

@@ -8,6 +8,7 @@ from typing import Any
 from mlm_pretrain import api
 from mlm_pretrain.common import REFUSED, UserError, files
 from mlm_pretrain.config import commands, serving
+from mlm_pretrain.config.finetune import Finetune
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run import finish
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -117,25 +118,34 @@ def _fill_mask(arguments: commands.FillMask) -> None:
     _print([[prediction._asdict() for prediction in mask] for mask in masks], describe(masks), as_json=arguments.json)
 
 
+def _finetune(arguments: Finetune) -> None:
+    _require_extra("finetune", "finetune", ["transformers"])
+    from mlm_pretrain.finetuning.command import finetune
+    from mlm_pretrain.finetuning.comparison import table
+
+    comparison = finetune(arguments)
+    _print(comparison, table(comparison), as_json=arguments.json)
+
+
 def _serve(arguments: serving.Serve) -> None:
-    _require_extra("serve", "fastapi", "uvicorn", "transformers")
+    _require_extra("serve", "serve", ["fastapi", "uvicorn", "transformers"])
     from mlm_pretrain.serving.server import serve
 
     serve(arguments)
 
 
 def _chat(arguments: serving.Chat) -> int:
-    _require_extra("chat", "transformers")
+    _require_extra("chat", "serve", ["transformers"])
     from mlm_pretrain.serving.console import chat
 
     return chat(arguments)
 
 
-def _require_extra(command: str, *packages: str) -> None:
+def _require_extra(command: str, extra: str, packages: list[str]) -> None:
     if missing := [name for name in packages if find_spec(name) is None]:
         raise UserError(
-            f"`{command}` needs the extra [serve], and this environment lacks {', '.join(missing)}. In the project's "
-            f"folder, run `pip install '.[serve]'`, or use `./run.sh {command}`, which installs it."
+            f"`{command}` needs the extra [{extra}], and this environment lacks {', '.join(missing)}. In the project's "
+            f"folder, run `pip install '.[{extra}]'`, or use `./run.sh {command}`, which installs it."
         )
 
 
@@ -145,5 +155,5 @@ def _print(value: object, text: str, *, as_json: bool) -> None:
 
 # Each function's name is its command's, and the type of its argument declares the flags.
 _ON_RUNS = _status, _report, _export, _stop, _finish, _rewind, _release
-_ALL = _demo, _train, *_ON_RUNS, _inspect, _eval, _fill_mask, _serve, _chat
+_ALL = _demo, _train, *_ON_RUNS, _inspect, _eval, _finetune, _fill_mask, _serve, _chat
 COMMANDS: dict[str, Any] = {run.__name__[1:].replace("_", "-"): run for run in _ALL}

@@ -1,0 +1,43 @@
+"""The arguments of `finetune`."""
+
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+
+from mlm_pretrain.config.fields import Group, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(Group):
+    """Texts with labels in CSV, TSV or JSONL, or words with tags in CoNLL columns."""
+
+    train: Path = setting(MISSING, "the examples to learn from", metavar="FILE")
+    test: Path = setting(MISSING, "the examples to score on", metavar="FILE")
+    text_field: str | None = setting(
+        None, "the field or column with the text, if the files leave a doubt", metavar="NAME_OR_NUMBER"
+    )
+    label_field: str | None = setting(None, "the same for the label or tag", metavar="NAME_OR_NUMBER")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings(Group):
+    """How each model is fine-tuned."""
+
+    lr: float | None = setting(None, "the peak learning rate (default: by the model's size)", above=0)
+    epochs: int | None = setting(None, "passes over --train (default: by its size)", least=1)
+    batch_size: int = setting(32, "examples in a step", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(TaskSettings, TuningSettings):
+    """Fine-tune models on your task, and say whether they differ by more than noise."""
+
+    models: tuple[str, ...] = setting(
+        MISSING,
+        "hub names, model folders or runs; a run alone is compared with the model that it began from",
+        positional=True,
+        metavar="MODEL",
+    )
+    seeds: int = setting(3, "how many times to fine-tune each model", least=1)
+    save: Path | None = setting(None, "a new or empty folder for the last model's first seed", metavar="DIR")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    json: bool = setting(False, "print JSON")

@@ -1,0 +1,78 @@
+"""Check the files and the models, and then fine-tune each model with each seed."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.config.finetune import Finetune, TaskSettings
+from mlm_pretrain.finetuning import plan
+from mlm_pretrain.finetuning.comparison import Result, compare
+from mlm_pretrain.finetuning.encoding import Record, encode
+from mlm_pretrain.finetuning.loop import predict, train
+from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
+from mlm_pretrain.finetuning.scores import judge
+from mlm_pretrain.finetuning.task import Task, read_task
+from mlm_pretrain.models.export import _staged
+from mlm_pretrain.training import device as devices
+
+
+def finetune(settings: Finetune) -> dict[str, Any]:
+    """Return the comparison, as --json prints it."""
+    task, device = read_task(settings.only(TaskSettings)), devices.choose_device(settings.device)
+    with ExitStack() as stack:
+        try:
+            staging = stack.enter_context(_staged(settings.save.resolve())) if settings.save else None
+        except UserError:
+            raise UserError(f"{settings.save} is not an empty folder. Remove it, or choose another --save.") from None
+        models = load_all(settings.models, task)
+        devices.tune(device)
+        log.info("%s, on %s", task.describe(), devices.describe(device))
+        results = [
+            _with_each_seed(one, task, settings, device, staging if one is models[-1] else None) for one in models
+        ]
+    if settings.save:
+        log.info("saved the first seed of %s in %s", models[-1].name, settings.save)
+    return compare(task, results)
+
+
+def _with_each_seed(
+    model: Pretrained, task: Task, settings: Finetune, device: torch.device, save: Path | None
+) -> Result:
+    lr = settings.lr or plan.default_lr(model.config)
+    epochs = settings.epochs or plan.default_epochs(len(task.train), settings.batch_size)
+    log.info("%s: %s at a rate of %g", model.name, counted(epochs, "epoch"), lr)
+    learn_from, score_on = (encode(part, model.tokenizer, tagging=task.tagging) for part in (task.train, task.test))
+    if cut := sum(records[0].cut for records in learn_from + score_on):
+        limit = model.tokenizer.model_max_length
+        log.warning("%s reads only the first %d tokens of %s", model.name, limit, counted(cut, "longer text"))
+    outcomes = []
+    for seed in range(settings.seeds):
+        title = f"{model.name}, seed {seed + 1} of {settings.seeds}"
+        network = model.with_new_head(seed).to(device)
+        steps = plan.plan_steps(task.train, epochs, settings.batch_size, seed)
+        _train(network, [[record for number in step for record in learn_from[number]] for step in steps], lr, title)
+        outcomes.append(judge([one.labels for one in task.test], predict(network, score_on), tagging=task.tagging))
+        log.info("%s: %s %.2f%%", title, "entity F1" if task.tagging else "accuracy", 100 * outcomes[-1].score)
+        if save and seed == 0:
+            _save(network, model.tokenizer, save)
+    return Result(model.name, lr, epochs, outcomes)
+
+
+def _train(network: Any, steps: list[list[Record]], lr: float, title: str) -> None:
+    with tqdm(train(network, steps, lr), title, len(steps), leave=False, unit="step", disable=None) as bar:
+        for loss in bar:
+            if not math.isfinite(loss):
+                raise UserError(f"{title}: the loss is no longer finite. Give --lr less than {lr:g}.")
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+
+
+def _save(network: Any, tokenizer: Any, folder: Path) -> None:
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.

@@ -1,0 +1,80 @@
+"""The models' scores side by side, as JSON and as a table."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from mlm_pretrain.common import counted
+from mlm_pretrain.finetuning.noise import noise
+from mlm_pretrain.finetuning.scores import Outcome
+from mlm_pretrain.finetuning.task import Task
+
+_VERDICTS = {
+    "better": "better, by more than noise (±{noise})",
+    "worse": "worse, by more than noise (±{noise})",
+    "noise": "within noise (±{noise})",
+    "unknown": "one seed cannot tell that from noise",
+}
+_ROUNDING = 1e-9
+
+
+class Result(NamedTuple):
+    model: str
+    lr: float
+    epochs: int
+    outcomes: list[Outcome]  # one for each seed
+
+
+def compare(task: Task, results: Sequence[Result]) -> dict[str, Any]:
+    first, *others = results
+    return {
+        "metric": "entity_f1" if task.tagging else "accuracy",
+        "train_examples": len(task.train),
+        "test_examples": len(task.test),
+        "models": [_summary(first), *(_summary(other) | _against(first, other) for other in others)],
+    }
+
+
+def _summary(result: Result) -> dict[str, Any]:
+    summary = {"model": result.model, **_statistics([outcome.score for outcome in result.outcomes])}
+    if macro_f1 := [outcome.macro_f1 for outcome in result.outcomes if outcome.macro_f1 is not None]:
+        summary["macro_f1"] = _statistics(macro_f1)
+    return summary | {"lr": result.lr, "epochs": result.epochs}
+
+
+def _statistics(scores: list[float]) -> dict[str, Any]:
+    return {"mean": fmean(scores), "spread": stdev(scores) if len(scores) > 1 else None, "scores": scores}
+
+
+def _against(first: Result, other: Result) -> dict[str, Any]:
+    difference = fmean(one.score for one in other.outcomes) - fmean(one.score for one in first.outcomes)
+    if (margin := noise(first.outcomes, other.outcomes)) is None:
+        verdict = "unknown"
+    else:
+        verdict = "noise" if abs(difference) <= margin + _ROUNDING else "better" if difference > 0 else "worse"
+    return {"difference": difference, "noise": margin, "verdict": verdict}
+
+
+def table(comparison: dict[str, Any]) -> str:
+    models = comparison["models"]
+    columns = {"model": [model["model"] for model in models]}
+    columns[comparison["metric"].replace("_f1", " F1")] = [_figure(model) for model in models]
+    if "macro_f1" in models[0]:
+        columns["macro F1"] = [_figure(model["macro_f1"]) for model in models]
+    if len(models) > 1:
+        columns["against the first"] = ["", *map(_verdict, models[1:])]
+    padded = [[cell.ljust(max(map(len, [name, *cells]))) for cell in (name, *cells)] for name, cells in columns.items()]
+    seeds = len(models[0]["scores"])
+    basis = f"mean ± standard deviation of {seeds} seeds" if seeds > 1 else "one seed"
+    legend = f"In percent: {basis}, on {counted(comparison['test_examples'], 'test example')}."
+    return "\n".join([*("   ".join(row).rstrip() for row in zip(*padded, strict=True)), "", legend])
+
+
+def _figure(statistics: dict[str, Any]) -> str:
+    spread = statistics["spread"]
+    return f"{100 * statistics['mean']:.2f}" + ("" if spread is None else f" ± {100 * spread:.2f}")
+
+
+def _verdict(model: dict[str, Any]) -> str:
+    words = _VERDICTS[model["verdict"]].format(noise=f"{100 * (model['noise'] or 0):.2f}")
+    return f"{100 * model['difference']:+.2f}: {words}"

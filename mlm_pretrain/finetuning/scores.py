@@ -1,0 +1,40 @@
+"""Accuracy, macro F1 and entity F1."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlm_pretrain.finetuning.entities import entities
+
+Labels = Sequence[Sequence[str]]  # for each example
+
+
+class Outcome(NamedTuple):
+    """How one fine-tuning did. With one answer given and one expected for each text, F1 is accuracy."""
+
+    matched: NDArray[np.int64]  # for each example, its given and expected answers that are among the others too
+    answers: NDArray[np.int64]  # for each example, its given and expected answers
+    macro_f1: float | None
+
+    @property
+    def score(self) -> float:
+        return float(self.matched.sum() / self.answers.sum())
+
+
+def judge(expected: Labels, given: Labels, *, tagging: bool) -> Outcome:
+    read = entities if tagging else set
+    pairs = [(read(right), read(ours)) for right, ours in zip(expected, given, strict=True)]
+    matched = np.array([2 * len(right & ours) for right, ours in pairs])
+    answers = np.array([len(right) + len(ours) for right, ours in pairs])
+    return Outcome(matched, answers, None if tagging else _macro_f1(expected, given))
+
+
+def _macro_f1(expected: Labels, given: Labels) -> float:
+    """Over the classes that are expected or given, as in scikit-learn."""
+    hits = Counter(right for (right,), (ours,) in zip(expected, given, strict=True) if right == ours)
+    mentions = Counter(label for (label,) in (*expected, *given))
+    return fmean(2 * hits[label] / count for label, count in mentions.items())
