@@ -24,7 +24,7 @@ class TuningSettings(Group):
 
     lr: float | None = setting(None, "the peak learning rate (default: by the model's size)", above=0)
     epochs: int | None = setting(None, "passes over --train (default: by its size)", least=1)
-    batch_size: int = setting(32, "examples in a step", least=1)
+    batch_size: int = setting(16, "examples in a step", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

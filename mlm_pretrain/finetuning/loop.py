@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
+from mlm_pretrain.finetuning.plan import wants_dropout
 from mlm_pretrain.training.device import without_tf32
 
 _WARMUP = 0.1  # of the steps
@@ -20,7 +21,7 @@ _MICRO_BATCH = 4096  # tokens, with padding
 def train(network: Any, steps: Sequence[Sequence[Record]], lr: float) -> Iterator[float]:
     """Take each step, and yield its loss."""
     used = {token for step in steps for record in step for token in record.ids}
-    with only_rows(network.train(), used | {network.config.pad_token_id}):
+    with only_rows(network.train(wants_dropout(network.config)), used | {network.config.pad_token_id}):
         optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0.0, fused=True)
         schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(_WARMUP * len(steps)), len(steps))
         for step in steps:

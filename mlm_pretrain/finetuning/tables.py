@@ -41,7 +41,8 @@ def read_table(path: Path, text: str, settings: TaskSettings, known: Collection[
 
 
 def _split(text: str, delimiter: str, quoted: bool) -> Iterator[_Row]:
-    text = re.sub(rf'" +(?=[{delimiter}\n])', '"', text) if quoted else text  # csv allows no space after a quote.
+    if quoted:  # csv allows no space after the closing quote.
+        text = re.sub(rf'((?:"[^"]*")+)(?: +(?=[{delimiter}\n]))?', r"\1", text)
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     while True:
@@ -64,13 +65,14 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
     return max(Counter(len(row.cells) for row in rows if len(row.cells) > 1).most_common(1), default=(1, 0))
 
 
-def _fit(rows: list[_Row], settings: TaskSettings) -> tuple[bool, int]:
+def _fit(rows: list[_Row], settings: TaskSettings) -> tuple[bool, float, int]:
     _, regular = _usual_width(rows)
-    return _header(rows, settings) is not None and 2 * regular > len(rows), regular
+    share = regular / max(len(rows), 1)
+    return share > 0.5 and _header(rows, settings) is not None, share, regular
 
 
 def _header(rows: list[_Row], settings: TaskSettings) -> _Row | None:
-    """The row that names the columns. Only a title, which is narrower than the table, may be above it."""
+    """The row that names the columns. A title may be above it, but no example."""
     width, _ = _usual_width(rows)
     for number, row in enumerate(rows[:_TITLE_ROWS]):
         # A class may well be called `question`, but then it is in that column again.
@@ -82,6 +84,8 @@ def _header(rows: list[_Row], settings: TaskSettings) -> _Row | None:
         }
         if len(row.cells) >= max(width, 2) and names_a_field([*{*row.cells} - recurring], settings):
             return row
+        if len(row.cells) == width and recurring:
+            break
     return None
 
 
