@@ -59,7 +59,7 @@ def hand_out(rank: int, folder: Path, fingerprint: str) -> None:
     claims = Claims(settings.spool, "bench")
     supply = Supply(claims, Expected(VOCABULARY, LENGTH, 0, fingerprint), settings, 1, size, 0)
     masker = Masker(Tokenizer.load(str(folder)))
-    parts = Backlog(supply, Progress(), 1, 0), Rehearsal(None, None, 0, masker, size, 0)
+    parts = Backlog(supply, Progress(), 1, 0), Rehearsal(None, None, 0, masker, lambda _: size, 0)
     stream = StepStream(*parts, masker, lambda records, at: mail.send(slices(records, at, 1)), settings, 0, 0)
     with claims.owned(), supply.running():
         began = time.perf_counter()

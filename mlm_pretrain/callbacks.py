@@ -3,7 +3,8 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from bert4torch.callbacks import Callback
@@ -12,13 +13,14 @@ from tqdm import tqdm
 from mlm_pretrain.common import formatting, log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
 from mlm_pretrain.dataset import Batches, Step
-from mlm_pretrain.evaluation.held_out import HeldOut
+from mlm_pretrain.evaluation.examiner import Examiner
 from mlm_pretrain.evaluation.probe import Probe, margin
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
-from mlm_pretrain.evaluation.scoring import describe, evaluate
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.reports.verdict import closing_words
 from mlm_pretrain.run.activity import Activity
+from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 from mlm_pretrain.training.tensorboard import Events
 
@@ -57,51 +59,44 @@ class Guarding(Callback):
 
 
 class Evaluating(Callback):
-    """Scores the held-out sets before the first step, every so many steps, and when the data or the schedule ends."""
+    """Scores the held-out sets when one is new, every so many steps, and when the trainer comes to rest."""
 
-    def __init__(
-        self, trainer: Trainer, sets: Sequence[HeldOut], every_steps: int, on_line: Callable[[Logs], None]
-    ) -> None:
+    def __init__(self, trainer: Trainer, examiner: Examiner, every_steps: int, on_line: Callable[[Logs], None]) -> None:
         super().__init__()
-        self._trainer, self._sets, self._every_steps, self._on_line = trainer, sets, every_steps, on_line
-        self._journal = trainer.history.evaluations
-        # The last step that each set was scored at. One whose data has changed is a new set.
-        self._scored = {(line["name"], line["digest"]): line["step"] for line in self._journal.read()}
-        self._best_step = next(iter(trainer.history.steps_by_merit()), None)
+        self._trainer, self._examiner, self._every_steps, self._on_line = trainer, examiner, every_steps, on_line
 
     def is_at_its_best(self) -> bool:
-        return self._best_step == self._trainer.progress.step
+        return self._trainer.history.scores.best_step == self._trainer.progress.step
+
+    def score_new_sets(self) -> bool:
+        return self._examiner.has_new_set() and self._evaluate({})
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self._trainer.progress.step % self._every_steps == 0:  # A stop may have cut it short.
-            self._catch_up({})
-        self._evaluate([one for one in self._sets if (one.name, one.digest) not in self._scored], {})
+        if self._examiner.has_new_set() or self._is_due():  # A stop may have cut it short.
+            self._evaluate({})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if logs["step"] % self._every_steps == 0 or logs["step"] == self._trainer.schedule.last_step:
-            self._catch_up(logs)
+        if self._is_due() or logs["step"] == self._trainer.schedule.last_step:
+            self._evaluate(logs)
+
+    def on_idle(self) -> None:
+        if self._examiner.has_new_set() or self._examiner.published.current or self._trainer.optimizing.continual:
+            self._evaluate({})
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self._catch_up(logs or {})
+        self._evaluate(logs or {})
 
-    def _catch_up(self, logs: Logs) -> None:
-        step = self._trainer.progress.step
-        self._evaluate([one for one in self._sets if self._scored.get((one.name, one.digest)) != step], logs)
+    def _is_due(self) -> bool:
+        return self._trainer.history.scores.is_due(self._trainer.progress.step, self._every_steps)
 
-    def _evaluate(self, sets: Sequence[HeldOut], logs: Logs) -> None:
+    def _evaluate(self, logs: Logs) -> bool:
         step = self._trainer.progress.step
         # A finished run does not start again, so nothing would make up for its last evaluation.
         stopping = (lambda: False) if self._trainer.schedule.is_over(step) else self._trainer.is_stopping
-        for held_out in sets:
-            if (scores := evaluate(self._trainer.learner, held_out.records, stopping)) is None:
-                return
-            line = {"step": step, "name": held_out.name, **scores}
+        for line in (lines := self._examiner.score(step, stopping)):
             self._on_line(line)
-            self._journal.append(line | {"digest": held_out.digest, "decides": held_out is self._sets[0]})
-            self._scored[held_out.name, held_out.digest] = step
-            self._best_step = next(iter(self._trainer.history.steps_by_merit()), None)
-            logs[f"{held_out.name}_loss"] = scores["loss"]
-            log.info("step %d on %s: %s", step, held_out.name, describe(scores))
+            logs[f"{line['name']}_loss"] = line["loss"]
+        return bool(lines)
 
 
 class Sampling(Callback):
@@ -143,7 +138,10 @@ class Checkpointing(Callback):
         self._retired = self._owed = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self._is_best():
+        self.save_if_best()
+
+    def save_if_best(self) -> None:
+        if self._is_best() and not self._is_skipping():
             self._save()
 
     def on_dataloader_end(self, logs: Logs | None = None) -> None:
@@ -160,6 +158,7 @@ class Checkpointing(Callback):
     def on_idle(self) -> None:
         if not self._writer.is_busy() and not self._is_skipping() and self._trainer.progress.step:
             self._save()
+        self.save_if_best()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._save()
@@ -190,6 +189,7 @@ class Reporting(Callback):
 
     def on_idle(self) -> None:
         self._activity.note("waiting")
+        self._report()
 
     def on_batch_begin(self, global_step: int, local_step: int, logs: Logs | None = None) -> None:
         self._activity.note("training")
@@ -226,6 +226,38 @@ class Reporting(Callback):
             of = "" if self._last_step() is None else f" of {self._last_step()}"
             log.info("step %d%s: %s", steps[-1]["step"], of, _summary(steps))
             self._unreported, self._reported_at = [], time.monotonic()
+
+
+@dataclass
+class Pausing:
+    """What happens between steps, where callbacks have no hook: a held-out set arrives, or the data runs out."""
+
+    trainer: Trainer
+    writer: CheckpointWriter
+    evaluating: Evaluating
+    checkpointing: Checkpointing
+    reporting: Reporting
+    settings: dict[str, Any]
+    _judged: tuple[bool, Scores] | None = None
+
+    def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
+        for step in steps:  # A set comes before its text, so it is scored by a model that has not seen that.
+            if self.evaluating.score_new_sets():
+                self.checkpointing.save_if_best()
+                self.writer.settle()
+            yield step
+
+    def on_idle(self) -> None:
+        history, step = self.trainer.history, self.trainer.progress.step
+        self.evaluating.on_idle()
+        self.reporting.on_idle()
+        self.checkpointing.on_idle()
+        self.trainer.budget.on_idle(step)
+        if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
+            self._judged = news
+            self.writer.settle()
+            if step:
+                log.info("at rest at step %d. %s", step, closing_words(history, self.settings))
 
 
 def _summary(steps: list[Logs]) -> str:

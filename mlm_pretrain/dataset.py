@@ -100,8 +100,11 @@ class StepStream(Generic[Batches]):
                 ahead = self._plan(loader) if self._gather() else None
                 yield step
 
+    def _room(self) -> int:
+        return self._rehearsal.room(self._position)
+
     def _gather(self, timeout: float = 0) -> bool:
-        return self._backlog.gather(self._rehearsal.room(), timeout)
+        return self._backlog.gather(self._room(), timeout)
 
     def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> bool:
         """Wait until a step is due, full or short. False if the stream ends instead."""
@@ -129,13 +132,13 @@ class StepStream(Generic[Batches]):
         return False
 
     def _waiting_for(self) -> str:
-        leftovers = f" ({counted(len(self._backlog), 'record')} at hand, a step takes {self._rehearsal.room()})"
+        leftovers = f" ({counted(len(self._backlog), 'record')} at hand, a step takes {self._room()})"
         first = f"waiting for shards in {self._settings.spool}{leftovers if len(self._backlog) else ''}"
         return "\n  ".join([first, *self._backlog.supply.remarks])
 
     def _plan(self, loader: ThreadPoolExecutor) -> Future[Step[Batches]]:
         """Only while the loader is idle, since what it loads moves the position and fills the replay sample."""
-        room = self._rehearsal.room()
+        room = self._room()
         is_short = len(self._backlog) < room
         return loader.submit(self._load, self._backlog.deal(min(room, len(self._backlog)), self._position), is_short)
 

@@ -12,6 +12,7 @@ from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.dataset import Step
 from mlm_pretrain.run import finish
+from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
@@ -25,7 +26,7 @@ warnings.filterwarnings("ignore", r"Method on_batch_\w+\(\) is slow")
 
 
 class Trainer:
-    """Takes steps until the schedule, the data or the user ends the run. Callbacks know it as `self.trainer`."""
+    """Takes steps until the schedule, a budget, the data or the user ends the run. It is callbacks' `self.trainer`."""
 
     def __init__(
         self,
@@ -34,6 +35,7 @@ class Trainer:
         run: RunFolder,
         history: History,
         progress: Progress,
+        budget: Budget,
         stop_requested: Callable[[], bool],
     ) -> None:
         self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
@@ -42,13 +44,15 @@ class Trainer:
         self.last_finite = progress  # the same, but from before any streak of skipped steps that is going on
         self.schedule = Schedule(optimizing)
         self.learner, self.optimizing, self.run, self.history = learner, optimizing, run, history
-        self._stop_requested = stop_requested
+        self.budget, self._stop_requested = budget, stop_requested
+        self._rate: float | None = next(history.metrics.backwards(), {}).get("lr")  # of the last step
         self._skipped = 0
-        self.took_short_step = False
+        self.took_short_step = self._is_rising = False
 
     def is_finished(self) -> bool:
         request = finish.accept(self.run, self.progress.step, continual=self.optimizing.continual)
-        self.schedule = Schedule(self.optimizing, request)
+        ends = filter(None, (request, self.budget.finish(self.progress.step)))
+        self.schedule = Schedule(self.optimizing, min(ends, key=sum, default=None))
         return self.schedule.is_over(self.progress.step)
 
     def is_stopping(self) -> bool:
@@ -72,7 +76,7 @@ class Trainer:
                 hooks.on_epoch_begin(done, epoch)
             hooks.on_batch_begin(done, in_epoch)
 
-            rate = self.schedule.rate(done)
+            rate = self._next_rate(done)
             outcome = self.learner.step(step.batches, rate)
             seconds = time.perf_counter() - clock
             clock += seconds
@@ -88,6 +92,14 @@ class Trainer:
                 hooks.on_epoch_end(done, epoch, logs)
         hooks.on_train_end(logs)
 
+    def _next_rate(self, done: int) -> float:
+        before, planned = self._rate, self.schedule.rate(done)
+        self._rate = self.schedule.rate_after(done, before)
+        if self._rate < planned and not self._is_rising:
+            log.info("the rate rises from %.2e to %.2e over a short warm-up, rather than at once", before, planned)
+        self._is_rising = self._rate < planned
+        return self._rate
+
     def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:
         hooks, per_epoch = CallbackList(callbacks), self.optimizing.steps_per_epoch
         params = {"epochs": -(-self.optimizing.max_steps // per_epoch), "steps": per_epoch, "metrics": ["loss"]}
@@ -99,6 +111,7 @@ class Trainer:
         self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
         self.progress = replace(self.progress, replay=step.replay or self.progress.replay)
         self.took_short_step = step.is_short
+        self.budget.count(logs)
         shards = ", ".join(logs.get("skipped", ()))
         if outcome.spike:
             log.warning("skipped step %d, whose gradient is a spike. Its shards: %s", logs["step"], shards)

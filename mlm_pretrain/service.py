@@ -1,19 +1,21 @@
 """The trainer's life: take the run folder, pick up where it was, put the parts together, and tidy up."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Reporting, Sampling
+from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Pausing, Reporting, Sampling
 from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
     REPLAY,
+    BudgetSettings,
     CheckpointSettings,
     DeviceSettings,
     EvaluationSettings,
@@ -24,15 +26,19 @@ from mlm_pretrain.config.train import (
 )
 from mlm_pretrain.dataset import StepStream
 from mlm_pretrain.evaluation.corpus import CorpusReader
+from mlm_pretrain.evaluation.examiner import Examiner
 from mlm_pretrain.evaluation.held_out import load_sets
 from mlm_pretrain.evaluation.probe import Probe
+from mlm_pretrain.evaluation.published import PublishedSets
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import is_worker
 from mlm_pretrain.ranks.worker import work
+from mlm_pretrain.reports.verdict import closing_words
 from mlm_pretrain.run import recovery, setback
 from mlm_pretrain.run.activity import Activity, Diverged
+from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
@@ -72,6 +78,18 @@ class _Parts:
     def tidy(self) -> None:
         tidy(Checkpoints(self.run), self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
 
+    def budget(self, step: int, started: float) -> Budget:
+        config, limits = self.config, self.config.only(BudgetSettings)
+        return Budget(
+            limits,
+            self.run,
+            self.history,
+            step,
+            started,
+            continual=config.continual,
+            eval_every_steps=config.eval_every_steps,
+        )
+
     def saved_model(self, step: int | None = None) -> Model:
         """That of the step's checkpoint, or else of the newest, or else the one that the run began with."""
         for folder in (self.run.checkpoints / f"step-{step}", self.run.latest):
@@ -94,7 +112,7 @@ def _lead(
     stop: threading.Event,
     make_learner: Callable[..., Learner],
 ) -> None:
-    run = RunFolder(given.out)
+    run, started = RunFolder(given.out), time.monotonic()
     notifier = Notifier(given.notify, run)
     pulse = Pulse(run, notifier)
 
@@ -116,7 +134,10 @@ def _lead(
             _announce(learner, config, checkpoint, claims)
             on_claim, progress = _mask_rate_warning(given, config), _return_to(checkpoint, parts)
             while True:
-                trainer = Trainer(learner, config.only(OptimizingSettings), run, history, progress, stop_requested)
+                budget = parts.budget(progress.step, started)
+                trainer = Trainer(
+                    learner, config.only(OptimizingSettings), run, history, progress, budget, stop_requested
+                )
                 trainer.config = config
                 try:
                     if not trainer.is_finished():
@@ -125,6 +146,9 @@ def _lead(
                     return _conclude(trainer, parts)
                 except Ruin as ruin:
                     checkpoint, progress = _go_back(ruin, parts)
+                finally:
+                    budget.note()
+                    started = time.monotonic()
 
 
 def _pick_up(
@@ -135,7 +159,8 @@ def _pick_up(
     checkpoint = Checkpoints(run).recover()
     if checkpoint and not checkpoint.progress.step and not settings.fits(given):
         log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
-        files.remove(run.evaluations)
+        for path in (run.evaluations, run.held_out, run.budget):
+            files.remove(path)
         Checkpoints(run).clear()
         checkpoint = None
     model, config = _load(given, settings, checkpoint)
@@ -155,14 +180,16 @@ def _pick_up(
 def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Model, TrainConfig]:
     """The model to train, and the settings with nothing left open."""
     if checkpoint:
-        config = settings.resume(config)
+        asked, config = config.grad_accum, settings.resume(config)
+        if config.grad_accum != asked:
+            log.info("the run keeps its step of %s records. --grad-accum auto is for new runs.", config.step_in_words)
         model = load_model(str(checkpoint.folder), recipes.dropout_for(config))
         pretrained = settings.stored["pretrained"]
     else:
         model = start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
         pretrained = model.pretrained
     replay = REPLAY * config.continual if config.replay is None else config.replay
-    divide_step(config.step_size, replay, anchor=bool(config.anchor))  # A refusal comes before anything is stored.
+    divide_step(config.step_size_at(0), replay, anchor=bool(config.anchor))  # A refusal, before anything is stored.
     config = replace(config, objective=model.objective.name, replay=replay)
     config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
     settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
@@ -207,7 +234,7 @@ def _stream(
     labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
     replay = Sample(run.replay, start.replay) if config.replay else None
     anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
-    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size, config.seed)
+    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size_at, config.seed)
     stream = StepStream(backlog, rehearsal, labeller, parts.learner.prepare, spool, start.records, config.seed)
     return supply, rehearsal, stream
 
@@ -223,7 +250,7 @@ def _fit(
     keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
     reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
-    held_out = load_sets(config.eval_data, reader)
+    given, published = load_sets(config.eval_data, reader), PublishedSets(config.spool, parts.run.held_out, model)
     supply, rehearsal, stream = _stream(parts, start, reader, on_claim)
 
     def on_disk_full(full: bool) -> None:
@@ -244,11 +271,7 @@ def _fit(
         return Shard(parts.claims.stem(claim), model.expected)
 
     def stopping() -> bool:
-        return trainer.is_stopping() or (config.continual and trainer.is_finished())  # That takes no further step.
-
-    def on_idle() -> None:
-        reporting.on_idle()
-        checkpointing.on_idle()
+        return trainer.is_stopping() or trainer.is_finished()
 
     writer = CheckpointWriter(
         learner,
@@ -263,14 +286,17 @@ def _fit(
     probe = Probe(learner, checkpoint.folder if checkpoint else None, saved_model, screen, is_language)
     guarding = Guarding(trainer, probe)
     reporting = Reporting(trainer, parts.activity, tensorboard=config.tensorboard)
-    evaluating = Evaluating(trainer, held_out, config.eval_every_steps, reporting.on_evaluation)
+    examiner = Examiner(learner, parts.run, parts.history, given, published, writer.settle)
+    evaluating = Evaluating(trainer, examiner, config.eval_every_steps, reporting.on_evaluation)
     saved_step = start.step if checkpoint else None
     checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, probe)
+    pausing = Pausing(trainer, writer, evaluating, checkpointing, reporting, asdict(config))
 
-    steps = stream.steps(stopping, on_idle)
+    steps = stream.steps(stopping, pausing.on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
-        trainer.fit(guarding.watch(steps), [reporting, guarding, evaluating, sampling, *callbacks, checkpointing])
+        hooks = [reporting, guarding, evaluating, sampling, *callbacks, checkpointing]
+        trainer.fit(guarding.watch(pausing.watch(steps)), hooks)
     parts.tidy()  # The last evaluation may have come after the last checkpoint.
 
 
@@ -279,9 +305,9 @@ def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | No
     log.info("%s (%.1f million parameters) on %s", config.model, millions, learner.describe())
     steps = f"{config.end or 'any number of'} steps"
     log.info(
-        "%s %s: %s of %d × %d records, peak rate %g after %d steps of warm-up",
+        "%s %s: %s of %s records, peak rate %g after %d steps of warm-up",
         f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
-        *(config.out, steps, config.batch_size, config.grad_accum, config.lr, config.warmup_steps),
+        *(config.out, steps, config.step_in_words, config.lr, config.warmup_steps),
     )
     if config.end and (config.warmup_steps or 0) >= config.end:
         log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
@@ -318,8 +344,9 @@ def _conclude(trainer: Trainer, parts: _Parts) -> None:
         if held := claims.numbers():
             shards = counted(len(held), "partly trained shard")
             log.info("the run still holds %s, which `mlm-pretrain release %s` gives back", shards, run.path)
-        longer = f"remove {run.finish}" if trainer.schedule.finish else "raise --max-steps"
+        longer = f"remove {run.finish}" if run.finish.exists() else f"raise {trainer.budget.cause or '--max-steps'}"
         advice = f"The model is {run.latest}; to train it further, {longer}"
     parts.activity.note(state)
-    log.info("%s at step %d. %s", state, saved.step, advice)
-    parts.notifier.send(state, f"The run {state} at step {saved.step}. {advice}.", step=saved.step)
+    ending = f"{state} at step {saved.step}. {advice}. {closing_words(parts.history, asdict(parts.config))}"
+    log.info("%s", ending)
+    parts.notifier.send(state, f"The run {ending}", step=saved.step)

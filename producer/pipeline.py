@@ -1,8 +1,10 @@
 """The producer, from top to bottom: `_run` joins the stages, and `produce` gets ready what they need."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mlm_pretrain.common import UserError, files, log
@@ -17,12 +19,14 @@ from producer.cleaning.copies import Seen, drop_copies, take_part
 from producer.cleaning.held_out import HeldOutFile
 from producer.publishing import resuming
 from producer.publishing.accounts import Accounts
+from producer.publishing.held_out_sets import HeldOutSets, Stage
 from producer.publishing.shards import Publisher
 from producer.reading.problems import Stopped
 from producer.reading.reader import Reader
+from producer.reading.sections import Section
 from producer.reading.sources import sources_of
 from producer.reading.watching import InputWatcher
-from producer.records.batching import Batch, batched
+from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
 from producer.records.masked import MaskedRecords
 from producer.records.mixing import Feed, mixed
@@ -42,12 +46,13 @@ def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Pub
     finished = watcher.finished if watcher else lambda _: True
     held_out = HeldOutFile(config.held_out_file, config.held_out, state) if config.held_out_file else None
 
-    def batches(feed: Feed) -> Iterator[Batch]:
+    def batches(feed: Feed, set_aside: Stage) -> Iterator[Batch]:
         for number in feed.pass_numbers():
             text = feed.reader.read(number)
             text = take_part(text, *config.part_of)
             if held_out:
                 text = held_out.hold_out(text)
+            text = set_aside(text, feed.source)
             if config.deduplicate:
                 text = drop_copies(text, Seen(state, feed.source.key, number))
             yield from batched(text, feed.reader.bookmark)
@@ -55,15 +60,23 @@ def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Pub
     feeds = []
     accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
-        reader = Reader(source, [config.seed, source.seed, *config.part_of], state, accounts.rejections, finished, stop)
+        seed = [config.seed, source.seed, *config.part_of]
+        reader = Reader(source, seed, state, accounts.rejections, finished, stop, publisher.held_out.old_until)
         feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))
 
     for quiet in watcher.looks() if watcher else [True]:
+        set_aside = publisher.held_out.stage()
         for feed in feeds:
-            feed.follow(workers.started(batches(feed), feed.reader.seed, feed.position.batches))
+            feed.follow(workers.started(batches(feed, set_aside), feed.reader.seed, feed.position.batches))
         publisher.add(mixed(feeds, config.watch, final=quiet))
         if quiet:
-            publisher.flush()
+            publisher.flush(delivered=True)
+
+
+def _all_records(work: Work, cutter: Cutter, sections: Sequence[Section]) -> list[Record]:
+    result = work(sections, [0])
+    full, tail = cutter.cut(list(result.uncut))
+    return [*result.records, *full, *([cutter.record(tail)] if tail else [])]
 
 
 def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dict[str, Any]:
@@ -81,18 +94,31 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
                 source.copy_pipes(config.spool, stop)
         texts = sample(sources, config.seed, config.held_out, stop)
         tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts)
-        if objective.name == "causal":
-            work: Work = CausalRecords(tokenizer)
-        else:
-            work = MaskedRecords(tokenizer, segmenter, config.only(RecordSettings))
+        cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
+        work, unmasked = (
+            CausalRecords(tokenizer) if objective.name == "causal" else MaskedRecords(tokenizer, segmenter, settings)
+            for settings in (records, replace(records, mask="none"))
+        )
         fixed = {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, "objective": objective.name}
-        fixed |= {key: getattr(config, key) for key in _FIXED}
+        # A share that goes to the spool may come and go, since it is only ever of new text.
+        to_file, to_spool = (config.held_out, 0.0) if config.held_out_file else (0.0, config.held_out)
+        fixed |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
         name = config.name or resuming.name_of(sources, fixed, config.seed, config.mask_rate)
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with working(work, config.workers) as workers, resuming.own_state(config.spool, name, only_pipes) as state:
-            settings, cutter = config.only(PublishingSettings), Cutter(tokenizer, config.max_length)
-            publisher = Publisher(settings, state, accounts, objective.name, tokenizer.fingerprint, config.watch, stop)
+            sets = HeldOutSets(state, to_spool, partial(_all_records, unmasked, cutter), config.watch)
+            publisher = Publisher(
+                config.only(PublishingSettings),
+                state,
+                accounts,
+                sets,
+                objective.name,
+                tokenizer.fingerprint,
+                config.watch,
+                stop,
+            )
             resumed = resuming.begin(publisher, fixed, config.again)
+            sets.begin(sources, config.passes)
             if config.passes == "forever":
                 fresh = "fresh masks and a fresh order" if objective.name == "mlm" else "the files in a fresh order"
                 log.info("passing over the inputs for ever, with %s each time", fresh)

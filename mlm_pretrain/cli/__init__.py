@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mlm_pretrain.cli.commands import COMMANDS
 from mlm_pretrain.common import REFUSED, UserError
 from mlm_pretrain.common.program import run_program
-from mlm_pretrain.config.commands import OnRun
+from mlm_pretrain.config.commands import OnRun, OnRuns
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.ranks import launcher
 
@@ -40,7 +40,9 @@ def _dispatch(words: Sequence[str]) -> int | None:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         raise UserError(f"there is no command {name!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
     kind = run.__annotations__["arguments"]
-    section = "train" if name == "train" or issubclass(kind, OnRun) else None  # of the file that --config names
+    section = (
+        "train" if name == "train" or issubclass(kind, OnRun | OnRuns) else None
+    )  # of the file that --config names
     with launcher.refusing_once():
         parsed = parse(kind, arguments, f"{PROGRAM} {name}", section)
     return run(parsed)

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from mlm_pretrain import api
@@ -70,18 +71,23 @@ def _rewind(arguments: commands.Rewind) -> None:
 
 
 def _status(arguments: commands.Status) -> int:
-    from mlm_pretrain.reports.status import describe, read_status
+    from mlm_pretrain.reports import comparison, status
 
-    status = read_status(RunFolder.existing(arguments.out))
-    _print(dataclasses.asdict(status), "\n".join(describe(status, arguments.out)), as_json=arguments.json)
-    return int(arguments.check and status.needs_attention)
+    runs = [comparison.Column.read(str(out), RunFolder.existing(out)) for out in arguments.out]
+    values = [{"run": run.name} | dataclasses.asdict(run.status) for run in runs]
+    if len(runs) == 1:
+        _print(values[0], "\n".join(status.describe(runs[0].status, runs[0].name)), as_json=arguments.json)
+    else:
+        _print(values, "\n".join(comparison.describe(runs)), as_json=arguments.json)
+    return int(arguments.check and any(run.status.needs_attention for run in runs))
 
 
 def _report(arguments: commands.Report) -> None:
     from mlm_pretrain.reports.report import write_report
 
-    target = arguments.to or arguments.out / "report.html"
-    write_report(RunFolder.existing(arguments.out), target)
+    runs = {str(out): RunFolder.existing(out) for out in arguments.out}
+    target = arguments.to or (arguments.out[0] / "report.html" if len(runs) == 1 else Path("runs.html"))
+    write_report(runs, target)
     print(f"Wrote {target}. Open it in a browser.")
 
 

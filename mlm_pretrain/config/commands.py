@@ -14,6 +14,13 @@ class OnRun:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnRuns:
+    out: tuple[Path, ...] = setting(
+        MISSING, "the run folder, as --out named it, or several to see side by side", positional=True, metavar="RUN"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Demo:
     """See it all work in about two minutes, with nothing to download."""
 
@@ -45,7 +52,7 @@ class Rewind(OnRun):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status(OnRun):
+class Status(OnRuns):
     """Say whether a run is alive, how it is learning, and whether it has enough data."""
 
     check: bool = setting(False, "exit 1 if it has crashed, stalled, diverged, filled its disk or stopped on an error")
@@ -53,10 +60,12 @@ class Status(OnRun):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report(OnRun):
+class Report(OnRuns):
     """Draw a run's curves and shards in one HTML file, which works offline."""
 
-    to: Path | None = setting(None, "the file to write (default: RUN/report.html)", metavar="FILE.html")
+    to: Path | None = setting(
+        None, "the file to write (default: RUN/report.html, or runs.html for several)", metavar="FILE.html"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,8 +44,10 @@ class CleaningSettings(Group):
     """Which documents are left out."""
 
     deduplicate: bool = setting(False, "drop exact copies of a document")
-    held_out: float = setting(0.0, "the share of documents to keep out of the spool", metavar="SHARE", least=0, below=1)
-    held_out_file: Path | None = setting(None, "the JSONL file that held-out documents are added to", metavar="FILE")
+    held_out: float = setting(
+        0.0, "set up to this share of documents aside, for the trainer to score", metavar="SHARE", least=0, below=1
+    )
+    held_out_file: Path | None = setting(None, "add the whole share to this JSONL file instead", metavar="FILE")
     part: str = setting(
         "1/1", "take one of N parts of the corpus, and leave the rest to other producers", metavar="K/N"
     )
@@ -130,10 +132,8 @@ class ProduceConfig(
                 "the folder to save the new tokenizer in" if self.train_tokenizer else "a hub name or a model folder"
             )
             raise UserError(f"there is no --tokenizer. Give it {needed}.")
-        if bool(self.held_out) != bool(self.held_out_file):
-            raise UserError(
-                "--held-out and --held-out-file go together: a share such as 0.01, and a file to put it in."
-            )
+        if self.held_out_file and not self.held_out:
+            raise UserError("--held-out-file needs --held-out, the share to put in it, such as 0.01.")
         if self.name is not None and not re.fullmatch(r"[\w-]{1,40}", self.name):
             raise UserError(f"--name {self.name!r} becomes part of file names. Use up to 40 letters, digits, - and _.")
         if not re.fullmatch(r"[0-9]+/[0-9]+", self.part) or not 1 <= self.part_of[0] <= self.part_of[1]:

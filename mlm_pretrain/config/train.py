@@ -10,6 +10,8 @@ from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, Unchosen, setting
 
 REPLAY = 0.5
+# Under --grad-accum auto, a step has this share of the records so far, within these bounds.
+FIRST_STEP, FULL_STEP, _STEP_SHARE = 8, 112, 1 / 250
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -56,7 +58,12 @@ class OptimizingSettings(Group):
     )
     max_steps: int = setting(Unchosen(125_000), "optimizer steps in the whole run; --continual has no default", least=1)
     batch_size: int = setting(7, "records in a micro-batch", least=1)
-    grad_accum: int = setting(16, "micro-batches in a step", least=1)
+    grad_accum: int | Literal["auto"] = setting(
+        16,
+        f"micro-batches in a step; auto grows a step from {FIRST_STEP} to {FULL_STEP} records as the run gets longer",
+        metavar="N|auto",
+        least=1,
+    )
     lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
     schedule: Literal["linear", "cosine", "constant", "wsd", "cosine-restarts"] | None = setting(
         None, "the rate after warm-up; wsd is constant, then a linear decay (default: the recipe's)"
@@ -95,8 +102,26 @@ class OptimizingSettings(Group):
 
     @property
     def step_size(self) -> int:
-        """The records in one optimizer step."""
-        return self.batch_size * self.grad_accum
+        """The records in one optimizer step, once it has stopped growing."""
+        return FULL_STEP if self.grad_accum == "auto" else self.batch_size * self.grad_accum
+
+    def step_size_at(self, position: int) -> int:
+        """After so many records. A small corpus needs small steps to make enough of them, and a large one does not."""
+        grown = max(FIRST_STEP, int(position * _STEP_SHARE))
+        return min(grown, FULL_STEP) if self.grad_accum == "auto" else self.step_size
+
+    @property
+    def step_in_words(self) -> str:
+        return f"{FIRST_STEP} to {FULL_STEP}" if self.grad_accum == "auto" else f"{self.batch_size} × {self.grad_accum}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetSettings(Group):
+    """When to end, on a finished model. Each counts over all of a run's starts."""
+
+    max_hours: float | None = setting(None, "hours that the trainer may run, its waits for data included", above=0)
+    max_tokens: int | None = setting(None, "tokens to train on, replayed ones included", least=1)
+    patience: int | None = setting(None, "end after this many evaluations in a row with no new best", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +201,7 @@ class SpoolSettings(Group):
 class TrainConfig(
     ModelSettings,
     OptimizingSettings,
+    BudgetSettings,
     StreamSettings,
     DeviceSettings,
     CheckpointSettings,
@@ -190,6 +216,7 @@ class TrainConfig(
         "model",
         "continual",
         "max_steps",
+        "max_hours",
         "batch_size",
         "grad_accum",
         "lr",

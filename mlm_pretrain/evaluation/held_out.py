@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ class HeldOut(NamedTuple):
     name: str
     records: list[Record]
     digest: str  # of the records and their masks
+    from_spool: bool = False
 
 
 def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
@@ -28,13 +30,17 @@ def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")
-        labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
-        records = [_labelled(stored, labeller) for stored in reader.read("--eval-data", path)]
-        if not any(len(record.labelled) for record in records):
-            raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
-        records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
-        sets.append(HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}"))
+        sets.append(load_set(name, path, reader))
     return sets
+
+
+def load_set(name: str, path: Path, reader: CorpusReader) -> HeldOut:
+    labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
+    records = [_labelled(stored, labeller) for stored in reader.read("--eval-data", path)]
+    if not any(len(record.labelled) for record in records):
+        raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
+    records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
+    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}")
 
 
 def _labelled(stored: StoredRecord, label: Labeller) -> Record:

@@ -10,10 +10,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from mlm_pretrain.common import UserError, files
+from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.reports.card import model_card
+from mlm_pretrain.reports.verdict import remark_on_choice
 from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints, read_checksums, read_progress, step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Journal
+from mlm_pretrain.run.scores import Scores
 
 Choice = int | Literal["latest", "best"]
 
@@ -38,19 +41,24 @@ def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: fl
             _to_bf16(staging)
         card = model_card(run, step, target.resolve().name, json.loads((staging / _CONFIG).read_bytes()), blend)
         (staging / _CARD).write_bytes(card.encode())
+    if remark := remark_on_choice(Scores(Journal(run.evaluations).read()), step, _kept(run)):
+        log.warning("%s", remark)
     return step
 
 
+def _kept(run: RunFolder) -> dict[int, Path]:
+    return {step_of(folder): folder for folder in (*step_folders(run.checkpoints), *step_folders(run.milestones))}
+
+
 def _find(run: RunFolder, choice: Choice) -> Path:
-    checkpoints = step_folders(run.checkpoints)
-    kept = {step_of(folder): folder for folder in (*checkpoints, *step_folders(run.milestones))}
+    checkpoints, kept = step_folders(run.checkpoints), _kept(run)
     if not kept:
         raise UserError(f"{run.path} has no checkpoint yet. Wait for one, or `mlm-pretrain stop {run.path}`.")
     if choice == "latest":
         return checkpoints[-1] if checkpoints else kept[max(kept)]
     if choice == "best":
         if not run.best.is_symlink():
-            raise UserError(f"{run.path} has no best checkpoint, which takes --eval-data. Leave out --checkpoint.")
+            raise UserError(f"{run.path} has no best checkpoint, which takes held-out text. Leave out --checkpoint.")
         return run.path / run.best.readlink()
     if choice not in kept:
         steps = ", ".join(map(str, sorted(kept)))

@@ -79,7 +79,8 @@ class RankLearner(Learner):
 
     def prepare_slice(self, part: Slice) -> Prepared:
         prepared = super().prepare(part.records, part.position + part.first, part.first)
-        return prepared._replace(labels=part.step_labels, share=part.step_records / self.optimizing.step_size)
+        share = part.step_records / self.optimizing.step_size_at(part.position)
+        return prepared._replace(labels=part.step_labels, records=part.step_records, share=share)
 
     def accumulate(self, prepared: Prepared) -> None:
         try:

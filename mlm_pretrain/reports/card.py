@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import BadShard, counted, formatting
-from mlm_pretrain.reports.totals import by_source, held_out_sets, mean_loss
+from mlm_pretrain.config.train import OptimizingSettings
+from mlm_pretrain.reports.totals import by_source, mean_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress, step_folders
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.format import Manifest
 
@@ -68,9 +70,10 @@ def _training(
         yield ["Base model", f"{model}, with the weights of {formatting.short_paths(settings['weights'])}"]
     else:
         yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
-    size = settings["batch_size"] * settings["grad_accum"]
+    cut = OptimizingSettings(batch_size=settings["batch_size"], grad_accum=settings["grad_accum"])
+    size = f"{cut.step_in_words} records" if cut.grad_accum == "auto" else counted(cut.step_size, "record")
     of = f" of {settings['max_steps']:,}" if settings["max_steps"] else ""
-    yield ["Steps", f"{step:,}{of}, with {counted(size, 'record')} a step"]
+    yield ["Steps", f"{step:,}{of}, with {size} a step"]
     yield ["Tokens", f"{sum(line['tokens'] for line in steps):,}"]
     rate = f"peak learning rate {settings['lr']:g}, {counted(settings['warmup_steps'], 'step')} of warm-up"
     yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
@@ -117,7 +120,7 @@ def _claimed_sources(settings: dict[str, Any], run: RunFolder, step: int, retire
 
 
 def _held_out(run: RunFolder, step: int) -> str:
-    sets = held_out_sets([line for line in Journal(run.evaluations).read() if line["step"] <= step])
+    sets = Scores([line for line in Journal(run.evaluations).read() if line["step"] <= step]).sets
     if not sets:
         return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []

@@ -1,9 +1,9 @@
 // Draws the charts of report.html from the data that report.py puts there. Names only ever become text nodes.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const { steps } = data;
+const { runs } = data;
 const shards = data.shards.map(([first, last, loss, source, flagged, name]) => ({ first, last, loss, source, flagged, name }));
-const lastStep = Math.max(1, steps.last.at(-1) ?? 0);
+const lastStep = Math.max(1, ...runs.map(run => run.steps.last.at(-1) ?? 0));
 const readout = document.getElementById("readout");
 const MARGIN = { left: 54, right: 22, top: 10, bottom: 20 };
 const COLOURS = 6, PIXELS_A_POINT = 4, ALARM = "var(--alarm)";
@@ -11,6 +11,7 @@ let view = [0, lastStep];
 
 const colour = place => `var(--c${Math.min(place, COLOURS - 1)})`;
 const setColour = place => colour(1 + place % (COLOURS - 1));
+const runColour = run => `var(--c${runs.indexOf(run) % COLOURS})`;
 const whole = number => number.toLocaleString("en");
 const stepsIn = ({ first, last }) => first === last ? `step ${whole(last)}` : `steps ${whole(first)}–${whole(last)}`;
 const isInView = ({ first, last }) => last >= view[0] && first - 1 <= view[1];
@@ -46,7 +47,8 @@ function ticks(low, high, count, finest = 0) {
 }
 
 // The part of a curve that is in view, merged into at most `most` points.
-function merged({ mean, weight, low = mean, high = mean }, most) {
+function merged(steps, key, most) {
+  const { mean, weight, low = mean, high = mean } = steps[key];
   const places = [...mean.keys()].filter(n => mean[n] !== null && isInView({ first: steps.first[n], last: steps.last[n] }));
   const size = Math.ceil(places.length / most), points = [];
   for (let start = 0; start < places.length; start += size) {
@@ -64,42 +66,42 @@ function merged({ mean, weight, low = mean, high = mean }, most) {
 
 // A chart is a list of layers. Each has the `values` that must fit, `draw(x, y)`, legend `keys`, and `read(step)`.
 
-function curveLayer(curve, width, name) {
-  const points = merged(curve, width / PIXELS_A_POINT);
+function curveLayer(run, key, width, name = run.name) {
+  const points = merged(run.steps, key, width / PIXELS_A_POINT), shade = runColour(run);
   return {
     values: points.flatMap(point => [point.low, point.high]),
-    keys: name ? [[name, colour(0)]] : [],
+    keys: name ? [[name, shade]] : [],
     draw(x, y) {
       const edge = key => points.map(point => [x(point.step), y(point[key])]);
       return [
-        path("band", through([...edge("high"), ...edge("low").reverse()]), colour(0)),
-        path(points.length === 1 ? "dots" : "line", through(edge("mean")), colour(0)),
+        path("band", through([...edge("high"), ...edge("low").reverse()]), shade),
+        path(points.length === 1 ? "dots" : "line", through(edge("mean")), shade),
       ];
     },
     read(step) {
       const point = nearest(points, one => Math.abs(one.step - step));
       if (!point) return [];
       const range = point.low < point.high ? ` (${short(point.low)} to ${short(point.high)})` : "";
-      return [[`${stepsIn(point)}: ${short(point.mean)}${range}`, colour(0)]];
+      return [[`${run.name ? `${run.name}, ` : ""}${stepsIn(point)}: ${short(point.mean)}${range}`, shade]];
     },
   };
 }
 
-function heldOutLayer([name, scores], place) {
+function heldOutLayer(name, scores, shade) {
   const all = scores.filter(([, loss]) => loss !== null);
   // With one more on each side, so that the line runs to the edges.
   const shown = all.filter((_, n) => (all[n + 1] ?? all[n])[0] >= view[0] && (all[n - 1] ?? all[n])[0] <= view[1]);
   return {
     values: shown.map(([, loss]) => loss),
-    keys: [[name, setColour(place)]],
+    keys: [[name, shade]],
     draw(x, y) {
       const corners = shown.map(([step, loss]) => [x(step), y(loss)]);
       const dots = corners.length < 60 ? corners.map(corner => `M${corner}h0`) : [];
-      return [path("line held-out", through(corners), setColour(place)), path("dots", dots, setColour(place))];
+      return [path("line held-out", through(corners), shade), path("dots", dots, shade)];
     },
     read(step) {
       const score = nearest(shown, ([at]) => Math.abs(at - step));
-      return score ? [[`${name}, step ${whole(score[0])}: ${short(score[1])}`, setColour(place)]] : [];
+      return score ? [[`${name}, step ${whole(score[0])}: ${short(score[1])}`, shade]] : [];
     },
   };
 }
@@ -145,13 +147,19 @@ function shardLayer(shown) {
 }
 
 function layersOf(id, width, bottom) {
+  if (id.startsWith("set-")) {
+    const scored = run => run.heldOut.filter(([, , digest]) => id === `set-${digest}`);
+    return runs.flatMap(run => scored(run).map(([, scores]) => heldOutLayer(run.name, scores, runColour(run))));
+  }
+  if (id === "loss" && runs.length > 1) return runs.map(run => curveLayer(run, id, width));
   if (id !== "loss" && id !== "shards") {
     const scale = id === "waiting" ? [0, 10] : [0];  // A wait of a thousandth must not fill its chart.
-    return [curveLayer(steps[id], width), { values: scale, keys: [], draw: () => [], read: () => [] }];
+    return [...runs.map(run => curveLayer(run, id, width)), { values: scale, keys: [], draw: () => [], read: () => [] }];
   }
   const shown = shards.filter(isInView), boundaries = boundaryLayer(shown, bottom);
   if (id === "shards") return [shardLayer(shown), { ...boundaries, read: () => [] }];
-  return [curveLayer(steps.loss, width, "training"), ...data.heldOut.map(heldOutLayer), boundaries];
+  const sets = runs[0].heldOut.map(([name, scores], place) => heldOutLayer(name, scores, setColour(place)));
+  return [curveLayer(runs[0], id, width, "training"), ...sets, boundaries];
 }
 
 function extent(values) {

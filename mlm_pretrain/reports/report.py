@@ -1,8 +1,8 @@
-"""One HTML file about a run, with all that it needs inside it."""
+"""One HTML file about a run, or about several, with all that it needs inside it."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.common import files, formatting
+from mlm_pretrain.reports import comparison
 from mlm_pretrain.reports.status import read_status, remarks
-from mlm_pretrain.reports.totals import by_source, held_out_sets
+from mlm_pretrain.reports.totals import by_source
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.scores import Scores
 
 _MOST_POINTS = 5000  # of a curve: many times a screen's width, so that there is more to see after zooming in
 _MOST_ROWS = 200
@@ -23,40 +25,67 @@ _MOST_ROWS = 200
 Column = NDArray[np.float64]
 
 
-def write_report(run: RunFolder, target: Path) -> None:
-    page = _render(run)
+def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
+    """Of one run, or of several side by side, under these names."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {"number": "{:,.0f}".format, "loss": formatting.loss, "duration": formatting.duration}
+    template, values = (
+        ("report.html", _of_one(*runs.values())) if len(runs) == 1 else ("report.several.html", _of_several(runs))
+    )
+    page = environment.get_template(template).render(
+        values, written=time.strftime("%Y-%m-%d %H:%M %Z"), style=_asset("report.css"), script=_asset("report.js")
+    )
     files.make_folder(target.absolute().parent)
     target.write_bytes(page.encode(errors="backslashreplace"))
 
 
-def _render(run: RunFolder) -> str:
+def _of_one(run: RunFolder) -> dict[str, Any]:
     status, steps, ledger = read_status(run), Journal(run.metrics).read(), Journal(run.ledger).read()
     trained = [line for line in ledger if line["outcome"] == "trained"]
-    sets, sources = held_out_sets(Journal(run.evaluations).read()), by_source(trained)
-    settings = read_json(run.settings) or {}
-    totals = {key: sum(line[key] for line in steps) for key in ("tokens", "seconds", "wait_seconds")}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"number": "{:,.0f}".format, "loss": formatting.loss, "duration": formatting.duration}
-    return environment.from_string(_asset("report.html")).render(
-        name=run.path.resolve().name,
-        written=time.strftime("%Y-%m-%d %H:%M %Z"),
-        status=status,
-        remarks=list(remarks(status)),
-        totals=totals,
-        settings={key: value for key, value in settings.items() if key not in ("format_version", "fingerprints")},
-        sources=sources,
-        quarantined=[line for line in ledger if line["outcome"] == "quarantined"],
-        skipped=[line for line in steps if "skipped" in line],
-        most_rows=_MOST_ROWS,
-        data={
-            "steps": _curves(steps),
-            "heldOut": [[name, [[line["step"], line["loss"]] for line in lines]] for name, lines in sets.items()],
+    sources, settings = by_source(trained), read_json(run.settings) or {}
+    return {
+        "name": run.path.resolve().name,
+        "status": status,
+        "remarks": list(remarks(status)),
+        "totals": {key: sum(line[key] for line in steps) for key in ("tokens", "seconds", "wait_seconds")},
+        "settings": {key: value for key, value in settings.items() if key not in ("format_version", "fingerprints")},
+        "sources": sources,
+        "quarantined": [line for line in ledger if line["outcome"] == "quarantined"],
+        "skipped": [line for line in steps if "skipped" in line],
+        "most_rows": _MOST_ROWS,
+        "data": {
+            "runs": [_charted(None, run, steps)],
             "sources": [formatting.short_paths(total["source"] or "not named") for total in sources],
             "shards": _shards(trained, sources),
         },
-        style=_asset("report.css"),
-        script=_asset("report.js"),
-    )
+    }
+
+
+def _of_several(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
+    columns = [comparison.Column.read(name, run) for name, run in runs.items()]
+    charted = [_charted(name, run, Journal(run.metrics).read()) for name, run in runs.items()]
+    return {
+        "name": f"{len(runs)} runs",
+        "columns": columns,
+        "rows": list(comparison.rows(columns)),
+        "remarks": [f"{column.name}: {remark}" for column in columns for remark in remarks(column.status)],
+        "sets": {digest: name for one in charted[::-1] for name, _, digest in one["heldOut"]},
+        "data": {"runs": charted, "sources": [], "shards": []},
+    }
+
+
+def _charted(name: str | None, run: RunFolder, steps: Sequence[Line]) -> dict[str, Any]:
+    sets = Scores(Journal(run.evaluations).read()).sets
+    held_out = [
+        [set_name, [[line["step"], line["loss"]] for line in lines], lines[-1]["digest"]]
+        for set_name, lines in sets.items()
+    ]
+    return {"name": name, "steps": _curves(steps), "heldOut": held_out}
 
 
 def _curves(steps: Sequence[Line]) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting
-from mlm_pretrain.reports.totals import held_out_sets, mean_loss
+from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.reports.verdict import Verdict, judge, remark_on_warm_up
 from mlm_pretrain.run import pulse
+from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
@@ -51,6 +54,8 @@ class Status:
     checkpoint_age_seconds: float | None
     best_step: int | None
     steps_skipped: int
+    verdict: Verdict
+    warm_up: str | None
 
     @property
     def needs_attention(self) -> bool:
@@ -69,8 +74,11 @@ def read_status(run: RunFolder) -> Status:
     share = (waited + waiting) / (seconds + waiting) if seconds + waiting else None
     ready, claimed = _in_spool(settings)
     starved = not ready and waited >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
-    left = max(0, last_step - step) * seconds / len(recent) if recent and last_step else None
+    left = [max(0, last_step - step) * seconds / len(recent)] if recent and last_step else []
+    if settings.get("max_hours"):
+        left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
     checkpoint_step, checkpoint_time = _newest_checkpoint(run)
+    scores = Scores(Journal(run.evaluations).read())
     return Status(
         state=state,
         error=error,
@@ -80,9 +88,9 @@ def read_status(run: RunFolder) -> Status:
         loss=next((line["loss"] for line in reversed(recent) if line["loss"] is not None), None),
         mean_loss=mean_loss(recent[-_LOSS_STEPS:]),
         lr=newest["lr"],
-        held_out={name: _trend(lines) for name, lines in held_out_sets(Journal(run.evaluations).read()).items()},
+        held_out={name: _trend(lines) for name, lines in scores.sets.items()},
         tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
-        seconds_left=None if state in _TROUBLE else left,
+        seconds_left=None if state in _TROUBLE else min(left, default=None),
         wait_share=share,
         producer_is_bottleneck=state == "waiting" or starved,
         shards_ready=ready,
@@ -92,6 +100,8 @@ def read_status(run: RunFolder) -> Status:
         checkpoint_age_seconds=_age(checkpoint_time),
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
         steps_skipped=Journal(run.metrics).count('"skipped": ['),
+        verdict=judge(scores, settings),
+        warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
 
 
@@ -116,15 +126,15 @@ def _current_wait(run: RunFolder) -> float:
 
 def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | None:
     """A request to finish that the trainer has not seen yet is taken to start now."""
-    if settings and (finish := read_json(run.finish)):
-        end = sum(decay(finish, step, continual=settings.get("continual", False)))
-        return min(settings["max_steps"] or end, end)
-    return settings.get("max_steps")
+    requests = filter(None, (read_json(run.finish), stored_end(run, settings, step))) if settings else ()
+    ends = [sum(decay(request, step, continual=settings.get("continual", False))) for request in requests]
+    return min((end for end in (*ends, settings.get("max_steps")) if end is not None), default=None)
 
 
 def _trend(scores: Sequence[Line]) -> Line:
     first, last = scores[0], scores[-1]
-    return {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
+    trend = {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
+    return trend | {"digest": last["digest"]}
 
 
 def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -203,6 +213,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
 
 def remarks(status: Status) -> Iterator[str]:
     """What the user may want to act on."""
+    yield status.verdict.text
+    if status.warm_up:
+        yield status.warm_up
     if status.state == "crashed":
         yield (
             "The trainer ended without a word: it was killed, or its log ends with an error. "

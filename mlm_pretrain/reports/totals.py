@@ -1,7 +1,7 @@
 """The sums that people ask of a run's history."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from mlm_pretrain.run.journal import Line
 
@@ -11,15 +11,6 @@ def mean_loss(lines: Iterable[Line]) -> float | None:
     learned = [line for line in lines if line["loss"] is not None]
     labels = sum(line["labels"] for line in learned)
     return sum(line["loss"] * line["labels"] for line in learned) / labels if labels else None
-
-
-def held_out_sets(evaluations: Sequence[Line]) -> dict[str, list[Line]]:
-    """Each set's scores in order, on its data as that is now: those of other data do not compare with them."""
-    digests = {line["name"]: line["digest"] for line in evaluations}
-    return {
-        name: [line for line in evaluations if (line["name"], line["digest"]) == (name, digest)]
-        for name, digest in digests.items()
-    }
 
 
 def by_source(shards: Iterable[Line]) -> list[Line]:

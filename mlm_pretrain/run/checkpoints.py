@@ -88,13 +88,20 @@ class Checkpoints:
             self._delete(folder)
         files.remove(self._run.latest)
 
+    def best(self) -> Path | None:
+        return next((folder for folder in self.folders() if folder.name == self._run.best.resolve().name), None)
+
+    def keep_best(self) -> None:
+        """For good, since the data that it was best on is gone."""
+        if (best := self.best()) and not (self._run.milestones / best.name).exists():
+            self._keep_weights(best)
+            log.warning("the best model on the earlier held-out data is kept in %s", self._run.milestones / best.name)
+
     def mark_best(self, steps_by_merit: Sequence[int]) -> None:
         """Point `best` at the first of these steps that has a checkpoint."""
         folders = {step_of(folder): folder for folder in self.folders()}
-        former = next((folder for folder in folders.values() if folder.name == self._run.best.resolve().name), None)
-        if former and step_of(former) not in steps_by_merit:
-            self._keep_weights(former)
-            log.warning("the held-out data has changed. The best model so far is kept in %s.", self._run.milestones)
+        if (former := self.best()) and step_of(former) not in steps_by_merit:
+            self.keep_best()
         if best := next((folders[step] for step in steps_by_merit if step in folders), None):
             self._point(self._run.best, best)
         elif self._run.best.is_symlink():

@@ -19,8 +19,12 @@ def request(run: RunFolder, steps: int | None) -> None:
 
 def decay(request: dict[str, Any], step: int, *, continual: bool) -> Finish:
     """What a stored request comes to. One that the trainer has not accepted yet starts at `step`."""
-    usual = 0 if continual else max(1, step // 10)  # An average of the weights stands in for a decay.
-    return Finish(request.get("from_step", step), usual if request["steps"] is None else request["steps"])
+    steps = usual_decay(step, continual=continual) if request["steps"] is None else request["steps"]
+    return Finish(request.get("from_step", step), steps)
+
+
+def usual_decay(step: int, *, continual: bool) -> int:
+    return 0 if continual else max(1, step // 10)  # An average of the weights stands in for a decay.
 
 
 def accept(run: RunFolder, step: int, *, continual: bool) -> Finish | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, locks, require_format
 
-FORMAT_VERSION = 2  # A file says 1 unless it has what only --continual, --replay or --anchor put there.
+FORMAT_VERSION = 2  # A file says 1 unless it has what version 1 could not say, such as --continual.
 
 
 class RunFolder:
@@ -22,6 +22,7 @@ class RunFolder:
         self.activity = self.path / "activity.json"
         self.tensorboard = self.path / "tensorboard"
         self.finish = self.path / "finish.json"
+        self.budget = self.path / "budget.json"
         self.setback = self.path / "setback.json"
         self.rewinding = self.path / "rewinding.json"
         self.checkpoints = self.path / "checkpoints"
@@ -31,6 +32,7 @@ class RunFolder:
         self.first = self.path / "first"
         self.replay = self.path / "replay"
         self.anchor = self.path / "anchor"
+        self.held_out = self.path / "held-out"
         self.latest = self.path / "latest"
         self.best = self.path / "best"
         self.holding = self.path / ".holding"  # there from before the first claim until after the last

@@ -9,6 +9,7 @@ from mlm_pretrain.run import outliers
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.progress import Portion, Progress, Tally
+from mlm_pretrain.run.scores import Scores
 
 
 class History:
@@ -17,6 +18,8 @@ class History:
         self.metrics = Journal(run.metrics)
         self.ledger = Journal(run.ledger)
         self.evaluations = Journal(run.evaluations)
+        self._scored = self.evaluations.read()
+        self.scores = Scores(self._scored)
 
     def record_step(
         self, before: Progress, portions: Sequence[Portion], metrics: Line, record_losses: Sequence[float] | None
@@ -42,6 +45,11 @@ class History:
         records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
         next_claim = max(before.next_claim, *(portion.claim + 1 for portion in portions))
         return Progress(step, records, next_claim, tallies, before.replay)
+
+    def record_evaluation(self, lines: Sequence[Line]) -> None:
+        self.evaluations.append(*lines)
+        self._scored += lines
+        self.scores = Scores(self._scored)
 
     def record_quarantined(self, note: Line) -> None:
         if not self.ledger.mentions(note["id"]):
@@ -90,6 +98,8 @@ class History:
 
         for journal in (self.metrics, self.evaluations):
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
+        self._scored = [line for line in self._scored if line["step"] <= to.step]
+        self.scores = Scores(self._scored)
         self.ledger.rewind(lambda line: line["outcome"] == "trained" and line["last_step"] <= to.step, revise)
         if lost and not undo:
             log.warning(
@@ -103,12 +113,6 @@ class History:
         """Claims that are open together retire in any order, so the highest need not have the last line."""
         trained = (line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained")
         return max(islice(trained, 1000), default=0)
-
-    def steps_by_merit(self) -> list[int]:
-        """The evaluated steps, from the lowest loss up, on the set that decides and as that set is now."""
-        lines = [line for line in self.evaluations.backwards() if line["decides"]]
-        lines = [line for line in lines if line["digest"] == lines[0]["digest"] and line["loss"] is not None]
-        return [line["step"] for line in sorted(lines, key=lambda line: (line["loss"], line["step"]))]
 
     def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
         if self.ledger.mentions(shard.sha256):

@@ -17,8 +17,8 @@ _BLOCK = 1 << 16
 class Journal(GrowingFile):
     """Other processes may read it at any time."""
 
-    def append(self, line: Line) -> None:
-        self.extend(_encode(line))
+    def append(self, *lines: Line) -> None:
+        self.extend(b"".join(map(_encode, lines)))
 
     def mentions(self, text: str) -> bool:
         with self._lock:

@@ -24,7 +24,7 @@ def rewind(path: Path, step: int) -> str:
 
         write_json(run.rewinding, {"step": step})  # From here on, any start finishes it.
         recovery.return_to(run, checkpoints.recover(), history, claims)
-        checkpoints.mark_best(history.steps_by_merit())
+        checkpoints.mark_best(history.scores.steps_by_merit)
         if run.replay.exists():
             Sample(run.replay, target.replay)  # Opening it cuts it back.
         return "\n".join(_account(path, run, step, undone, claims.numbers()))

@@ -11,13 +11,17 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.fields import flag
-from mlm_pretrain.config.train import ModelSettings, TrainConfig
+from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
 _MAYBE_PATHS = ("model", "tokenizer")
+_ONCE_IMPLIED = {
+    "continual": False,
+    "replay": 0,
+}  # in a run from before these settings, whose other new ones are not set
 
 
 class Settings:
@@ -76,12 +80,21 @@ class Settings:
         for name, fingerprint in _fingerprints(config).items():
             if stored["fingerprints"].get(name, fingerprint) != fingerprint:
                 raise self._refusal(flag(name), "as it was then", f"what {given[name] or given['model']} holds now")
-        if config.step_size != (size := stored["batch_size"] * stored["grad_accum"]):
-            was = f"{stored['batch_size']} × {stored['grad_accum']} = {size} records"
-            now = f"{config.batch_size} × {config.grad_accum} = {config.step_size}"
-            raise self._refusal("a step (--batch-size × --grad-accum) of", was, now)
+        config = self._with_its_step(config)
         if config.warmup_steps is None and (stored.get("continual") or not config.continual):
             return dataclasses.replace(config, warmup_steps=stored["warmup_steps"])
+        return config
+
+    def _with_its_step(self, config: TrainConfig) -> TrainConfig:
+        was = OptimizingSettings(batch_size=self.stored["batch_size"], grad_accum=self.stored["grad_accum"])
+        if config.grad_accum == "auto" and was.grad_accum != "auto":
+            cut = was if was.step_size % config.batch_size else config
+            return dataclasses.replace(config, batch_size=cut.batch_size, grad_accum=was.step_size // cut.batch_size)
+        if config.step_size != was.step_size:
+            then, now = (
+                one.step_in_words + f" = {one.step_size}" * (one.grad_accum != "auto") for one in (was, config)
+            )
+            raise self._refusal("a step (--batch-size × --grad-accum) of", f"{then} records", now)
         return config
 
     def save(self, config: TrainConfig, *, pretrained: bool, resumed: bool) -> None:
@@ -91,15 +104,16 @@ class Settings:
         }
         fingerprints = self.stored["fingerprints"] if resumed else _fingerprints(config)
         values = {"run_id": self.run_id, **given, "pretrained": pretrained, "fingerprints": fingerprints}
+        before = dict.fromkeys(given) | _ONCE_IMPLIED | self.stored if self.stored else given
         changes = [
-            f"{flag(name)} from {_shown(self.stored[name])} to {_shown(value)}"
+            f"{flag(name)} from {_shown(before[name])} to {_shown(value)}"
             for name, value in given.items()
-            if self.stored.get(name, value) != value
+            if before[name] != value
         ]
         if changes:
             log.info("changed since the last start: %s", "; ".join(changes))
-        streaming = config.continual or config.replay or config.anchor
-        write_json(self._run.settings, values | {"format_version": 2 if streaming else 1})
+        is_new = config.continual or config.replay or config.anchor or config.grad_accum == "auto"
+        write_json(self._run.settings, values | {"format_version": 2 if is_new else 1})
         self.stored = values
 
     def _refusal(self, setting: str, was: str, now: str) -> UserError:

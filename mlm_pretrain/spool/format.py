@@ -16,6 +16,7 @@ ONE_FILE = ("", ".db")  # SQLite and gdbm shelves have no suffix, and ndbm's is 
 PARTS = (BACKUP, INDEX, DATA, *ONE_FILE)  # All but the manifest, in the order in which they move.
 
 CLAIMED, QUARANTINE, ARCHIVE = ".claimed", "quarantine", ".archive"
+HELD_OUT = ".held-out"  # shards for trainers to copy and score, in the order of their names
 REASON = ".reason.txt"
 
 MAX_MANIFEST_BYTES = 1 << 20

@@ -1,7 +1,7 @@
 """The share of each step that goes to old text: replayed records, and the anchor's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,27 +36,28 @@ class Rehearsal:
         anchor: Sample | None,
         replay_share: float,
         labeller: Labeller,
-        step_size: int,
+        step_size_at: Callable[[int], int],
         seed: int,
     ) -> None:
-        self._replay, self._anchor, self._label, self._step_size, self._seed = replay, anchor, labeller, step_size, seed
-        self._quotas = divide_step(step_size, replay_share, anchor=anchor is not None)
-        self.is_on = any(self._quotas)
+        self._replay, self._anchor, self._label, self._seed = replay, anchor, labeller, seed
+        self._replay_share, self._step_size_at = replay_share, step_size_at
+        self.is_on = bool(replay_share) or anchor is not None
 
     @property
     def extent(self) -> Extent | None:
         return None if self._replay is None else self._replay.extent
 
-    def room(self) -> int:
+    def room(self, position: int) -> int:
         """The new records that fill the next step."""
-        return self._step_size - sum(count for _, count in self._shares())
+        return self._step_size_at(position) - sum(count for _, count in self._shares(position))
 
     def beside(self, new: Sequence[StoredRecord], position: int) -> list[Record]:
         """The old records for a step with these new ones, with fresh masks. A short step gets fewer of them too."""
         if not self.is_on:
             return []
-        rng, fullness = np.random.default_rng([0, position, self._seed]), len(new) / self.room()
-        old = [record for sample, count in self._shares() for record in sample.draw(math.ceil(count * fullness), rng)]
+        rng, fullness = np.random.default_rng([0, position, self._seed]), len(new) / self.room(position)
+        shares = self._shares(position)
+        old = [record for sample, count in shares for record in sample.draw(math.ceil(count * fullness), rng)]
         if self._replay is not None:
             self._replay.offer([record.plain() for record in new], rng)
         return [self._label(ids, word_starts, rng) for ids, word_starts in old]
@@ -65,6 +66,7 @@ class Rehearsal:
         if self._replay is not None:
             self._replay.sync()
 
-    def _shares(self) -> list[tuple[Sample, int]]:
-        samples = zip((self._replay, self._anchor), self._quotas, strict=True)
+    def _shares(self, position: int) -> list[tuple[Sample, int]]:
+        quotas = divide_step(self._step_size_at(position), self._replay_share, anchor=self._anchor is not None)
+        samples = zip((self._replay, self._anchor), quotas, strict=True)
         return [(sample, min(quota, len(sample))) for sample, quota in samples if sample]

@@ -30,7 +30,7 @@ def restore_learner(learner: Learner, folder: Path) -> None:
 
 def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings, *, thin: bool) -> None:
     with _cleaning_up():
-        checkpoints.mark_best(history.steps_by_merit())
+        checkpoints.mark_best(history.scores.steps_by_merit)
         checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
 
 
@@ -87,6 +87,11 @@ class CheckpointWriter:
             writing, self._writing = self._writing, None
             writing.result()
 
+    def settle(self) -> None:
+        """Wait, and then bring `best` up to date with any evaluation that came after the last checkpoint."""
+        self.wait()
+        self._tidy()
+
     def close(self) -> None:
         self._closing = True
         self._thread.shutdown()
@@ -110,6 +115,9 @@ class CheckpointWriter:
                     raise
                 spool = self._claims.spool
                 log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", spool)
+        self._tidy()
+
+    def _tidy(self) -> None:
         tidy(self._checkpoints, self._history, self._settings, thin=self._learner.optimizing.continual)
 
     def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.run.finish import Finish
 
+_SHORTEST_RISE, _LONGEST_RISE = 20, 100  # steps, from zero
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -31,6 +33,16 @@ class Schedule:
             left = (self.last_step - done) / (self.last_step - self.finish.from_step)
             return self._planned(self.finish.from_step) * left
         return self._planned(done)
+
+    def rate_after(self, done: int, previous: float | None) -> float:
+        """The same, but if the last step had less than this schedule says, the rate only rises to it by and by.
+
+        That happens after a resume with a later end or a higher rate. It needs no state, so it resumes exactly too.
+        """
+        rate = self.rate(done)
+        if previous is None or previous >= self.rate(done - 1):
+            return rate
+        return min(rate, previous + rate / min(max(self.settings.warmup_steps or 0, _SHORTEST_RISE), _LONGEST_RISE))
 
     def _planned(self, done: int) -> float:
         settings = self.settings

@@ -38,6 +38,7 @@ class MicroBatch(NamedTuple):
 class Prepared(NamedTuple):
     batches: list[MicroBatch]
     labels: int
+    records: int
     share: float  # of a full step's records
 
 
@@ -147,7 +148,11 @@ class Learner:
             entropy = np.random.SeedSequence(self.optimizing.seed, spawn_key=[position + chosen[0]])
             seed = int(entropy.generate_state(1, np.uint64)[0])
             batches.append(MicroBatch(batch.map(self._pin), self._pin(slots), seed))
-        return Prepared(batches, sum(len(micro.slots) for micro in batches), len(records) / self.optimizing.step_size)
+        labels, share = (
+            sum(len(micro.slots) for micro in batches),
+            len(records) / self.optimizing.step_size_at(position),
+        )
+        return Prepared(batches, labels, len(records), share)
 
     def _cut(self, records: Sequence[Record]) -> list[list[int]]:
         """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
@@ -162,9 +167,8 @@ class Learner:
             return tensor.pin_memory()
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
-        records = round(prepared.share * self.optimizing.step_size)
         if not prepared.labels:
-            return Outcome(None, None, True, [0.0] * records)
+            return Outcome(None, None, True, [0.0] * prepared.records)
         with self._explaining_memory():
             norm, losses = self._measure(prepared)
             loss = sum(losses) / prepared.labels
@@ -176,7 +180,7 @@ class Learner:
         self._steps_taken += 1
         if self._steps_taken == _ADVISE_AFTER and self.device.type == "cuda":
             self._advise()
-        return Outcome(loss, norm, finite, losses[:records], spike)
+        return Outcome(loss, norm, finite, losses[: prepared.records], spike)
 
     def _measure(self, prepared: Prepared) -> tuple[float, list[float]]:
         """Leave the clipped gradient in place, and return its former norm and the records' losses."""

@@ -25,7 +25,8 @@ class Events:
         """Every number in a line of metrics or of evaluations."""
         try:
             for key, value in line.items():
-                if key not in ("step", "time") and isinstance(value, int | float) and not self._broken:
+                is_figure = isinstance(value, int | float) and not isinstance(value, bool)
+                if is_figure and key not in ("step", "time") and not self._broken:
                     self._writer.add_scalar(f"{prefix}/{key}", value, line["step"])
         except OSError as error:  # Its thread has died, of a full disk for one. That must not end the run.
             log.warning("no more TensorBoard events until the next start: %s", error)

@@ -20,7 +20,11 @@ _OPENING = b'{"text": "'
 
 
 def is_held_out(text: str, share: float) -> bool:
-    return int.from_bytes(digest(text)[8:]) < share * 2**64
+    return is_within(digest(text), share)
+
+
+def is_within(key: bytes, share: float) -> bool:
+    return int.from_bytes(key[8:]) < share * 2**64
 
 
 class HeldOutFile:

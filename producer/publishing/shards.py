@@ -5,10 +5,11 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mlm_pretrain.common import UserError, files
+from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.publishing.accounts import Accounts
+from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
 from producer.publishing.state import State
 from producer.reading.problems import Stopped
@@ -29,6 +30,7 @@ class Publisher:
     settings: PublishingSettings
     state: State
     accounts: Accounts
+    held_out: HeldOutSets
     objective: str
     fingerprint: str  # of the tokenizer
     watch: bool
@@ -54,12 +56,11 @@ class Publisher:
             if self.stop.is_set():
                 raise Stopped
 
-    def flush(self) -> None:
-        """Publish the open shard, if there is one, and commit the position."""
+    def flush(self, *, delivered: bool = False) -> None:
+        """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
         writer, state, positions = self._writer, self.state, self.accounts.positions
         if writer:
-            origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in positions)
-            writer.finish(objective=self.objective, tokenizer_fingerprint=self.fingerprint, source=origin[:120])
+            writer.finish(**self._manifest())
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
@@ -67,12 +68,12 @@ class Publisher:
             state.set("shard_count", state.get("shard_count", 0) + 1)
         if self.watch or any(position.has_text for position in positions.values()):
             state.save(positions)
+            self.held_out.close_if_due(delivered=delivered)
         else:
             state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
         self._writer = None
-        if writer:
-            publish(writer.stem, self.settings.spool / writer.stem.name)
+        self._publish(writer.stem.name if writer else None)
         self.accounts.commit(writer.stem.name if writer else None)
 
     def close(self) -> None:
@@ -83,11 +84,24 @@ class Publisher:
             writer.close()
 
     def recover(self) -> None:
-        """Publish the shard that the state has recorded, if it is still staged, and delete any other."""
+        """Publish what the state has recorded, if it is still staged, and delete anything else."""
         self.state.rollback()
-        for stem in self.state.get("shards", [])[-1:]:
-            publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
+        self._publish(*self.state.get("shards", [None])[-1:])
         files.remove(self.state.folder / STAGED)
+
+    def _publish(self, stem: str | None) -> None:
+        try:
+            self.held_out.publish(self.state.folder / STAGED, self.settings.spool, **self._manifest())
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            log.warning("the disk is full, so a held-out set waits for the next shard, or the next start")
+        if stem:
+            publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
+
+    def _manifest(self) -> dict[str, str]:
+        origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.accounts.sources)
+        return {"objective": self.objective, "tokenizer_fingerprint": self.fingerprint, "source": origin[:120]}
 
     def _fits(self, size: int, records: int, data: bytes) -> bool:
         """Whether a shard's four files together stay within the cap with this record."""

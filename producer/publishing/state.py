@@ -27,7 +27,9 @@ class State(sqlite3.Connection):
     """An SQLite database, so that memory does not grow with the files or the documents that it lists."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(path := folder / "state.sqlite")
+        path = folder / "state.sqlite"
+        self.last_used = path.stat().st_mtime if path.exists() else 0.0
+        super().__init__(path)
         self.folder = folder
         self._stored: dict[Source, list[Record]] = {}  # the lists that the table `pending` was last filled from
         try:
@@ -60,6 +62,15 @@ class State(sqlite3.Connection):
     def forget_pass(self, source: Source, number: int) -> None:
         for name in _OF_STAGES:
             self.execute(f"DELETE FROM {name} WHERE source = ? AND pass = ?", (source.key, number))
+
+    def recall_passes(self, source: Source, made: int) -> None:
+        """Repeats are forgotten once they are made. Have each of the first so many stand where the first pass does."""
+        of_pass = "FROM files WHERE source = :source AND pass = "
+        self.executemany(
+            f"INSERT INTO files SELECT source, :pass, path, inode, mark {of_pass} 0 "
+            f"AND NOT EXISTS (SELECT 1 {of_pass} :pass)",
+            ({"source": source.key, "pass": number} for number in range(1, made)),
+        )
 
     def positions(self, sources: Sequence[Source]) -> dict[Source, Position]:
         positions = {source: self._position(source) for source in sources}

@@ -50,6 +50,11 @@ class Cursor(NamedTuple):
     sections: int = 0
     check: int = 0  # of those sections
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """It grows as a file is read."""
+        return self.place.offset, self.sections
+
 
 def read(
     stream: Stream,

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import sqlite3
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -37,7 +38,9 @@ class Passage:
     """
 
     section: Section
+    is_new: bool = True  # No pass has had it yet.
     fate: str = KEPT  # what it is counted as
+    fate_of_piece: str | None = None  # that a stage has cut from it
     notes: dict[Callable[[list[Any]], None], Any] = field(default_factory=dict)
 
 
@@ -61,7 +64,10 @@ class Mark(NamedTuple):
 
 @dataclass
 class Reader:
-    """Reads one source, a pass at a time. `finished` says whether a file's writer is done with it."""
+    """Reads one source, a pass at a time. `finished` says whether a file's writer is done with it.
+
+    A file that has not changed since `old_until` may have been in a pass whose marks are forgotten.
+    """
 
     source: Source
     seed: list[int]
@@ -69,7 +75,9 @@ class Reader:
     rejections: Rejections
     finished: Callable[[Path], bool]
     stop: threading.Event
+    old_until: float = 0.0
     _failed: dict[Path, tuple[int, Signature]] = field(default_factory=dict)
+    _reached: dict[tuple[Path, int], tuple[int, int]] = field(default_factory=dict)  # ahead of the saved marks
 
     def read(self, number: int) -> Iterator[Passage]:
         files = list(self.source.files(self.rejections.file).items())
@@ -77,16 +85,19 @@ class Reader:
         total, before = max(1, sum(signature.size for _, signature in files)), 0
         self._number, self._is_whole = number, True
         self._new_marks: dict[Path, tuple[Signature, Cursor, bool]] = {}
+        passes = self.db.execute("SELECT DISTINCT pass FROM files WHERE source = ?", [self.source.key]).fetchall()
         for path, signature in [*files, *((pipe, _PIPE) for pipe in self.source.pipes)]:
-            marks = [] if signature is _PIPE else self._saved_marks(path, signature.inode)
+            marks = [] if signature is _PIPE else self._saved_marks(path, signature.inode, number)
             self._is_whole &= not marks
             if not self._is_done(path, signature, marks):
                 self._cursor, finished = Cursor(), self.finished(path)
+                self._known = self._furthest(path, signature, [other for (other,) in passes])
                 for section, cursor in self._resume(path, signature, marks):
                     self._cursor = cursor
                     self._new_marks[path] = signature, cursor, False
                     self._progress = (before + min(self._stream.position, signature.size)) / total
-                    yield Passage(section)
+                    yield Passage(section, is_new=cursor.reach > self._known)
+                self._reached[path, signature.inode] = self._cursor.reach
                 self._new_marks[path] = signature, self._cursor, finished and path not in self._failed
             before += signature.size
         self._progress = 1.0
@@ -101,17 +112,28 @@ class Reader:
         save = functools.partial(self.db.executemany, "REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
         return Bookmark(self._number, self._progress, self._is_whole, save)
 
-    def _saved_marks(self, path: Path, inode: int) -> list[Mark]:
+    def _furthest(self, path: Path, signature: Signature, passes: list[int]) -> tuple[int, int]:
+        """How far any pass has come in a file. One that arrives during a later pass is first read by that."""
+        reached = self._reached.get((path, signature.inode), Cursor().reach)
+        if signature is _PIPE:
+            return reached
+        with suppress(OSError):
+            if self.old_until and path.stat().st_ctime <= self.old_until:
+                return sys.maxsize, 0
+        marks = (mark for number in passes for mark in self._saved_marks(path, signature.inode, number))
+        return max([reached, *(mark.cursor.reach for mark in marks if mark.signature.inode == signature.inode)])
+
+    def _saved_marks(self, path: Path, inode: int, number: int) -> list[Mark]:
         """The marks that may be this file's, since it may have been renamed or replaced. The furthest is first."""
         select = "SELECT path, mark FROM files WHERE source = :source AND pass = :pass AND "
         marks = []
         for name, text in self.db.execute(
             f"{select} path = :path UNION ALL {select} inode = :inode AND path != :path",
-            {"source": self.source.key, "pass": self._number, "path": os.fsencode(path), "inode": str(inode)},
+            {"source": self.source.key, "pass": number, "path": os.fsencode(path), "inode": str(inode)},
         ):
             signature, (place, *rest), done = json.loads(text)
             marks.append(Mark(Path(os.fsdecode(name)), Signature(*signature), Cursor(Place(*place), *rest), done))
-        return sorted(marks, key=lambda mark: (mark.cursor.place.offset, mark.cursor.sections), reverse=True)
+        return sorted(marks, key=lambda mark: mark.cursor.reach, reverse=True)
 
     def _is_done(self, path: Path, signature: Signature, marks: list[Mark]) -> bool:
         failed = self._failed.get(path) == (self._number, signature)  # Only the next run need try it again.
@@ -133,6 +155,8 @@ class Reader:
                     return
                 log.warning("%s no longer holds what was read from it, so all of it is taken as new", path)
                 self.rejections.forget(path)
+            if marks and not self._number:  # They were of other text.
+                self._known = Cursor().reach
             yield from self._read_from(path, Cursor())
         except (Unreadable, OSError) as error:
             if self.finished(path):

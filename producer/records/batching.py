@@ -50,6 +50,8 @@ def batched(text: Iterator[Passage], bookmark: Callable[[], Bookmark]) -> Iterat
             section = passage.section
             if not section.start:
                 fates[passage.fate] += 1
+            if passage.fate_of_piece:
+                fates[passage.fate_of_piece] += 1
             for write, item in passage.notes.items():
                 notes[write].append(item)
             if passage.fate == KEPT:

@@ -23,12 +23,12 @@ def train(*words):
 def test_the_shipped_file_serves_both_programs():
     trainer = train("--config", ROOT / "pretrain.toml")
     producer = parse(ProduceConfig, ["a", "--config", str(ROOT / "pretrain.toml"), "b"], "produce", "produce")
-    assert (trainer.batch_size, trainer.grad_accum, trainer.max_length) == (7, 16, 512)
-    assert (trainer.max_steps, trainer.warmup_steps, trainer.weight_decay) == (125_000, 3125, 0.01)
+    assert (trainer.batch_size, trainer.grad_accum, trainer.step_size, trainer.max_length) == (7, "auto", 112, 512)
+    assert (trainer.continual, trainer.end, trainer.warmup_steps, trainer.weight_decay) == (True, None, None, 0.01)
     assert trainer.model.endswith("bert-base-chinese") and trainer.spool == ROOT / "spool"
     for name in ("spool", "model", "max_length", "lowercase"):
         assert getattr(trainer, name) == getattr(producer, name)
-    assert (producer.passes, producer.inputs) == ("forever", (Path("a"), Path("b")))
+    assert (producer.passes, producer.held_out, producer.inputs) == (4, 0.05, (Path("a"), Path("b")))
 
 
 def test_flags_beat_the_section_which_beats_the_top_and_paths_start_at_the_file(tmp_path):

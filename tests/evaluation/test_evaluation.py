@@ -186,3 +186,16 @@ def test_tensorboard_shows_each_step_once_after_a_crash(job, tmp_path):
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx([s["loss"] for s in job.metrics])
     assert events.Scalars("eval/train_000000/loss")[-1].value == pytest.approx(evaluations(job)[-1]["loss"])
+
+
+def test_a_set_that_grows_says_so_and_its_best_is_kept_though_that_was_the_newest(job, tmp_path):
+    job.settings |= {"eval_data": write_shard(tmp_path / "held", [always(7)]), "keep_checkpoints": 1}
+    write_shard(job.spool / "train", [always(7)] * 16)
+    job.train()
+    best = (job.run / "best/model.safetensors").read_bytes()
+    assert best == job.weights
+    write_shard(tmp_path / "held", [always(7), always(8)])
+    write_shard(job.spool / "train", [always(7), always(8)] * 20)
+    log = job.train().log
+    assert "held is not what was scored until step 4" in log and f"kept in {job.run}/milestones/step-4" in log
+    assert job.checkpoints == [14] and (job.run / "milestones/step-4/model.safetensors").read_bytes() == best

@@ -65,7 +65,7 @@ def test_a_masked_record_is_replayed_unmasked_and_with_fresh_masks(job, tmp_path
     ids, labels = original.copy(), np.zeros_like(original)
     ids[[3, 4]], labels[[3, 4]] = [MASK, 99], original[[3, 4]]
     masker = Masker(Tokenizer.load(str(job.model.parent)))
-    rehearsal = Rehearsal(Sample(tmp_path / "sample", Extent()), None, 0.5, masker, 2, seed=0)
+    rehearsal = Rehearsal(Sample(tmp_path / "sample", Extent()), None, 0.5, masker, lambda _: 2, seed=0)
     replayed = [old for step in range(30) for old in rehearsal.beside([StoredRecord(ids, labels, None)], 2 * step)]
     assert all((np.where(old.labels, old.labels, old.ids) == original).all() for old in replayed)
     assert len({tuple(old.labelled) for old in replayed}) > 25

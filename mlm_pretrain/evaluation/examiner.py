@@ -1,0 +1,91 @@
+"""Score a run's model on its held-out sets, and keep the scores comparable as sets come and change."""
+
+from collections.abc import Callable, Sequence
+
+from mlm_pretrain.common import UserError, log
+from mlm_pretrain.evaluation.held_out import HeldOut
+from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.scoring import describe, evaluate, evaluate_model
+from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.run.checkpoints import Checkpoints, step_of
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.journal import Line
+from mlm_pretrain.training.step import Learner
+
+
+class Examiner:
+    """`settle` returns once no checkpoint is being written or pruned, and `best` is up to date."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        run: RunFolder,
+        history: History,
+        given: Sequence[HeldOut],
+        published: PublishedSets,
+        settle: Callable[[], None],
+    ) -> None:
+        self._learner, self._run, self._history, self._settle = learner, run, history, settle
+        self._given, self.published = given, published
+
+    def has_new_set(self) -> bool:
+        self.published.take_new()
+        return any(self._last_step(one) is None for one in self._sets())
+
+    def score(self, step: int, stopping: Callable[[], bool]) -> list[Line]:
+        """On the sets that have not scored this step: on all of them, or on none if `stopping()` comes first."""
+        deciding = [*self._given[:1], *self.published.current]
+        marks = {"among": [one.digest for one in deciding]} if self.published.current else {}
+        lines = []
+        for one in self._sets():
+            if (last := self._last_step(one)) == step:
+                continue
+            if (scores := evaluate(self._learner, one.records, stopping)) is None:
+                return []
+            decides = any(one is other for other in deciding)
+            line = {"step": step, "name": one.name, **scores, "digest": one.digest, "decides": decides, **marks}
+            if last is None and step:
+                self._note_change(one)
+                line["earlier"] = self._earlier(one, step)
+            lines.append(line | {"from_spool": True} if one.from_spool else line)
+        if lines:
+            self._history.record_evaluation(lines)
+        for line in lines:
+            log.info("step %d on %s: %s", step, line["name"], describe(line))
+        return lines
+
+    def _sets(self) -> list[HeldOut]:
+        return [*self._given, *self.published.current]
+
+    def _last_step(self, one: HeldOut) -> int | None:
+        lines = self._history.scores.sets.get(one.name)
+        return lines[-1]["step"] if lines and lines[-1]["digest"] == one.digest else None
+
+    def _note_change(self, one: HeldOut) -> None:
+        scores = self._history.scores
+        if one.name in scores.sets:
+            log.warning(
+                "the held-out data has changed: %s is not what was scored until step %d, so those scores no longer "
+                "count. To keep a baseline, give further text as a further --eval-data.",
+                *(one.name, scores.sets[one.name][-1]["step"]),
+            )
+        former = [name for name in scores.deciding if not scores.is_published(name)]
+        if former and self._given and one is self._given[0]:
+            self._settle()
+            Checkpoints(self._run).keep_best()
+
+    def _earlier(self, one: HeldOut, step: int) -> dict[str, float]:
+        """Without these, a new set would make the present model the best, whatever it is, and show no gain."""
+        self._settle()
+        checkpoints, losses = Checkpoints(self._run), {}
+        folders = {0: self._run.first} if checkpoints.has_first() else {}
+        folders |= {step_of(best): best} if (best := checkpoints.best()) and step_of(best) != step else {}
+        for earlier, folder in folders.items():
+            try:
+                losses[str(earlier)] = evaluate_model(load_model(str(folder)), one.records, self._learner.device)[
+                    "loss"
+                ]
+            except UserError as error:
+                log.warning("step %d cannot be scored on %s: %s", earlier, one.name, error)
+        return losses

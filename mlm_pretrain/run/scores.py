@@ -1,0 +1,97 @@
+"""What a run's evaluations add up to: each set's curve, and one figure for each step that all the sets have scored.
+
+A line that `decides` counts towards that figure. Where several sets decide, each line lists their digests in `among`.
+The first line of a set that came late has, in `earlier`, what the first and the best model score on it.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from mlm_pretrain.run.journal import Line
+
+_AMPLE_LABELS = 2000  # Sets with at least so many count alike, and smaller ones by their size.
+_LEAST_GAIN = 0.001  # of the loss, for patience
+
+
+def noise(loss: float, labels: float) -> float:
+    """Two checkpoints of a run can differ by this much, on the same masks, and be no different to anyone."""
+    return max(0.01 * loss, 1.5 / math.sqrt(labels))
+
+
+class Scores:
+    def __init__(self, lines: Sequence[Line]) -> None:
+        last = next((line for line in reversed(lines) if line["decides"]), None)
+        self._deciding: list[str] = last.get("among", [last["digest"]]) if last else []
+        digests = {line["name"]: line["digest"] for line in lines}
+        # Each set's lines, on its data as that is now: scores of other data do not compare with them.
+        self.sets: dict[str, list[Line]] = {}
+        for line in lines:
+            is_retired = line.get("from_spool") and line["digest"] not in self._deciding
+            if line["digest"] == digests[line["name"]] and not is_retired:
+                self.sets.setdefault(line["name"], []).append(line)
+
+    def curve(self, name: str) -> dict[int, float]:
+        """A set's loss at each step, in order."""
+        lines = self.sets[name]
+        points = {int(step): loss for line in lines for step, loss in line.get("earlier", {}).items()}
+        points |= {line["step"]: line["loss"] for line in lines}
+        return {step: loss for step, loss in sorted(points.items()) if loss is not None}
+
+    @cached_property
+    def deciding(self) -> list[str]:
+        by_digest = {lines[-1]["digest"]: name for name, lines in self.sets.items() if lines[-1]["decides"]}
+        return [by_digest[digest] for digest in self._deciding if digest in by_digest]
+
+    @cached_property
+    def overall(self) -> dict[int, float]:
+        """The mean loss over the sets that decide, at each step that has them all, in order."""
+        curves = [self.curve(name) for name in self.deciding]
+        weights = [min(self.labels(name), _AMPLE_LABELS) for name in self.deciding]
+        return {
+            step: sum(weight / sum(weights) * curve[step] for weight, curve in zip(weights, curves, strict=True))
+            for step in (curves[0] if curves else ())
+            if all(step in curve for curve in curves)
+        }
+
+    @cached_property
+    def steps_by_merit(self) -> list[int]:
+        return sorted(self.overall, key=lambda step: (self.overall[step], step))
+
+    @property
+    def best_step(self) -> int | None:
+        return next(iter(self.steps_by_merit), None)
+
+    @property
+    def noise(self) -> float:
+        """Of the overall figure."""
+        return noise(min(self.overall.values()), sum(map(self.labels, self.deciding)))
+
+    @property
+    def newest_since(self) -> int:
+        """The step at which the newest of the deciding sets was first scored."""
+        return max((self.sets[name][0]["step"] for name in self.deciding), default=0)
+
+    def is_due(self, step: int, every_steps: int) -> bool:
+        """Published text may last for only a few steps, so it is also scored after 16, 24, 32, 48, 64 ... of them."""
+        age = step - self.newest_since
+        is_early = 16 <= age < every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
+        return step % every_steps == 0 or (is_early and any(self.is_published(name) for name in self.deciding))
+
+    def staleness(self, every_steps: int) -> int:
+        """Evaluations since the last new best or new set, without those at a rest, which may be a step apart."""
+        return sum(self.is_due(step, every_steps) for step in self._stale_steps)
+
+    @cached_property
+    def _stale_steps(self) -> list[int]:
+        best, since = math.inf, self.newest_since
+        for step, loss in self.overall.items():
+            if loss < best * (1 - _LEAST_GAIN):
+                best, since = loss, max(since, step)
+        return [step for step in self.overall if step > since]
+
+    def is_published(self, name: str) -> bool:
+        return bool(self.sets[name][-1].get("from_spool"))
+
+    def labels(self, name: str) -> int:
+        return int(self.sets[name][-1]["labels"])

@@ -1,0 +1,53 @@
+"""Choose a small sample of new text, of a size that hardly grows with the corpus, and keep it out of every pass."""
+
+import re
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+
+from producer.cleaning.copies import Seen, digest
+from producer.cleaning.held_out import HELD_OUT, is_within
+from producer.reading.reader import KEPT, Passage
+from producer.reading.sections import Section
+
+SET_BYTES = 1 << 16  # Once it has this much, the sample gains as much again each time that the text grows e-fold.
+_SCOPE = ("set aside", -1)  # Where the state lists the sample.
+# A corpus of a few long documents would give far too much, or nothing. So a long one gives only its end.
+_LONG_BYTES, _LEAST_PIECE = 4096, 1 / 16
+_BREAKS = [re.compile(pattern) for pattern in (r"\n", r"[。！？]|[.!?]\s", r"\s")]
+
+
+class Chooser:
+    """`keep` gets the sample. The choice goes by a text's digest, so later copies are set aside too."""
+
+    def __init__(self, db: sqlite3.Connection, share: float, keep: Callable[[list[str]], None]) -> None:
+        self._chosen, self._share, self._keep = Seen(db, *_SCOPE), share, keep
+        keys = db.execute("SELECT digest FROM seen WHERE source = ? AND pass = ?", _SCOPE)
+        self._highest = max((key[8:] for (key,) in keys), default=b"")  # It spares most texts the query.
+
+    def set_aside(self, text: Iterable[Passage], read: int, count: Callable[[list[int]], None]) -> Iterator[Passage]:
+        """`read` bytes of new text have come before it, and `count` gets the sizes of more."""
+        for passage in text:
+            if passage.fate == KEPT and (size := len(passage.section.body.encode(errors="surrogatepass"))):
+                key = digest(passage.section.text)
+                piece = 1.0 if size <= _LONG_BYTES else max(_LONG_BYTES / 2 / size, _LEAST_PIECE)
+                if passage.is_new:
+                    read, passage.notes[count] = read + size, size
+                if key[8:] <= self._highest and key in self._chosen:
+                    _take(passage, piece)
+                elif passage.is_new and is_within(key, min(self._share, SET_BYTES / read) / piece):
+                    self._chosen.unsaved.add(key)
+                    self._highest = max(self._highest, key[8:])
+                    passage.notes |= {self._chosen.save: key, self._keep: _take(passage, piece)}
+            yield passage
+
+
+def _take(passage: Passage, piece: float) -> str:
+    text, start, end = passage.section
+    if piece == 1:
+        passage.fate = HELD_OUT
+        return text[start:end].strip()
+    length = round(piece * (end - start))
+    breaks = (pattern.search(text, end - length, end - length // 2) for pattern in _BREAKS)
+    cut = next((found.end() for found in breaks if found), end - length)
+    passage.section, passage.fate_of_piece = Section(text[:cut], start, cut), HELD_OUT
+    return text[cut:end].strip()

@@ -1,0 +1,141 @@
+"""Held-out sets that come through the spool: when they are scored, which model is best, and the verdict."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from tests import faults
+from tests.evaluation.test_evaluation import always, evaluations
+from tests.reports.runs import status_of, words_of
+from tests.shards import file, shard_files, write_shard
+from tests.stream.runs import pretrain
+from tests.trainers import Job
+
+
+def publish(job, number, word, records=100):
+    return write_shard(job.spool / f".held-out/2030-01-{number:02d}-1200", [always(word)] * records)
+
+
+def feed(job, word, steps):
+    write_shard(job.spool / f"train {word}", [always(word)] * 4 * steps)
+
+
+def scored(job):
+    return [(line["step"], int(line["name"].split("-")[1])) for line in evaluations(job)]
+
+
+def loss_of(job, model, data):
+    return json.loads(job.command("eval", model, "--data", data, "--json").finish().out)["loss"]
+
+
+def test_a_set_is_copied_and_scored_on_arrival_as_the_run_goes_and_at_rest(job, processes):
+    trainer = job.start(schedule="constant", eval_every_steps=40, poll_seconds=0.05)
+    trainer.wait_for("waiting for shards")
+    first = publish(job, 1, 7)
+    feed(job, 7, 50)
+    trainer.wait_for("at rest at step 50")
+    assert scored(job) == [(step, 1) for step in (0, 16, 24, 32, 40, 50)]
+    assert "Held-out loss went from" in trainer.log.splitlines()[-1] and status_of(job)["best_step"] == 50
+
+    publish(job, 2, 8)
+    trainer.wait_for(lambda: trainer.log.count("at rest at step 50") == 2)
+    feed(job, 8, 20)
+    trainer.wait_for("at rest at step 70")
+    assert scored(job)[6:] == [(50, 2), (66, 1), (66, 2), (70, 1), (70, 2)]
+    assert sum(line["samples"] for line in job.metrics) == 280 and len(shard_files(job.spool)) == 8
+    assert ".held-out" not in trainer.log
+    trainer.signal_group(signal.SIGTERM)
+    trainer.finish()
+
+    other = Job(processes, job.folder / "other", spool=job.spool)
+    other.train()
+    assert scored(other) == [(0, 1), (0, 2)]
+    assert evaluations(job)[-2]["loss"] == loss_of(job, job.run, first)
+    shutil.rmtree(job.spool / ".held-out")
+    feed(job, 7, 1)
+    job.train(schedule="constant")
+    assert scored(job)[-2:] == [(71, 1), (71, 2)]
+
+
+def test_best_goes_by_all_sets_and_the_former_best_competes_on_a_new_one(job):
+    pretrain(job).settings |= {"continual": True, "replay": 0, "screen": False, "keep_checkpoints": 1, "lr": 0.005}
+    publish(job, 1, 7)
+    feed(job, 7, 30)
+    job.train()
+    feed(job, 9, 60)  # Text that no set is like, so the model gets worse.
+    job.train()
+    best = status_of(job)["best_step"]
+    second = publish(job, 2, 7, records=101)
+    job.train()
+    assert 0 < best == status_of(job)["best_step"] < 90
+    assert evaluations(job)[-1]["earlier"] == pytest.approx(
+        {"0": loss_of(job, job.settings["model"], second), str(best): loss_of(job, job.run / "best", second)}
+    )
+
+    for number in (3, 4, 5):
+        publish(job, number, 9, records=100 + number)
+    job.train()
+    assert status_of(job)["best_step"] == 90 and not (job.run / "milestones").exists()
+
+
+def test_forgetting_is_named_in_status_and_in_the_last_line(job):
+    job.settings |= {"schedule": "constant", "lr": 0.003}
+    publish(job, 1, 7)
+    feed(job, 7, 20)
+    assert "Still improving" in job.train().log.splitlines()[-1]
+    publish(job, 2, 8)
+    feed(job, 8, 60)
+    assert "Forgetting set set-1-2030-01-01" in job.train().log.splitlines()[-1]
+    assert "Forgetting set set-1" in words_of(job) and "Resume with --continual" in words_of(job)
+    verdict = status_of(job)["verdict"]
+    assert (verdict["kind"], verdict["set"]) == ("forgetting", "set-1-2030-01-01")
+
+
+def test_a_run_scores_eight_sets_at_most_and_the_same_ones_after_a_restart(job):
+    for number in range(1, 13):
+        publish(job, number, 7, records=number)
+    publish(job, 13, 7, records=12)  # as after --again
+    for _ in range(2):
+        feed(job, 7, 1)
+        job.train()
+    numbers = [[number for at, number in scored(job) if at == step] for step in (0, 1, 2)]
+    assert numbers[0] == numbers[1] == numbers[2] and len(numbers[0]) == len(status_of(job)["held_out"]) == 8
+    assert {1, 10, 11, 12} < set(numbers[0]) and len(shard_files(job.run / "held-out")) == 4 * 8
+
+
+def test_a_set_that_cannot_be_scored_is_left_out_and_training_goes_on(job):
+    write_shard(job.spool / ".held-out/foreign", [{"input_ids": [2, 999]}])
+    file(publish(job, 1, 7), ".dat").write_bytes(b"cut")
+    publish(job, 2, 8)
+    feed(job, 8, 3)
+    log = job.train().log
+    assert log.count("is left out") == 2 and "has id 999" in log and scored(job) == [(0, 1), (3, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(2))
+def test_a_kill_at_any_file_operation_changes_no_score(processes, tmp_path, part):
+    def eventful(name):
+        job = Job(processes, tmp_path / name, exit_when_idle=0, keep_checkpoints=1, max_tokens=300)
+        publish(job, 1, 7, records=3)
+        feed(job, 9, 2)
+        job.train()
+        publish(job, 2, 8, records=3)
+        feed(job, 8, 4)
+        return job
+
+    def outcome(job):
+        return job.history(), evaluations(job), (job.run / "best").readlink(), shard_files(job.run / "held-out")
+
+    calm = eventful("calm")
+    calm.train(faults.trace_files(calm.folder, tmp_path / "trace"))
+    trace = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    touched = [line for line in trace if any(w in str(line["paths"]) for w in ("held-out", "eval", "budget", "best"))]
+    assert len(touched) > 15 and status_of(calm)["state"] == "finished"
+    for line in [line for line in touched if line["thread"]][part::2]:
+        job = eventful(f"{line['thread']}-{line['number']}")
+        job.start(faults.die_at_operation(job.folder, line["thread"], line["number"])).wait(60)
+        job.train()
+        assert outcome(job) == outcome(calm), line

@@ -1,0 +1,155 @@
+"""With --held-out and no file, a small sample of new text is published for trainers to score, and is never trained."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from producer.cleaning import setting_aside
+from producer.publishing import held_out_sets
+from tests.producer.shards import (
+    append,
+    ids_of,
+    jsonl,
+    read_records,
+    read_shard,
+    spans,
+    stems,
+    tokens_in,
+    tokens_of,
+    write,
+)
+from tests.support import wait_until
+from tests.text.samples import chinese, documents, toy_tokenizer
+
+
+def numbered(count, seed):
+    """Short documents, no two of them alike."""
+    return [f"{seed} {number} {text}" for number, text in enumerate(documents(count, seed, sentences=(1, 1)))]
+
+
+def sets_of(spool):
+    return [read_shard(path.with_suffix("")) for path in sorted((spool / ".held-out").glob("*.json"))]
+
+
+def held(spool):
+    return [set(spans(records)) for records in sets_of(spool)]
+
+
+def take_shards(spool):
+    taken = read_records(spool)
+    for path in spool.glob("train*"):
+        path.unlink()
+    return Counter(spans(taken))
+
+
+def test_each_document_is_in_every_pass_or_else_in_the_set_of_its_delivery(tmp_path, produce):
+    spool, words = tmp_path / "spool", [tmp_path / "texts", "--held-out", 0.1, "--passes", 3, "--max-length", 256]
+    for month in (1, 2):
+        texts = numbered(400, month)
+        write(tmp_path / "texts" / f"{month}.jsonl", jsonl(texts))
+        done = produce(*words, spool=spool)
+        assert len(sets := held(spool)) == month and 25 < len(sets[-1]) == done.summary["held_out"] < 55
+        assert sets[-1] < set(map(ids_of, texts))
+        assert take_shards(spool) == {ids_of(text): 3 for text in texts if ids_of(text) not in sets[-1]}
+    assert all("masked_lm_labels" not in record for records in sets_of(spool) for record in records)
+    assert [name for name in os.listdir(spool) if "train" in name] == []  # That is what the stock trainer looks for.
+
+    produce(*words, spool=spool)
+    write(tmp_path / "texts" / "copy.jsonl", jsonl(texts))
+    produce(tmp_path / "texts", "--passes", 4, "--max-length", 256, spool=spool)  # Not even without the flag.
+    assert held(spool) == sets and set(trained := take_shards(spool)).isdisjoint(sets[0] | sets[1])
+    assert Counter(trained.values()) == {1: 400 - len(sets[0]), 5: 400 - len(sets[1])}
+
+
+def test_the_sample_hardly_grows_with_the_corpus_and_spans_it(tmp_path, produce, monkeypatch):
+    for module in (setting_aside, held_out_sets):
+        monkeypatch.setattr(module, "SET_BYTES", 3000)
+    texts = numbered(8000, 1)
+    spool = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--held-out", 0.2, "--mask", "none").spool
+    sample = set().union(*held(spool))
+    chosen = [place for place, text in enumerate(texts) if ids_of(text) in sample]
+    assert 6000 < sum(len(texts[place]) for place in chosen) < 24_000 < sum(map(len, texts)) / 15
+    assert chosen[0] < 50 and chosen[-1] > 4000
+
+
+@pytest.mark.parametrize(("joiner", "options"), [("\n", {}), (" ", {}), ("", {"sentence": chinese})])
+def test_one_long_document_gives_pieces_and_loses_nothing(tmp_path, produce, joiner, options):
+    text = joiner.join(documents(2500, **options))
+    done = produce(write(tmp_path / "book.txt", text), "--held-out", 0.05, "--passes", 2, "--mask", "none")
+    (records,) = sets_of(done.spool)
+    aside, trained, everything = tokens_in(records), tokens_in(done.records), tokens_of([text])
+    assert 0.01 < aside.total() / everything.total() < 0.07 and done.summary["held_out"]
+    assert trained + aside + aside == everything + everything
+
+
+def test_a_causal_set_has_each_document_with_its_end_token(tmp_path, produce):
+    texts = numbered(300, 1)
+    done = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--held-out", 0.1, "--objective", "causal")
+    (records,) = sets_of(done.spool)
+    aside, trained = (Counter(t for record in some for t in record["input_ids"]) for some in (records, done.records))
+    end = toy_tokenizer("wordpiece").eos_id
+    assert aside[end] == done.summary["held_out"] and aside + trained == tokens_of(texts) + Counter({end: 300})
+
+
+def test_too_little_text_is_all_trained_with_a_warning(tmp_path, produce):
+    done = produce(write(tmp_path / "a.txt", "Ba da."), "--held-out", 0.01)
+    assert "too little text to hold any out" in done.log and len(done.records) == 1 and not sets_of(done.spool)
+
+
+@pytest.mark.slow
+def test_text_that_a_later_pass_reads_first_is_held_out_of_all(tmp_path, produce, processes, command):
+    spool, old, new = tmp_path / "spool", numbered(12_000, 1), numbered(300, 2)
+    path, words = write(tmp_path / "a.jsonl", jsonl(old)), ["--held-out", 0.1, "--passes", 4, "--mask", "none"]
+    words += ["--max-length", 256]
+    shards = len(stems(produce(path, *words, "--shard-records", 400).spool))
+    process = processes.start(
+        *command, path, *words, "--shard-records", 400, "--max-ready", shards // 2, "--workers", 1
+    )
+    process.wait_for("paused")
+    append(path, jsonl(new))
+    trained = Counter()
+    while process.poll() is None or stems(spool):
+        for stem in stems(spool):
+            trained.update(spans(read_shard(stem)))
+            stem.with_suffix(".json").unlink()
+    produce(path, *words, spool=spool)  # The first passes catch up.
+    aside, trained = set().union(*held(spool)), trained + take_shards(spool)
+    assert aside & set(map(ids_of, new)) and trained == {ids_of(t): 4 for t in old + new if ids_of(t) not in aside}
+
+
+def test_a_file_with_other_text_in_it_gives_a_new_set(tmp_path, produce):
+    for month in (1, 2):
+        path = write(tmp_path / "this month.jsonl", jsonl(texts := numbered(300, month)))
+        produce(path, "--max-length", 256, "--held-out", 0.1, "--passes", 2, spool=tmp_path / "spool")
+        assert len(sets := held(tmp_path / "spool")) == month and sets[-1] < set(map(ids_of, texts))
+        assert take_shards(tmp_path / "spool") == {ids_of(text): 2 for text in texts if ids_of(text) not in sets[-1]}
+
+
+def test_a_watched_trickle_gathers_until_it_is_worth_a_set(tmp_path, processes, command):
+    spool, path = tmp_path / "spool", write(tmp_path / "a.jsonl", jsonl(numbered(100, 1)))
+    process = processes.start(*command, path, "--held-out", 0.2, "--watch", "--quiet-seconds", 0, "--workers", 1)
+    process.wait_for(lambda: len(stems(spool)) == 1)
+    append(path, jsonl(trickle := numbered(50, 2)))
+    process.wait_for(lambda: len(stems(spool)) == 2)
+    assert len(held(spool)) == 1
+    append(path, jsonl(numbered(2000, 3)))
+    wait_until(lambda: len(held(spool)) == 2)
+    assert held(spool)[1] & set(map(ids_of, trickle))
+
+
+@pytest.mark.slow
+def test_a_kill_after_any_durable_operation_changes_no_set(tmp_path, processes, tokenizer_folders):
+    processes.run(
+        *(sys.executable, Path(__file__).with_name("crash_everywhere.py"), tmp_path / "runs"),
+        *(write(tmp_path / "a.jsonl", jsonl(numbered(50, 1))), "--passes", 2, "--held-out", 0.2, "--workers", 1),
+        *("--spool", "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--max-length", 64, "--shard-records", 20),
+    )
+    *killed, calm = sorted((tmp_path / "runs").iterdir(), key=lambda folder: int(folder.name))
+    assert len(killed) > 60 and len(sets_of(calm / "spool")) == 2
+    for folder in killed:
+        assert read_records(folder / "spool") == read_records(calm / "spool"), folder
+        assert sets_of(folder / "spool") == sets_of(calm / "spool"), folder
+        assert len(os.listdir(folder / "spool/.held-out")) == 8
