@@ -29,41 +29,32 @@ class Classifier(BaseModel):
 
 
 class Accuracy(Callback):
-    def __init__(self, batches):
-        super().__init__()
-        self.batches = batches
-
     def on_epoch_end(self, global_step, epoch, logs=None):
-        correct = sum((self.model.predict(ids).argmax(-1) == labels).sum().item() for ids, labels in self.batches)
-        print(f"epoch {epoch + 1}: accuracy {correct / len(self.batches.dataset):.1%}")
+        batches = DataLoader(task.valid, task.batch_size, collate_fn=collate)
+        correct = sum((self.model.predict(ids).argmax(-1) == labels).sum().item() for ids, labels in batches)
+        print(f"epoch {epoch + 1}: accuracy {correct / len(task.valid):.1%}")
 
 
-def main():
-    task = read_arguments(__doc__)
-    torch.manual_seed(0)
-    model = Classifier(task.model, task.classes).to(task.device)
-    # bert4torch's own Tokenizer also works, on the vocab.txt of a BERT. This one serves every family.
-    tokenizer = Tokenizer.from_file(str(task.model / "tokenizer.json"))
-    tokenizer.enable_truncation(task.max_length)
-    tokenizer.enable_padding(pad_id=model.encoder.config["pad_token_id"])
-
-    def collate(rows):
-        texts, labels = zip(*rows, strict=True)
-        ids = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-        return torch.tensor(ids, device=task.device), torch.tensor(labels, device=task.device)
-
-    model.compile(loss=nn.CrossEntropyLoss(), optimizer=torch.optim.AdamW(model.parameters(), lr=task.lr))
-    model.fit(
-        DataLoader(task.train, task.batch_size, shuffle=True, collate_fn=collate),
-        epochs=task.epochs,
-        callbacks=[Accuracy(DataLoader(task.valid, task.batch_size, collate_fn=collate))],
-    )
-
-    if task.save:
-        task.save.mkdir(parents=True, exist_ok=True)
-        model.save_weights(str(task.save / "classifier.pt"))
-        (task.save / "classes.txt").write_text("".join(f"{name}\n" for name in task.classes), encoding="utf-8")
+task = read_arguments(__doc__)
+torch.manual_seed(0)
+model = Classifier(task.model, task.classes).to(task.device)
+# bert4torch's own Tokenizer also works, on the vocab.txt of a BERT. This one serves every family.
+tokenizer = Tokenizer.from_file(str(task.model / "tokenizer.json"))
+tokenizer.enable_truncation(task.max_length)
+tokenizer.enable_padding(pad_id=model.encoder.config["pad_token_id"])
 
 
-if __name__ == "__main__":
-    main()
+def collate(rows):
+    texts, labels = zip(*rows, strict=True)
+    ids = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    return torch.tensor(ids, device=task.device), torch.tensor(labels, device=task.device)
+
+
+model.compile(loss=nn.CrossEntropyLoss(), optimizer=torch.optim.AdamW(model.parameters(), lr=task.lr))
+batches = DataLoader(task.train, task.batch_size, shuffle=True, collate_fn=collate)
+model.fit(batches, epochs=task.epochs, callbacks=[Accuracy()])
+
+if task.save:
+    task.save.mkdir(parents=True, exist_ok=True)
+    model.save_weights(str(task.save / "classifier.pt"))
+    (task.save / "classes.txt").write_text("".join(f"{name}\n" for name in task.classes), encoding="utf-8")

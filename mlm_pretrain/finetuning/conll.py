@@ -79,7 +79,7 @@ def _columns(path: Path, rows: _Rows, width: int, settings: TaskSettings) -> tup
 def _is_remark(cells: list[str], number: int, settings: TaskSettings) -> bool:
     """A comment, or a header."""
     is_header = names_a_field(cells, settings) or cells[0].casefold() in ("word", "token")
-    return cells[0].startswith("#") or (number == 0 and is_header)
+    return cells[0].partition(" ")[0] == "#" or (number == 0 and is_header)
 
 
 def _word(line: int, cells: list[str], width: int, word: int, tag: int) -> Example | BadRow:

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import transformers
 from tokenizers import pre_tokenizers
 from torch import Tensor
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
-from mlm_pretrain.common import UserError, cause_of, hub, user_path
+from mlm_pretrain.common import UserError, cause_of, hub, log, user_path
 from mlm_pretrain.config.fields import fields_of
 from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.finetuning.task import Task
@@ -45,17 +45,22 @@ class Pretrained:
 def load_all(names: tuple[str, ...], task: Task) -> list[Pretrained]:
     set_up_transformers(progress_bars=False)
     models = [_load(name, task) for name in names]
-    run = RunFolder(user_path(names[0]))
-    if len(names) == 1 and run.settings.is_file() and run.checkpoints.is_dir():
-        models.insert(0, _start_of(run, names[0], task))
-    return models
+    return [_start_of(names[0], task), *models] if len(names) == 1 and _is_run(names[0]) else models
 
 
-def _start_of(run: RunFolder, name: str, task: Task) -> Pretrained:
+def _is_run(name: str) -> bool:
+    run = RunFolder(user_path(name))
+    return run.settings.is_file() and run.checkpoints.is_dir()
+
+
+def _start_of(name: str, task: Task) -> Pretrained:
+    run = RunFolder(user_path(name))
     stored = read_json(run.settings) or {}
     origin = (stored["weights"] or stored["model"]) if stored["pretrained"] else "new weights"
     if Checkpoints(run).has_first():
         return replace(_load(str(run.first), task), name=origin)
+    if _is_run(origin) or _is_run(str(Path(origin).parent)):
+        log.warning("%s began from %s, which is taken as it is now, and may have trained on since", name, origin)
     settings = ModelSettings(**{field: stored[field] for field in fields_of(ModelSettings) if field in stored})
     try:
         return _from_ours(origin, start_model(settings, seed=stored["seed"]), task)
@@ -93,32 +98,16 @@ def _from_ours(name: str, model: Model, task: Task) -> Pretrained:
 
 
 def _from_files(name: str, source: str, task: Task) -> Pretrained:
-    kind = (
-        transformers.AutoModelForTokenClassification
-        if task.tagging
-        else transformers.AutoModelForSequenceClassification
-    )
     tokenizer = _tokenizer(name, source, task)
     try:
-        body, report = transformers.AutoModel.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-        config, missing = body.config, set(report["missing_keys"])
-        if config.is_encoder_decoder:
-            raise UserError(f"{name} is an encoder-decoder model. Give a masked or a causal language model.")
-        if lacking := sorted(key for key in missing if not key.startswith("pooler.")):
-            raise UserError(f"{name} has no weights for {lacking[0]}. Check that its files are whole.")
-        if len(tokenizer) > (rows := body.get_input_embeddings().num_embeddings):
-            raise UserError(
-                f"{name} has a vocabulary of {rows}, but {len(tokenizer)} tokens. Give it its own tokenizer."
-            )
+        body, weights = _body(name, source, len(tokenizer))
         tokenizer.model_max_length = min(_LONGEST, _context(body, tokenizer))
+        config = body.config
         config.id2label = dict(enumerate(task.labels))
         config.label2id = {label: number for number, label in enumerate(task.labels)}
-        config.update({"pad_token_id": tokenizer.pad_token_id, "problem_type": "single_label_classification"})
-        weights = {key: tensor.clone() for key, tensor in body.state_dict().items() if key not in missing}
-        model = Pretrained(name, kind, config, tokenizer, weights)
-        _try_out(model)
+        config.pad_token_id, config.problem_type = tokenizer.pad_token_id, "single_label_classification"
+        kind = AutoModelForTokenClassification if task.tagging else AutoModelForSequenceClassification
+        _try_out(model := Pretrained(name, kind, config, tokenizer, weights))
     except UserError:
         raise
     except Exception as error:  # Each file format and each model's code raises its own.
@@ -127,6 +116,21 @@ def _from_files(name: str, source: str, task: Task) -> Pretrained:
             "Check that it is a language model, and that its files are whole."
         ) from error
     return model
+
+
+def _body(name: str, source: str, tokens: int) -> tuple[Any, dict[str, Tensor]]:
+    """The network without a head, and copies of the weights that its file has."""
+    body, report = AutoModel.from_pretrained(
+        source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    missing = report["missing_keys"]
+    if body.config.is_encoder_decoder:
+        raise UserError(f"{name} is an encoder-decoder model. Give a masked or a causal language model.")
+    if lacking := sorted(key for key in missing if not key.startswith("pooler.")):
+        raise UserError(f"{name} has no weights for {lacking[0]}. Check that its files are whole.")
+    if tokens > (rows := body.get_input_embeddings().num_embeddings):
+        raise UserError(f"{name} has a vocabulary of {rows}, but a tokenizer of {tokens}. Give it its own tokenizer.")
+    return body, {key: tensor.clone() for key, tensor in body.state_dict().items() if key not in missing}
 
 
 def _tokenizer(name: str, source: str, task: Task) -> Any:
@@ -140,7 +144,7 @@ def _tokenizer(name: str, source: str, task: Task) -> Any:
     with TemporaryDirectory() as folder:
         for file, data in ours.files().items():
             Path(folder, file).write_bytes(data)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mlm_pretrain.common import UserError, counted
 from mlm_pretrain.config.finetune import TaskSettings
@@ -43,7 +43,7 @@ def read_table(path: Path, text: str, settings: TaskSettings, known: Collection[
 def _split(text: str, delimiter: str, quoted: bool) -> Iterator[_Row]:
     if quoted:  # csv allows no space after the closing quote.
         text = re.sub(rf'((?:"[^"]*")+)(?: +(?=[{delimiter}\n]))?', r"\1", text)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1

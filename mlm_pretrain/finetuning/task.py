@@ -7,9 +7,12 @@ from pathlib import Path
 from mlm_pretrain.common import UserError, counted, log
 from mlm_pretrain.config.finetune import TaskSettings
 from mlm_pretrain.finetuning.conll import is_conll, read_conll
+from mlm_pretrain.finetuning.entities import TAG
 from mlm_pretrain.finetuning.examples import Example, some
 from mlm_pretrain.finetuning.jsonl import is_json, read_jsonl
 from mlm_pretrain.finetuning.tables import read_table
+
+_LONG_SENTENCE = 1000  # words
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,7 @@ class Task:
 def read_task(settings: TaskSettings) -> Task:
     tagging, train = read_examples(settings.train, settings)
     labels = sorted({label for example in train for label in example.labels}, key=_numbers_in_order)
-    if len(labels) < 2:
-        raise UserError(f"{settings.train} has only the label {labels[0]!r}. Give examples of at least two.")
+    _check_training(settings.train, train, labels, tagging=tagging)
     test_is_tagged, test = read_examples(settings.test, settings, labels)
     if test_is_tagged != tagging:
         tagged, labelled = (settings.train, settings.test) if tagging else (settings.test, settings.train)
@@ -44,10 +46,12 @@ def read_task(settings: TaskSettings) -> Task:
 def read_examples(path: Path, settings: TaskSettings, known: Collection[str] = ()) -> tuple[bool, list[Example]]:
     """Whether the file has tagged sentences, and its examples."""
     text = _read_text(path)
-    if tagging := not is_json(path, text) and is_conll(path, text):
-        examples = read_conll(path, text, settings)
+    if is_json(path, text):
+        tagging, examples = False, read_jsonl(path, text, settings)
+    elif is_conll(path, text):
+        tagging, examples = True, read_conll(path, text, settings)
     else:
-        examples = read_jsonl(path, text, settings) if is_json(path, text) else read_table(path, text, settings, known)
+        tagging, examples = False, read_table(path, text, settings, known)
     if not examples:
         raise UserError(f"{path} has no examples. Check the path.")
     return tagging, examples
@@ -73,6 +77,22 @@ def _numbers_in_order(label: str) -> tuple[int, str]:
     return len(label) if label.isdecimal() else 0, label
 
 
+def _check_training(path: Path, examples: list[Example], labels: list[str], *, tagging: bool) -> None:
+    """For files that can be read, but hardly mean what they say."""
+    if len(labels) < 2:
+        raise UserError(f"{path} has only the label {labels[0]!r}. Give examples of at least two.")
+    if tagging:
+        if sum(len(example.texts) for example in examples) > _LONG_SENTENCE * len(examples):
+            log.warning("%s has few and very long sentences, so few steps. Put an empty line after each one.", path)
+    elif all(TAG.fullmatch(tag) for label in labels for tag in label.split()) and any("-" in one for one in labels):
+        raise UserError(
+            f"{path} has tags such as {some(labels)}, but not in CoNLL columns. Put a word and its tag on each line, "
+            "with a tab or a space between them, and an empty line after each sentence."
+        )
+    elif 2 * len(labels) > len(examples):
+        log.warning("%s has fewer than two texts a label (%s). Is --label-field needed?", path, some(labels))
+
+
 def _check_unseen_labels(task: Task, settings: TaskSettings) -> None:
     """A rare class may be absent from a small training file. If most labels are, the files spell them differently."""
     known = set(task.labels)
@@ -88,7 +108,5 @@ def _check_unseen_labels(task: Task, settings: TaskSettings) -> None:
     found = f"{settings.test} has labels that {settings.train} lacks: {some(names)}, first on line {unseen[0][0]}."
     if 2 * len(unseen) > len(labels):
         raise UserError(f"{found} Spell them as the training file does, which has {some(task.labels)}.")
-    log.warning(
-        "%s No model can get these right (%s of %s). Correct their spelling, or add training examples of them.",
-        *(found, f"{len(unseen):,}", f"{len(labels):,}"),
-    )
+    share = f"{len(unseen):,} of {len(labels):,}"
+    log.warning("%s No model can get these right (%s). Correct them, or add training examples.", found, share)

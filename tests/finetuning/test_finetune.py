@@ -1,0 +1,243 @@
+"""The command, against what transformers itself makes of the same models."""
+
+import copy
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from seqeval.metrics import f1_score as entity_f1
+from sklearn.metrics import accuracy_score, f1_score
+
+from mlm_pretrain.cli import main
+from mlm_pretrain.finetuning import command, loop, plan, pretrained
+from mlm_pretrain.finetuning.encoding import Record, encode
+from mlm_pretrain.finetuning.examples import Example
+from mlm_pretrain.finetuning.task import Task
+from mlm_pretrain.training import device
+from tests.causal import samples as causal
+from tests.finetuning.samples import as_conll, as_csv, sentences, texts
+from tests.models.samples import same_tensors, save_peer
+from tests.shards import fill
+from tests.support import SHARED, TRAINER, needs_shared
+
+TEST_TEXTS, TEST_SENTENCES = [*texts(40, seed=1, noise=0.4)], sentences(20, seed=1)
+TEST_SENTENCES[0] += [("w10", "B-A")]  # which no model gets right
+QUICK = ("--lr=1e-2", "--epochs=5", "--seeds=1")
+CLASSIFYING, TAGGING = Task(False, [], [], ["a", "b"]), Task(True, [], [], ["B-A", "O"])
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(device, "tune", lambda _: None)  # Its settings would outlast the test.
+    (tmp_path / "train.csv").write_text(as_csv(texts(64)))
+    (tmp_path / "test.csv").write_text(as_csv(TEST_TEXTS))
+    (tmp_path / "train.conll").write_text(as_conll(sentences(96)))
+    (tmp_path / "test.conll").write_text(as_conll(TEST_SENTENCES))
+    save_peer(tmp_path / "bert")
+
+
+@pytest.fixture
+def finetune(capsys):
+    def finetune(*words, kind="csv", status=0):
+        capsys.readouterr()
+        task = f"--train=train.{kind}", f"--test=test.{kind}"
+        assert main(["finetune", *task, "--device=cpu", "--json", *QUICK, *map(str, words)]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out)["models"]
+
+    return finetune
+
+
+def model_of(family, folder):
+    if family in causal.FAMILIES:
+        causal.save_peer(folder / family, family)
+    else:
+        save_peer(folder / family, family)
+    return folder / family
+
+
+FAMILIES = ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("roberta", "gpt2", "llama"))]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_saved_classifier_scores_in_transformers_what_was_printed(finetune, tmp_path, family):
+    _, last = finetune("bert", model_of(family, tmp_path), "--seeds=2", "--save=out")
+    answers = transformers.pipeline("text-classification", "out", device="cpu")(
+        [text for text, _ in TEST_TEXTS], truncation=True
+    )
+    pair = [label for _, label in TEST_TEXTS], [answer["label"] for answer in answers]
+    assert 0.6 < last["scores"][0] == pytest.approx(accuracy_score(*pair))
+    assert last["macro_f1"]["scores"][0] == pytest.approx(f1_score(*pair, average="macro"))
+    assert last["mean"] == pytest.approx(sum(last["scores"]) / 2)
+    assert transformers.AutoConfig.from_pretrained("out").model_type == family
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_saved_tagger_scores_in_transformers_what_was_printed(finetune, tmp_path, family):
+    (result,) = finetune(model_of(family, tmp_path), "--save=out", kind="conll")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    network = transformers.AutoModelForTokenClassification.from_pretrained("out")
+    answers = []
+    for sentence in TEST_SENTENCES:
+        inputs = tokenizer([word for word, _ in sentence], is_split_into_words=True, return_tensors="pt")
+        chosen = network(**inputs).logits[0].argmax(-1).tolist()
+        answers.append([network.config.id2label[chosen[inputs.word_ids().index(n)]] for n in range(len(sentence))])
+    assert result["mean"] == pytest.approx(entity_f1([[tag for _, tag in one] for one in TEST_SENTENCES], answers))
+    if family in causal.FAMILIES:
+        assert tokenizer.decode(inputs["input_ids"][0]).split() == [word for word, _ in sentence]
+    else:
+        assert result["mean"] > 0.8
+
+
+def test_weights_follow_from_the_seed_and_the_training_file_alone(finetune, tmp_path):
+    first, second = finetune("bert", "bert", "--seeds=2", "--epochs=1", "--save=one")
+    assert first["scores"] == second["scores"] and (second["difference"], second["verdict"]) == (0, "noise")
+    (tmp_path / "test.csv").write_text(as_csv([*texts(9, seed=2), ("w99", "unseen")]))
+    finetune("bert", "--epochs=1", "--save=two")
+    assert same_tensors(load_file("one/model.safetensors"), load_file("two/model.safetensors"))
+
+
+def test_every_model_gets_the_same_new_head_even_if_it_had_one(finetune):
+    finetune("bert", "--epochs=1", "--save=tuned")
+    plain, tuned = pretrained.load_all(("bert", "tuned"), CLASSIFYING)
+    heads = [model.with_new_head(seed).classifier.weight for model, seed in ((plain, 0), (tuned, 0), (plain, 1))]
+    assert torch.equal(heads[0], heads[1]) and not torch.equal(heads[0], heads[2])
+
+
+def test_training_equals_a_plain_loop_over_whole_batches_and_all_embeddings(monkeypatch):
+    monkeypatch.setattr(loop, "_MICRO_BATCH", 8)
+    (model,) = pretrained.load_all(("bert",), TAGGING)
+    peer = copy.deepcopy(network := model.with_new_head(0)).eval()
+    step = [Record([2, 50, 9, 70, 3], [1, 3], ["O", "B-A"]), Record([2, 70, 3], [1], ["O"])]
+    losses = [*loop.train(network, [step] * 4, 1e-3)]
+
+    ids = torch.tensor([[2, 50, 9, 70, 3], [2, 70, 3, 0, 0]])
+    labels = torch.tensor([[-100, 1, -100, 0, -100], [-100, 1, -100, -100, -100]])
+    optimizer = torch.optim.Adam(peer.parameters())
+    for share, loss in zip((1, 0.75, 0.5, 0.25), losses, strict=True):
+        optimizer.param_groups[0]["lr"] = share * 1e-3
+        optimizer.zero_grad()
+        (expected := peer(ids, attention_mask=ids != 0, labels=labels).loss).backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        assert loss == pytest.approx(expected.item(), rel=1e-3)
+    torch.testing.assert_close(*(one.get_input_embeddings().weight for one in (network, peer)), atol=1e-4, rtol=0)
+
+
+def test_no_word_of_a_long_sentence_is_lost():
+    (model,) = pretrained.load_all(("bert",), TAGGING)
+    words = (*(f"w{n}-w5" for n in range(10, 60)), "\u200b", "w7" + "-w8" * 50, "w9")
+    (records,) = encode([Example(1, words, ("O",) * len(words))], model.tokenizer, tagging=True)
+    assert [record.ids[place] for record in records for place in record.places] == [*range(10, 60), 1, 7, 9]
+    assert len(loop.predict(model.with_new_head(0), [records])[0]) == len(words)
+
+
+def test_each_epoch_has_each_example_once_in_an_order_of_its_own():
+    examples = [Example(1, (text,), (label,)) for text, label in texts(70)]
+    steps = plan.plan_steps(examples, 2, 8, seed=0)
+    assert (
+        sorted(n for step in steps[:9] for n in step) == sorted(n for step in steps[9:] for n in step) == [*range(70)]
+    )
+    assert steps[:9] != steps[9:] and steps != plan.plan_steps(examples, 2, 8, seed=1)
+
+
+def embeddings(model):
+    return model.weights["embeddings.word_embeddings.weight"]
+
+
+def test_a_run_alone_is_compared_with_its_start_as_the_run_read_it(job, finetune, tmp_path):
+    fill(job.spool, [8])
+    job.train(model=tmp_path / "bert", lowercase=False)
+    assert [one["model"] for one in finetune(job.run, "--epochs=1")] == [str(tmp_path / "bert"), str(job.run)]
+    start, trained, base = *pretrained.load_all((str(job.run),), TAGGING), *pretrained.load_all(("bert",), TAGGING)
+    assert torch.equal(embeddings(start), embeddings(base)) and not torch.equal(embeddings(trained), embeddings(base))
+    assert [one.tokenizer.tokenize("W9") for one in (start, trained, base)] == [["[UNK]"], ["[UNK]"], ["w9"]]
+
+    shutil.rmtree("bert")
+    assert "began from a model that cannot be had now" in finetune(job.run, status=2)
+    assert len(finetune(job.run / "latest", "--epochs=1")) == 1
+
+
+@pytest.mark.slow
+def test_a_continual_run_has_its_own_copy_of_its_start(job, tmp_path):
+    fill(job.spool, [8])
+    job.train(model=tmp_path / "bert", continual=True)
+    (base,) = pretrained.load_all(("bert",), TAGGING)
+    shutil.rmtree("bert")
+    start, _ = pretrained.load_all((str(job.run),), TAGGING)
+    assert torch.equal(embeddings(start), embeddings(base))
+
+
+def test_a_run_from_scratch_began_from_the_new_weights_of_its_seed(job):
+    fill(job.spool, [8])
+    job.train(lr=0, seed=7)
+    start, untrained = pretrained.load_all((str(job.run),), TAGGING)
+    assert start.name == "new weights" and same_tensors(start.weights, untrained.weights)
+
+
+def test_a_checkpoint_may_go_while_it_loads_and_between_seeds(finetune, tmp_path, monkeypatch):
+    (expected,) = finetune("bert", "--seeds=2", "--epochs=1")
+    shutil.copytree("bert", "old")
+    (latest := tmp_path / "latest").symlink_to("old")
+    from_files, predict = pretrained._from_files, command.predict
+
+    def after_pruning(*arguments):
+        shutil.rmtree("old", ignore_errors=True)
+        latest.unlink()
+        latest.symlink_to("bert")
+        return from_files(*arguments)
+
+    monkeypatch.setattr(pretrained, "_from_files", after_pruning)
+    monkeypatch.setattr(command, "predict", lambda *given: shutil.rmtree("bert", True) or predict(*given))
+    assert finetune("latest", "--seeds=2", "--epochs=1")[0]["scores"] == expected["scores"]
+
+
+def without_a_weight(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["bert.encoder.layer.1.output.dense.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "no such file or folder"),
+        (without_a_weight, "no weights for encoder.layer.1.output.dense.weight"),
+        (lambda folder: (folder / "vocab.txt").unlink(), "has no usable tokenizer"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot make a classifier of"),
+    ],
+)
+def test_a_bad_last_model_is_refused_before_any_training(finetune, tmp_path, damage, message):
+    damage(shutil.copytree(tmp_path / "bert", tmp_path / "bad"))
+    log = finetune("bert", tmp_path / "bad", "--save=out", status=2)
+    assert message in log and "epochs" not in log
+    assert [path for path in tmp_path.iterdir() if path.is_dir() and path.name not in ("bert", "bad")] == []
+
+
+def test_save_takes_only_an_empty_folder_and_leaves_nothing_after_a_failure(finetune, tmp_path):
+    log = finetune("bert", "--save=bert", status=2)
+    assert "choose another --save" in log and "epochs" not in log
+    (tmp_path / "out").mkdir()
+    assert "Give --lr less than" in finetune("bert", "--lr=1e30", "--save=out", status=2)
+    assert [*(tmp_path / "out").iterdir()] == []
+
+
+def test_without_the_extra_it_says_how_to_install_it(finetune, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "run `pip install '.[finetune]'`, or use `./run.sh finetune`" in finetune("bert", status=2)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+@needs_shared
+def test_the_defaults_teach_two_layers_to_tag_from_1500_sentences(processes, tmp_path):
+    tagged = (SHARED / "tasks/ncbi-disease/train.conll").read_text().split("\n\n")
+    (tmp_path / "train.conll").write_text("\n\n".join(tagged[:1500]))
+    (tmp_path / "test.conll").write_text("\n\n".join(tagged[-900:]))
+    words = "google/bert_uncased_L-2_H-128_A-2", "--train=train.conll", "--test=test.conll", "--seeds=1", "--json"
+    assert json.loads(processes.run(*TRAINER, "finetune", *words).out)["models"][0]["mean"] > 0.5
