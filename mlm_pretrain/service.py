@@ -56,6 +56,7 @@ from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
 from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
 from mlm_pretrain.stream.screen import is_surely_language, judge_shard
+from mlm_pretrain.training.announcing import announce, mask_rate_warning
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.first_model import keep_first_model
@@ -131,8 +132,8 @@ def _lead(
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
         parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse)
         with recovery.holding(run, claims), activity.running():
-            _announce(learner, config, checkpoint, claims)
-            on_claim, progress = _mask_rate_warning(given, config), _return_to(checkpoint, parts)
+            announce(config.model, config.out, learner, checkpoint, claims)
+            on_claim, progress = mask_rate_warning(given.mask_rate, config.mask_rate), _return_to(checkpoint, parts)
             while True:
                 budget = parts.budget(progress.step, started)
                 trainer = Trainer(
@@ -298,39 +299,6 @@ def _fit(
         hooks = [reporting, guarding, evaluating, sampling, *callbacks, checkpointing]
         trainer.fit(guarding.watch(pausing.watch(steps)), hooks)
     parts.tidy()  # The last evaluation may have come after the last checkpoint.
-
-
-def _announce(learner: Learner, config: TrainConfig, checkpoint: Checkpoint | None, claims: Claims) -> None:
-    millions = sum(parameter.numel() for parameter in learner.model.network.parameters()) / 1e6
-    log.info("%s (%.1f million parameters) on %s", config.model, millions, learner.describe())
-    steps = f"{config.end or 'any number of'} steps"
-    log.info(
-        "%s %s: %s of %s records, peak rate %g after %d steps of warm-up",
-        f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
-        *(config.out, steps, config.step_in_words, config.lr, config.warmup_steps),
-    )
-    if config.end and (config.warmup_steps or 0) >= config.end:
-        log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
-    for other in claims.others():
-        if held := other.numbers():
-            advice = "is running" if other.is_live() else f"has stopped. {other.how_to_release()}"
-            log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
-
-
-def _mask_rate_warning(given: TrainConfig, config: TrainConfig) -> Callable[[Claim], None]:
-    """Say once that a rate which was asked for, directly or through a recipe, is not being used."""
-    unsaid = given.mask_rate is not None or config.mask_rate != recipes.RECIPES["default"].mask_rate
-
-    def on_claim(claim: Claim) -> None:
-        nonlocal unsaid
-        if unsaid and claim.contents.labelled_records:
-            unsaid = False
-            log.warning(
-                "the mask rate of %g has no effect on %s, which is already masked. Produce shards with --mask none.",
-                *(config.mask_rate, claim.name),
-            )
-
-    return on_claim
 
 
 def _conclude(trainer: Trainer, parts: _Parts) -> None:

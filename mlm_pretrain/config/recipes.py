@@ -21,7 +21,7 @@ class Recipe:
     lr_from_scratch: float
     lr_continuing: float
     lr_follows_width: bool = False  # lr_from_scratch is then for `base`, and inversely proportional to the width
-    schedule: Literal["linear", "wsd", "constant"] = "linear"
+    schedule: Literal["linear", "wsd", "constant", "growing"] = "linear"
     warmup_share: float = 0.025
     warmup_steps: int | None = None  # instead of the share
     decay_share: float = 0.2  # of the steps, under wsd
@@ -63,7 +63,11 @@ def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> S
     recipe = RECIPES[settings.recipe]
     if settings.continual:
         warmup_steps = max(_SHORT_WARMUP, 0 if pretrained else round(_BASE_WARMUP * (width / _BASE_WIDTH) ** 2))
-        recipe = replace(recipe, schedule="constant", warmup_steps=warmup_steps)
+        recipe = replace(recipe, schedule="constant", warmup_steps=_given(recipe.warmup_steps, warmup_steps))
+        if settings.grad_accum == "auto" and settings.lr is None and settings.recipe != "stock":
+            # At the full rate, small steps make a base model worse. A narrower model takes more.
+            lr = recipe.lr_continuing * _BASE_WIDTH / width
+            recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
     warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * settings.max_steps)))
     lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)
     return replace(

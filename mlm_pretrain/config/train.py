@@ -10,8 +10,8 @@ from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, Unchosen, setting
 
 REPLAY = 0.5
-# Under --grad-accum auto, a step has this share of the records so far, within these bounds.
-FIRST_STEP, FULL_STEP, _STEP_SHARE = 8, 112, 1 / 250
+# Under --grad-accum auto, a step has a 250th of the records so far, within these bounds.
+FIRST_STEP, FULL_STEP, GROWTH_STEPS = 8, 112, 250
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -65,8 +65,10 @@ class OptimizingSettings(Group):
         least=1,
     )
     lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
-    schedule: Literal["linear", "cosine", "constant", "wsd", "cosine-restarts"] | None = setting(
-        None, "the rate after warm-up; wsd is constant, then a linear decay (default: the recipe's)"
+    schedule: Literal["linear", "cosine", "constant", "wsd", "cosine-restarts", "growing"] | None = setting(
+        None,
+        "the rate after warm-up; wsd is constant, then a linear decay; growing rises with the step of "
+        "--grad-accum auto (default: the recipe's)",
     )
     warmup_steps: int | None = setting(None, "steps of linear warm-up (default: the recipe's)", least=0)
     decay_steps: int | None = setting(None, "steps of wsd's final decay (default: the recipe's)", least=0)
@@ -107,7 +109,7 @@ class OptimizingSettings(Group):
 
     def step_size_at(self, position: int) -> int:
         """After so many records. A small corpus needs small steps to make enough of them, and a large one does not."""
-        grown = max(FIRST_STEP, int(position * _STEP_SHARE))
+        grown = max(FIRST_STEP, position // GROWTH_STEPS)
         return min(grown, FULL_STEP) if self.grad_accum == "auto" else self.step_size
 
     @property

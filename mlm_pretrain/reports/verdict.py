@@ -65,7 +65,7 @@ def remark_on_warm_up(step: int, rate: float | None, settings: dict[str, Any]) -
         return None
     return (
         f"The run got no further than its warm-up: step {step:,} of {settings['warmup_steps']:,}, at a rate of "
-        f"{rate:.1e} instead of {settings['lr']:.1e}. Give it more text or --passes, or fewer --warmup-steps."
+        f"{rate:.1e}. Give it more text or --passes, or fewer --warmup-steps."
     )
 
 

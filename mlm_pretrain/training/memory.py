@@ -54,4 +54,5 @@ def _largest_batch(settings: OptimizingSettings, limit: int) -> int:
 
 def _cut(settings: OptimizingSettings, limit: int) -> str:
     size = _largest_batch(settings, limit)
-    return f"--batch-size {size} --grad-accum {settings.step_size // size}"
+    accumulation = "" if settings.grad_accum == "auto" else f" --grad-accum {settings.step_size // size}"
+    return f"--batch-size {size}{accumulation}"

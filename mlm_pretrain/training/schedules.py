@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mlm_pretrain.config.train import OptimizingSettings
+from mlm_pretrain.config.train import FIRST_STEP, FULL_STEP, GROWTH_STEPS, OptimizingSettings
 from mlm_pretrain.run.finish import Finish
 
 _SHORTEST_RISE, _LONGEST_RISE = 20, 100  # steps, from zero
@@ -47,9 +47,12 @@ class Schedule:
     def _planned(self, done: int) -> float:
         settings = self.settings
         peak, warmup = settings.lr or 0.0, settings.warmup_steps or 0
+        if settings.schedule == "growing":  # as the square root of the step's size under --grad-accum auto
+            growth = max(0.0, done / GROWTH_STEPS - 1)
+            peak *= math.exp(min(0.0, growth - math.log(FULL_STEP / FIRST_STEP)) / 2)
         if done < warmup:
             return peak * done / warmup
-        if settings.schedule == "constant":
+        if settings.schedule in ("constant", "growing"):
             return peak
         if settings.schedule == "cosine-restarts":
             share = _share_of_period(done - warmup, settings.restart_steps, settings.restart_multiplier)
