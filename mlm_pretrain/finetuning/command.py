@@ -1,7 +1,7 @@
 """Check the files and the models, and then fine-tune each model with each seed."""
 
 import math
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,14 @@ from mlm_pretrain.finetuning.loop import predict, train
 from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
 from mlm_pretrain.finetuning.scores import judge
 from mlm_pretrain.finetuning.task import Task, read_task
-from mlm_pretrain.models.export import _staged
+from mlm_pretrain.models.export import staged
 from mlm_pretrain.training import device as devices
 
 
 def finetune(settings: Finetune) -> dict[str, Any]:
     """Return the comparison, as --json prints it."""
     task, device = read_task(settings.only(TaskSettings)), devices.choose_device(settings.device)
-    with ExitStack() as stack:
-        try:
-            staging = stack.enter_context(_staged(settings.save.resolve())) if settings.save else None
-        except UserError:
-            raise UserError(f"{settings.save} is not an empty folder. Remove it, or choose another --save.") from None
+    with staged(settings.save.resolve(), "--save") if settings.save else nullcontext() as staging:
         models = load_all(settings.models, task)
         devices.tune(device)
         log.info("%s, on %s", task.describe(), devices.describe(device))

@@ -21,7 +21,7 @@ from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.serving.loading import _context, set_up_transformers
+from mlm_pretrain.serving.loading import context_length, set_up_transformers
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _LONGEST = 512  # tokens
@@ -101,7 +101,7 @@ def _from_files(name: str, source: str, task: Task) -> Pretrained:
     tokenizer = _tokenizer(name, source, task)
     try:
         body, weights = _body(name, source, len(tokenizer))
-        tokenizer.model_max_length = min(_LONGEST, _context(body, tokenizer))
+        tokenizer.model_max_length = min(_LONGEST, context_length(body, tokenizer))
         config = body.config
         config.id2label = dict(enumerate(task.labels))
         config.label2id = {label: number for number, label in enumerate(task.labels)}

@@ -33,7 +33,7 @@ def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: fl
             f"{run.path} has no first model to blend with. Only a run that continues a pretrained model under "
             f"--continual keeps one. {'Resume it with --continual, or leave' if pretrained else 'Leave'} out --blend."
         )
-    with _staged(target.resolve()) as staging:
+    with staged(target.resolve(), "--to") as staging:
         step = _copy_chosen(run, choice, staging)
         if blend:
             _blend(staging, run.first, blend)
@@ -138,11 +138,11 @@ def _to_bf16(folder: Path) -> None:
 
 
 @contextmanager
-def _staged(target: Path) -> Iterator[Path]:
+def staged(target: Path, flag: str) -> Iterator[Path]:
     """A hidden folder that becomes `target`. An empty `target` is filled instead, as it may be a mount point."""
     exists = target.exists()
     if exists and (not target.is_dir() or any(not path.name.startswith(_STAGING) for path in target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder. Remove it, or choose another --to.")
+        raise UserError(f"{target} exists and is not an empty folder. Remove it, or choose another {flag}.")
     staging = (target if exists else target.parent) / f"{_STAGING}{secrets.token_hex(4)}"
     files.make_folder(staging)
     try:

@@ -72,7 +72,7 @@ def _build(name: str, folder: Path, device: torch.device, trust: bool, small: bo
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
-    context = _context(network, tokenizer)
+    context = context_length(network, tokenizer)
     if small:
         low_memory.shrink(network, dtype_for(device))
         network.config.dtype = dtype_for(device)
@@ -101,7 +101,7 @@ def _is_masked(config: Any) -> bool:
     return (has_class or has_own_class) and not getattr(config, "is_decoder", False)
 
 
-def _context(network: Any, tokenizer: Any) -> int:
+def context_length(network: Any, tokenizer: Any) -> int:
     config = network.config.get_text_config()
     stated = [getattr(config, key, None) for key in _CONTEXT_KEYS] + [tokenizer.model_max_length]
     context = next((size for size in stated if isinstance(size, int) and 0 < size < 2**31), _UNSTATED_CONTEXT)
