@@ -68,8 +68,12 @@ class Evaluating(Callback):
     def is_at_its_best(self) -> bool:
         return self._trainer.history.scores.best_step == self._trainer.progress.step
 
-    def score_new_sets(self) -> bool:
-        return self._examiner.has_new_set() and self._evaluate({})
+    def before_step(self) -> bool:
+        """Whether a new set was scored."""
+        is_new = self._examiner.has_new_set()
+        if not self._trainer.progress.step:
+            self._examiner.published.drop_those_of_earlier_runs()
+        return is_new and self._evaluate({})
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self._examiner.has_new_set() or self._is_due():  # A stop may have cut it short.
@@ -87,7 +91,11 @@ class Evaluating(Callback):
         self._evaluate(logs or {})
 
     def _is_due(self) -> bool:
-        return self._trainer.history.scores.is_due(self._trainer.progress.step, self._every_steps)
+        """Published text may last for only a few steps, so it is also scored after 16, 24, 32, 48, 64 ... of them."""
+        step = self._trainer.progress.step
+        age = step - self._trainer.history.scores.newest_since
+        is_early = 16 <= age < self._every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
+        return step % self._every_steps == 0 or (is_early and bool(self._examiner.published.current))
 
     def _evaluate(self, logs: Logs) -> bool:
         step = self._trainer.progress.step
@@ -241,8 +249,8 @@ class Pausing:
     _judged: tuple[bool, Scores] | None = None
 
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
-        for step in steps:  # A set comes before its text, so it is scored by a model that has not seen that.
-            if self.evaluating.score_new_sets():
+        for step in steps:  # A set may come just before its text, and is scored before the model has seen that.
+            if self.evaluating.before_step():
                 self.checkpointing.save_if_best()
                 self.writer.settle()
             yield step

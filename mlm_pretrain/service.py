@@ -1,5 +1,6 @@
 """The trainer's life: take the run folder, pick up where it was, put the parts together, and tidy up."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -312,7 +313,8 @@ def _conclude(trainer: Trainer, parts: _Parts) -> None:
         if held := claims.numbers():
             shards = counted(len(held), "partly trained shard")
             log.info("the run still holds %s, which `mlm-pretrain release %s` gives back", shards, run.path)
-        longer = f"remove {run.finish}" if run.finish.exists() else f"raise {trainer.budget.cause or '--max-steps'}"
+        limits = filter(None, ("--max-steps" * (saved.step >= (parts.config.end or math.inf)), trainer.budget.cause))
+        longer = f"remove {run.finish}" if run.finish.exists() else f"raise {' and '.join(limits)}"
         advice = f"The model is {run.latest}; to train it further, {longer}"
     parts.activity.note(state)
     ending = f"{state} at step {saved.step}. {advice}. {closing_words(parts.history, asdict(parts.config))}"

@@ -40,9 +40,7 @@ def _dispatch(words: Sequence[str]) -> int | None:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         raise UserError(f"there is no command {name!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
     kind = run.__annotations__["arguments"]
-    section = (
-        "train" if name == "train" or issubclass(kind, OnRun | OnRuns) else None
-    )  # of the file that --config names
+    section = "train" if name == "train" or issubclass(kind, OnRun | OnRuns) else None  # of the file of --config
     with launcher.refusing_once():
         parsed = parse(kind, arguments, f"{PROGRAM} {name}", section)
     return run(parsed)

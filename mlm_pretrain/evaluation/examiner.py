@@ -83,9 +83,8 @@ class Examiner:
         folders |= {step_of(best): best} if (best := checkpoints.best()) and step_of(best) != step else {}
         for earlier, folder in folders.items():
             try:
-                losses[str(earlier)] = evaluate_model(load_model(str(folder)), one.records, self._learner.device)[
-                    "loss"
-                ]
+                scores = evaluate_model(load_model(str(folder)), one.records, self._learner.device)
+                losses[str(earlier)] = scores["loss"]
             except UserError as error:
                 log.warning("step %d cannot be scored on %s: %s", earlier, one.name, error)
         return losses

@@ -117,7 +117,8 @@ class Leader(RankLearner):
     def describe(self) -> str:
         ranks, size, at_once = dist.get_world_size(), self.optimizing.step_size, self.optimizing.batch_size
         sizes = f"{size // ranks} or {size // ranks + 1}" if size % ranks else size // ranks
-        division = f"each takes {sizes} of a step's {size} records, up to {at_once} at a time"
+        step = "full step" if self.optimizing.grad_accum == "auto" else "step"
+        division = f"each takes {sizes} of a {step}'s {size} records, up to {at_once} at a time"
         return f"{ranks} ranks like {super().describe()}; {division}"
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:

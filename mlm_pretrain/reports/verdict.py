@@ -1,5 +1,6 @@
 """Whether training is helping, in words, and what to do about it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,32 +21,35 @@ class Verdict:
 
 
 def judge(scores: Scores, settings: dict[str, Any]) -> Verdict:
-    curve = scores.overall
+    overall, curves = scores.overall, [scores.curve(name) for name in scores.deciding]
     if not scores.sets:
-        return Verdict("unknown", "No verdict: nothing is held out. Give the producer --held-out 0.05, or --eval-data.")
-    if len(curve) < 2:
+        advice = "It takes new text that is produced with --held-out 0.05, or --eval-data."
+        return Verdict("unknown", f"No verdict, since nothing is held out. {advice}")
+    if not overall or max(map(len, curves)) < 2:
         return Verdict("unknown", "No verdict yet: the held-out text has not been scored at two steps.")
-    (first, *_, last), best = curve, scores.steps_by_merit[0]
-    change = (
-        f"Held-out loss went from {_loss(curve[first])} at step {first:,} to {_loss(curve[last])} at step {last:,}"
-        f" ({curve[last] / max(curve[first], 1e-9) - 1:+.1%})"
-    )
+    last, best, starts = max(overall), scores.steps_by_merit[0], {min(curve) for curve in curves}
+    then, now = scores.mean([curve[min(curve)] for curve in curves]), overall[last]
+    start = f"at step {min(starts):,}" if len(starts) == 1 else "when each set came"
+    change = f"Held-out loss went from {_loss(then)} {start} to {_loss(now)} at step {last:,}"
+    change += f" ({now / then - 1:+.1%})" if then else ""
     if forgotten := _forgetting(scores, settings, change):
         return forgotten
-    if curve[last] - curve[best] > scores.noise:
-        lowest = f"; it was lowest, {_loss(curve[best])}, at step {best:,}" * (best != first)
+    if now - overall[best] > scores.noise:
+        lowest = f"; it was lowest, {_loss(overall[best])}, at step {best:,}" * (best not in starts)
         advice = (
             "Export with --checkpoint best. Add new text, or next time give fewer --passes or a --patience."
             if best
             else "The model was better before. Give more text or a lower --lr, and hold out text like that in training."
         )
         return Verdict("overfitting", f"Overfitting since step {best:,}. {change}{lowest}. {advice}", best)
-    # Over the last third of the steps since the newest set came. Checkpoints that are so close differ less by chance.
-    lately = last - max(1, (last - scores.newest_since) // 3)
-    before = max((step for step in curve if step <= lately), default=first)
-    if curve[before] - curve[last] > scores.noise / 3:
+    # Checkpoints that are so close differ less by chance.
+    falls, newest = [_recent_fall(scores, name) for name in scores.deciding], scores.deciding[-1]
+    if scores.mean(falls) > scores.noise / 3 or falls[-1] > noise(now, scores.labels(newest)) / 3:
         return Verdict("improving", f"Still improving. {change}. More text, or more --passes, should help further.")
-    if curve[first] - curve[last] > scores.noise:
+    if last < (settings.get("warmup_steps") or 0) or last == scores.newest_since:
+        why = "a set has only just come" if last == scores.newest_since else "the rate is still warming up"
+        return Verdict("unknown", f"No verdict yet: {why}. {change}.")
+    if then - now > scores.noise:
         advice = "Export the model, or add new text: more of the same will not help."
     else:
         advice = "That is no real gain: give more text, or a higher --lr."
@@ -81,33 +85,46 @@ def remark_on_choice(scores: Scores, step: int, kept: Collection[int]) -> str | 
     )
 
 
+def _recent_fall(scores: Scores, name: str) -> float:
+    """Over the last third of the steps since the set came."""
+    curve = scores.curve(name)
+    last, steps = max(curve), max(curve) - scores.since(name)
+    return _by(curve, last - math.ceil(steps / 3)) - curve[last]
+
+
 def _forgetting(scores: Scores, settings: dict[str, Any], change: str) -> Verdict | None:
     """The set that has risen most from its lowest, while another has fallen."""
     now = max(scores.overall)
     curves = {name: curve for name in scores.sets if now in (curve := scores.curve(name))}
 
     def rise(name: str, since: int) -> float:
-        """In units of its noise, from its last score by that step."""
-        curve = curves[name]
-        then = curve[max((step for step in curve if step <= since), default=min(curve))]
-        return (curve[max(curve)] - then) / noise(then, scores.labels(name))
+        """In units of its noise."""
+        return (curves[name][now] - (then := _by(curves[name], since))) / noise(then, scores.labels(name))
 
-    lowest = {name: min(curve, key=curve.__getitem__) for name, curve in curves.items()}
-    for name in sorted(curves, key=lambda name: -rise(name, lowest[name])):
-        curve, since, from_spool = curves[name], lowest[name], scores.is_published(name)
-        if from_spool and scores.sets[name][0]["step"] == max(curve):
-            continue  # Its text has only just come.
-        if rise(name, since) > 1 and any(rise(other, since) < -1 for other in curves):
-            if not from_spool and not since:
+    def lowest(name: str) -> int:
+        """Until other text comes, a published set can only be overfitted."""
+        start = 0
+        if scores.is_published(name):
+            start = min(map(scores.since, scores.deciding[scores.deciding.index(name) + 1 :]), default=now)
+        return min((step for step in curves[name] if step >= start), key=curves[name].__getitem__)
+
+    for name in sorted(curves, key=lambda name: -rise(name, lowest(name))):
+        if rise(name, since := lowest(name)) > 1 and any(rise(other, since) < -1 for other in curves):
+            if not scores.is_published(name) and not since:
                 advice = "Add general text with --anchor, or export with --blend."
-            elif settings.get("replay"):
-                advice = "Raise --replay, or produce that text again."
             else:
-                advice = "Resume with --continual, and produce that text again."
-            own = f"Its loss rose from {_loss(curve[since])} at step {since:,} to {_loss(curve[max(curve)])}"
-            text = f"Forgetting set {name}. {own}, while other text improved. {change}. {advice}"
+                remedy = "Raise --replay" if settings.get("replay") else "Resume with --continual"
+                advice = f"{remedy}, and produce that text --again."
+            own = f"Its loss rose from {_loss(curves[name][since])} at step {since:,} to {_loss(curves[name][now])}"
+            subject = name if scores.is_published(name) else f"set {name}"
+            text = f"Forgetting {subject}. {own}, while other text improved. {change}. {advice}"
             return Verdict("forgetting", text, since, name)
     return None
+
+
+def _by(curve: dict[int, float], step: int) -> float:
+    """The last score by that step, or else the first."""
+    return curve[max((one for one in curve if one <= step), default=min(curve))]
 
 
 def _loss(value: float) -> str:

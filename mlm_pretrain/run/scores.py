@@ -11,7 +11,6 @@ from functools import cached_property
 from mlm_pretrain.run.journal import Line
 
 _AMPLE_LABELS = 2000  # Sets with at least so many count alike, and smaller ones by their size.
-_LEAST_GAIN = 0.001  # of the loss, for patience
 
 
 def noise(loss: float, labels: float) -> float:
@@ -47,12 +46,13 @@ class Scores:
     def overall(self) -> dict[int, float]:
         """The mean loss over the sets that decide, at each step that has them all, in order."""
         curves = [self.curve(name) for name in self.deciding]
+        steps = [step for step in (curves[0] if curves else ()) if all(step in curve for curve in curves)]
+        return {step: self.mean([curve[step] for curve in curves]) for step in steps}
+
+    def mean(self, values: Sequence[float]) -> float:
+        """Of one value for each of the sets that decide."""
         weights = [min(self.labels(name), _AMPLE_LABELS) for name in self.deciding]
-        return {
-            step: sum(weight / sum(weights) * curve[step] for weight, curve in zip(weights, curves, strict=True))
-            for step in (curves[0] if curves else ())
-            if all(step in curve for curve in curves)
-        }
+        return sum(weight / sum(weights) * value for weight, value in zip(weights, values, strict=True))
 
     @cached_property
     def steps_by_merit(self) -> list[int]:
@@ -70,25 +70,19 @@ class Scores:
     @property
     def newest_since(self) -> int:
         """The step at which the newest of the deciding sets was first scored."""
-        return max((self.sets[name][0]["step"] for name in self.deciding), default=0)
-
-    def is_due(self, step: int, every_steps: int) -> bool:
-        """Published text may last for only a few steps, so it is also scored after 16, 24, 32, 48, 64 ... of them."""
-        age = step - self.newest_since
-        is_early = 16 <= age < every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
-        return step % every_steps == 0 or (is_early and any(self.is_published(name) for name in self.deciding))
+        return max(map(self.since, self.deciding), default=0)
 
     def staleness(self, every_steps: int) -> int:
-        """Evaluations since the last new best or new set, without those at a rest, which may be a step apart."""
-        return sum(self.is_due(step, every_steps) for step in self._stale_steps)
+        """Evaluations since the last new best or new set. Only the regular ones count: others may be a step apart."""
+        return sum(step % every_steps == 0 for step in self._stale_steps)
 
     @cached_property
     def _stale_steps(self) -> list[int]:
-        best, since = math.inf, self.newest_since
-        for step, loss in self.overall.items():
-            if loss < best * (1 - _LEAST_GAIN):
-                best, since = loss, max(since, step)
+        since = max(self.best_step or 0, self.newest_since)
         return [step for step in self.overall if step > since]
+
+    def since(self, name: str) -> int:
+        return int(self.sets[name][0]["step"])
 
     def is_published(self, name: str) -> bool:
         return bool(self.sets[name][-1].get("from_spool"))

@@ -81,6 +81,8 @@ class Settings:
             if stored["fingerprints"].get(name, fingerprint) != fingerprint:
                 raise self._refusal(flag(name), "as it was then", f"what {given[name] or given['model']} holds now")
         config = self._with_its_step(config)
+        if stored["schedule"] == "growing" and config.continual:  # Or a lower --lr could raise the rate.
+            config = dataclasses.replace(config, schedule=config.schedule or "growing")
         if config.warmup_steps is None and (stored.get("continual") or not config.continual):
             return dataclasses.replace(config, warmup_steps=stored["warmup_steps"])
         return config
@@ -90,10 +92,12 @@ class Settings:
         if config.grad_accum == "auto" and was.grad_accum != "auto":
             cut = was if was.step_size % config.batch_size else config
             return dataclasses.replace(config, batch_size=cut.batch_size, grad_accum=was.step_size // cut.batch_size)
-        if config.step_size != was.step_size:
-            then, now = (
-                one.step_in_words + f" = {one.step_size}" * (one.grad_accum != "auto") for one in (was, config)
+        if was.grad_accum == "auto" and config.grad_accum != "auto":
+            raise self._refusal(
+                "--grad-accum", "auto, under which --batch-size alone cuts a step", str(config.grad_accum)
             )
+        if config.step_size != was.step_size:
+            then, now = (f"{one.step_in_words} = {one.step_size}" for one in (was, config))
             raise self._refusal("a step (--batch-size × --grad-accum) of", f"{then} records", now)
         return config
 

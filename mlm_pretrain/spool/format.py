@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import secrets
 import struct
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,15 @@ MAX_RECORD_BYTES = 4 << 20
 def part(stem: Path, suffix: str) -> Path:
     """One file of the shard at `stem`. `Path.with_suffix` would cut a stem that has a dot in it."""
     return stem.with_name(stem.name + suffix)
+
+
+def new_set_stem(number: int, producer: str) -> str:
+    """For a producer's held-out set of that number."""
+    return f"{time.strftime('%Y-%m-%d-%H%M%S', time.gmtime())}-{number:06d}-{secrets.token_hex(3)}-{producer}"
+
+
+def producer_of_set(stem: str) -> str | None:
+    return found[1] if (found := re.fullmatch(r"(?:\d+-){5}\w{6}-(.+)", stem)) else None
 
 
 def data_suffixes(names: set[str], stem: str) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from producer.reading.reader import KEPT, Passage
 from producer.reading.sections import Section
 
 SET_BYTES = 1 << 16  # Once it has this much, the sample gains as much again each time that the text grows e-fold.
-_SCOPE = ("set aside", -1)  # Where the state lists the sample.
+_SCOPE, _LINES = ("set aside", -1), ("lines set aside", -1)  # Where the state lists the sample.
+_SHORTEST_LINE = 48  # bytes
 # A corpus of a few long documents would give far too much, or nothing. So a long one gives only its end.
 _LONG_BYTES, _LEAST_PIECE = 4096, 1 / 16
 _BREAKS = [re.compile(pattern) for pattern in (r"\n", r"[。！？]|[.!?]\s", r"\s")]
@@ -21,6 +22,7 @@ class Chooser:
 
     def __init__(self, db: sqlite3.Connection, share: float, keep: Callable[[list[str]], None]) -> None:
         self._chosen, self._share, self._keep = Seen(db, *_SCOPE), share, keep
+        self._lines = Seen(db, *_LINES)
         keys = db.execute("SELECT digest FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         self._highest = max((key[8:] for (key,) in keys), default=b"")  # It spares most texts the query.
 
@@ -37,8 +39,32 @@ class Chooser:
                 elif passage.is_new and is_within(key, min(self._share, SET_BYTES / read) / piece):
                     self._chosen.unsaved.add(key)
                     self._highest = max(self._highest, key[8:])
-                    passage.notes |= {self._chosen.save: key, self._keep: _take(passage, piece)}
+                    passage.notes |= {self._chosen.save: key, self._save: (taken := _take(passage, piece))}
+                    self._lines.unsaved.update(filter(None, map(_key_of_line, taken.split("\n"))))
+                if passage.fate == KEPT and self._highest and "\n" in passage.section.body:
+                    self._take_lines(passage)
             yield passage
+
+    def _save(self, texts: list[str]) -> None:
+        self._lines.save([key for text in texts for line in text.split("\n") if (key := _key_of_line(line))])
+        self._keep(texts)
+
+    def _take_lines(self, passage: Passage) -> None:
+        """A document that has grown or been edited is cut into other sections, which only their lines give away."""
+        text, start, end = passage.section
+        lines = text[start:end].split("\n")
+        if len(kept := [one for one in lines if not (key := _key_of_line(one)) or key not in self._lines]) < len(lines):
+            body = "\n".join(kept)
+            passage.section = Section(text[:start] + body + text[end:], start, start + len(body))
+
+
+def has_sample(db: sqlite3.Connection) -> bool:
+    return db.execute("SELECT 1 FROM seen WHERE source = ? AND pass = ?", _SCOPE).fetchone() is not None
+
+
+def _key_of_line(line: str) -> bytes | None:
+    """A short line is in many texts by chance."""
+    return digest(line.strip()) if len(line.strip().encode(errors="surrogatepass")) >= _SHORTEST_LINE else None
 
 
 def _take(passage: Passage, piece: float) -> str:

@@ -1,7 +1,5 @@
-"""Gather the text that is set aside, and publish it as held-out sets, each before the shards of its own text."""
+"""Gather the text that is set aside, and publish it as held-out sets, the first of them before any shard."""
 
-import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +9,7 @@ from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config.produce import Passes
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.writer import ShardWriter, publish
-from producer.cleaning.setting_aside import SET_BYTES, Chooser
+from producer.cleaning.setting_aside import SET_BYTES, Chooser, has_sample
 from producer.publishing.state import State
 from producer.reading.reader import Passage
 from producer.reading.sections import Section
@@ -47,7 +45,7 @@ class HeldOutSets:
             )
         for source, position in positions.items():
             state.recall_passes(source, min(position.repeat, 0 if passes == "forever" else passes))
-        forgetful = any(position.repeat > 1 for position in positions.values())
+        forgetful = has_sample(state) or any(position.repeat > 1 for position in positions.values())  # or --again
         facts = {"old_until": state.last_used * forgetful, "sets": 0, "delivery_sets": 0, "read": {}, "texts": []}
         state.set(_FACT, facts)
         state.commit()
@@ -67,20 +65,20 @@ class HeldOutSets:
 
         return set_aside
 
-    def close_if_due(self, *, delivered: bool) -> None:
+    def close_if_due(self, *, delivered: bool, repeating: bool) -> None:
         """In the transaction that moves the position, so that a restart makes the same set."""
         if not (facts := self._facts()) or facts.get("closed"):
             return
         size, least = sum(len(text.encode(errors="surrogatepass")) for text in facts["texts"]), 1
-        if facts["delivery_sets"] and not delivered:
+        if facts["delivery_sets"] and not delivered and not repeating:
             least = SET_BYTES
         elif facts["sets"] and self._watch:
             least = _LEAST_WATCHED
         if size >= least:
-            stem = f"{time.strftime('%Y-%m-%d-%H%M%S', time.gmtime())}-{facts['sets']:06d}-{secrets.token_hex(3)}"
+            stem = format.new_set_stem(facts["sets"], self._state.folder.name)
             counts = {key: facts[key] + 1 for key in ("sets", "delivery_sets")}
             self._change(closed={"stem": stem, "texts": facts["texts"]}, texts=[], **counts)
-        elif delivered and not facts["sets"] and facts["read"] and self._share:
+        elif delivered and facts["read"] and self._share and not has_sample(self._state):
             log.warning("there is too little text to hold any out, so nothing will tell whether the model gets better")
         if delivered:
             self._change(delivery_sets=0, read={})

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import os
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from producer.publishing.shards import Publisher
-from producer.publishing.state import State
+from producer.publishing.state import State, is_disk_full
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
 
@@ -87,7 +86,7 @@ def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
                 log.info("stopped. The same command resumes.")
             raise
         except Exception as error:
-            if not files.is_disk_full(error) and getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_FULL:
+            if not is_disk_full(error):
                 raise
             if pipes:
                 raise UserError(f"the disk is full, and {pipes[0]} cannot be read again. Make room.") from None

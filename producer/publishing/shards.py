@@ -11,7 +11,7 @@ from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
-from producer.publishing.state import State
+from producer.publishing.state import State, is_disk_full
 from producer.reading.problems import Stopped
 from producer.reading.sources import label
 from producer.records.batching import Record
@@ -68,7 +68,9 @@ class Publisher:
             state.set("shard_count", state.get("shard_count", 0) + 1)
         if self.watch or any(position.has_text for position in positions.values()):
             state.save(positions)
-            self.held_out.close_if_due(delivered=delivered)
+            self.held_out.close_if_due(
+                delivered=delivered, repeating=all(one.pass_number for one in positions.values())
+            )
         else:
             state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
@@ -92,9 +94,10 @@ class Publisher:
     def _publish(self, stem: str | None) -> None:
         try:
             self.held_out.publish(self.state.folder / STAGED, self.settings.spool, **self._manifest())
-        except OSError as error:
-            if not files.is_disk_full(error):
+        except Exception as error:
+            if not is_disk_full(error):
                 raise
+            self.state.rollback()
             log.warning("the disk is full, so a held-out set waits for the next shard, or the next start")
         if stem:
             publish(self.state.folder / STAGED / stem, self.settings.spool / stem)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import UserError, require_format
+from mlm_pretrain.common import UserError, files, require_format
 from producer.cleaning.copies import SEEN
 from producer.reading.reader import FILES
 from producer.reading.sources import Source
@@ -21,6 +21,10 @@ _TABLES = {
     **_OF_STAGES,
     "pending": "(source TEXT, position INT, data BLOB, tokens INT, unknown INT, PRIMARY KEY (source, position))",
 }
+
+
+def is_disk_full(error: Exception) -> bool:
+    return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
 class State(sqlite3.Connection):
@@ -55,8 +59,9 @@ class State(sqlite3.Connection):
         self.execute("REPLACE INTO facts VALUES (?, ?)", (key, json.dumps(value)))
 
     def forget_everything(self) -> None:
+        """But for what belongs to no pass: text that was held out stays so."""
         for name in _TABLES:
-            self.execute(f"DELETE FROM {name}")
+            self.execute(f"DELETE FROM {name}" + " WHERE pass >= 0" * (name in _OF_STAGES))
         self.set("format_version", FORMAT_VERSION)
 
     def forget_pass(self, source: Source, number: int) -> None:

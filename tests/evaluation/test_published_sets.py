@@ -87,8 +87,8 @@ def test_forgetting_is_named_in_status_and_in_the_last_line(job):
     assert "Still improving" in job.train().log.splitlines()[-1]
     publish(job, 2, 8)
     feed(job, 8, 60)
-    assert "Forgetting set set-1-2030-01-01" in job.train().log.splitlines()[-1]
-    assert "Forgetting set set-1" in words_of(job) and "Resume with --continual" in words_of(job)
+    assert "Forgetting set-1-2030-01-01" in job.train().log.splitlines()[-1]
+    assert "Forgetting set-1" in words_of(job) and "Resume with --continual" in words_of(job)
     verdict = status_of(job)["verdict"]
     assert (verdict["kind"], verdict["set"]) == ("forgetting", "set-1-2030-01-01")
 
@@ -112,6 +112,26 @@ def test_a_set_that_cannot_be_scored_is_left_out_and_training_goes_on(job):
     feed(job, 8, 3)
     log = job.train().log
     assert log.count("is left out") == 2 and "has id 999" in log and scored(job) == [(0, 1), (3, 1)]
+
+
+def test_a_set_that_is_still_being_copied_is_taken_once_it_is_whole(job):
+    data = file(publish(job, 1, 7), ".dat")
+    whole = data.read_bytes()
+    data.write_bytes(whole[:100])
+    trainer = job.start()
+    trainer.wait_for("is left out")
+    data.write_bytes(whole)
+    trainer.wait_for("step 0 on set-1")
+
+
+def test_a_new_run_is_not_judged_on_text_that_an_earlier_one_used_up(job):
+    for day, producer, word in ((1, "gone", 7), (2, "my-own", 8)):
+        write_shard(job.spool / f".held-out/2030-01-0{day}-120000-000000-abcdef-{producer}", [always(word)] * 9)
+    for steps in (20, 1):
+        write_shard(job.spool / "train_my-own_000000_abcdef", [always(8)] * 4 * steps)
+        job.train()
+    assert [step for step, number in scored(job) if number == 1] == [0]
+    assert list(status_of(job)["held_out"]) == ["set-2-2030-01-02"] and status_of(job)["best_step"] == 21
 
 
 @pytest.mark.slow

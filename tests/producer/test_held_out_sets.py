@@ -85,6 +85,32 @@ def test_one_long_document_gives_pieces_and_loses_nothing(tmp_path, produce, joi
     assert trained + aside + aside == everything + everything
 
 
+def test_held_out_lines_stay_out_when_a_long_document_grows_or_is_edited_or_is_produced_again(tmp_path, produce):
+    spool, lines = tmp_path / "spool", [text for text in numbered(3000, 1) if len(text) >= 48]
+    path, words = tmp_path / "book.txt", ["--held-out", 0.05, "--mask", "none"]
+
+    def heads(records):
+        """A line's number, and its first word."""
+        ids = " ".join(f" {token}" for record in records for token in record["input_ids"])
+        return {line for line in lines if " ".join(f" {token}" for token in ids_of(line[:30])[:-3]) + " " in ids}
+
+    for part, more in ((lines[200:1200], []), (lines[200:], []), (lines[200:], ["--passes", 2]), (lines, ["--again"])):
+        write(path, "".join(f"{line}\n" for line in part))
+        take_shards(spool)
+        trained = heads(produce(path, *words, *more, spool=spool).records)
+        aside = heads(record for records in sets_of(spool) for record in records)
+        assert len(aside) > 20 and aside & trained == set()
+    assert len(trained) > 0.85 * len(lines)
+
+
+def test_again_holds_out_the_same_and_nothing_that_was_trained(tmp_path, produce):
+    path, spool = write(tmp_path / "a.jsonl", jsonl(numbered(300, 1))), tmp_path / "spool"
+    produce(path, "--held-out", 0.05, spool=spool)
+    sets, trained = held(spool), take_shards(spool)
+    assert "too little" not in produce(path, "--held-out", 0.2, "--again", spool=spool).log
+    assert (held(spool), take_shards(spool)) == (sets, trained)
+
+
 def test_a_causal_set_has_each_document_with_its_end_token(tmp_path, produce):
     texts = numbered(300, 1)
     done = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--held-out", 0.1, "--objective", "causal")

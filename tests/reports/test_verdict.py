@@ -43,11 +43,14 @@ def scores(labels=5000, **curves):
             {"a": [5, 4, 4.2, 4.4], "b": [None, 6, 5, 4]},
             "forgetting",
             100,
-            "Forgetting set a. Its loss rose from 4.000",
+            "Forgetting a. Its loss rose from 4.000",
         ),
         ({"a": [5, 4, 4.01, 4.02], "b": [None, 6, 5, 4]}, "improving", None, "Still improving"),
         ({"a": [5, 4.5, 4], "general": [3, 3.2, 3.5]}, "forgetting", 0, "--anchor"),
         ({"a": [5, 4.5, 4, 3.5], "general": [3, 3.2, 3.5, None]}, "improving", None, "Still improving"),
+        ({"a": [5, 4, 9, 6], "b": [None, None, 6, 4]}, "improving", None, "5.500 when each set came"),
+        ({"a": [5, 4.5, 4.2, 4], "b": [None, None, None, 6]}, "improving", None, "Still improving"),
+        ({"a": [5, 4, 4, 4], "b": [None, None, None, 6]}, "unknown", None, "only just come"),
         ({"labels": 100, "a": [5, 4.2, 4, 4.1]}, "levelled-off", None, "Export the model"),
     ],
 )
@@ -56,8 +59,13 @@ def test_the_verdict(curves, kind, since, words):
     assert (verdict.kind, verdict.since_step) == (kind, since) and words in verdict.text
 
 
+def test_nothing_has_levelled_off_in_the_warm_up():
+    assert "still warming up" in judge(scores(a=[5, 5, 4.999]), {"warmup_steps": 3125}).text
+
+
 def test_a_new_set_gives_patience_a_new_start():
     assert scores(a=[5, 4, 4, 4, 4]).staleness(100) == 3
+    assert scores(a=[5, 4, 4, 4, 4]).staleness(200) == 2 and scores(a=[5, 4.9999, 4.9998]).staleness(100) == 0
     assert scores(a=[5, 4, 4, 4, 4], b=[None, None, None, 6, 6]).staleness(100) == 1
     assert scores(a=[5, 4, 4, 4.1, 4.2], b=[None, None, 6, 5, 4]).staleness(100) == 0
 

@@ -1,6 +1,7 @@
 """--grad-accum auto: small steps while a run is short, and full ones once it is long."""
 
 import itertools
+import json
 import signal
 
 import pytest
@@ -59,6 +60,15 @@ def test_it_grows_the_same_through_a_kill_and_on_two_ranks(processes, tmp_path):
     assert whole_state(killed) == whole_state(calm)
     train_ranks(shared, 2)
     assert [s["grad_norm"] for s in shared.metrics] == pytest.approx([s["grad_norm"] for s in calm.metrics], rel=0.01)
+
+
+def test_a_resume_keeps_it_growing(processes, tmp_path):
+    job = continual(processes, tmp_path, grad_accum="auto", lr=None)
+    fill(job.spool, [30], labelled=False)
+    job.train(max_steps=2)
+    assert "--batch-size alone" in job.train(batch_size=28, grad_accum=4, status=2).log
+    job.train(max_steps=3, batch_size=28, lr=json.loads((job.run / "settings.json").read_text())["lr"] / 2)
+    assert job.metrics[2]["lr"] == pytest.approx(job.metrics[1]["lr"] / 2) and sizes(job) == [8] * 3
 
 
 @pytest.mark.parametrize(("batch_size", "cut"), [(2, "2 × 3"), (3, "3 × 2"), (7, "2 × 3")])
