@@ -157,10 +157,13 @@ class Checkpointing(Callback):
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         settings = self._settings
-        by_steps = logs["step"] % settings.checkpoint_every_steps == 0 or logs["step"] % settings.milestone_steps == 0
+        is_milestone = logs["step"] % settings.milestone_steps == 0
+        by_steps = is_milestone or logs["step"] % settings.checkpoint_every_steps == 0
         self._owed |= by_steps or self._trainer.took_short_step or self._is_best()
         rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
-        if not self._is_skipping() and (self._owed or (not self._writer.is_busy() and self._retired and rested)):
+        if self._is_skipping() or (self._is_on_trial() and not self._is_best() and not is_milestone):
+            return
+        if self._owed or (not self._writer.is_busy() and self._retired and rested):
             self._save()
 
     def on_idle(self) -> None:
@@ -172,13 +175,18 @@ class Checkpointing(Callback):
         self._save()
         self._writer.wait()
 
+    def _is_on_trial(self) -> bool:
+        """A raised --lr does its harm by and by as the rate rises to it, which must not displace good checkpoints."""
+        return self._trainer.is_rising and self._probe.has_higher_lr()
+
     def _is_skipping(self) -> bool:
         return self._trainer.last_finite != self._trainer.progress
 
     def _save(self) -> None:
         progress = self._trainer.last_finite
         if progress.step != self._saved_step:
-            self._writer.save(progress, self._probe.vouch(self._trainer.progress.step, progress.step))
+            probe = self._probe.vouch(self._trainer.progress.step, progress.step, on_trial=self._is_on_trial())
+            self._writer.save(progress, probe)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._retired = self._owed = False
 

@@ -47,7 +47,7 @@ class Trainer:
         self.budget, self._stop_requested = budget, stop_requested
         self._rate: float | None = next(history.metrics.backwards(), {}).get("lr")  # of the last step
         self._skipped = 0
-        self.took_short_step = self._is_rising = False
+        self.took_short_step = self.is_rising = False
 
     def is_finished(self) -> bool:
         request = finish.accept(self.run, self.progress.step, continual=self.optimizing.continual)
@@ -95,9 +95,9 @@ class Trainer:
     def _next_rate(self, done: int) -> float:
         before, planned = self._rate, self.schedule.rate(done)
         self._rate = self.schedule.rate_after(done, before)
-        if self._rate < planned and not self._is_rising:
+        if self._rate < planned and not self.is_rising:
             log.info("the rate rises from %.2e to %.2e over a short warm-up, rather than at once", before, planned)
-        self._is_rising = self._rate < planned
+        self.is_rising = self._rate < planned
         return self._rate
 
     def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:

@@ -104,13 +104,17 @@ class Probe:
         self._since_check.clear()
         return loss
 
-    def vouch(self, step: int, saved_step: int) -> bytes | None:
-        """Check the model for a checkpoint, and return the state to put in it."""
+    def has_higher_lr(self) -> bool:
+        """Than the last healthy checkpoint had."""
+        return (self._settings["lr"] or 0) > (self._memory.settings["lr"] or 0)
+
+    def vouch(self, step: int, saved_step: int, *, on_trial: bool = False) -> bytes | None:
+        """Check the model for a checkpoint, and return the state to put in it. Settings `on_trial` are not healthy."""
         loss, memory = self.check(step), self._memory
         self._since_checkpoint.clear()
         if loss is not None:
             memory.at_checkpoint = loss
-            if loss < memory.best + margin(_labels(self._records)) / 4:
+            if not on_trial and loss < memory.best + margin(_labels(self._records)) / 4:
                 memory.healthy_step, memory.settings = saved_step, self._settings
         records = [[column.tolist() for column in record] for record in self._records]
         return json.dumps(asdict(memory) | {"records": records}).encode() if records else None

@@ -58,7 +58,10 @@ def _find(run: RunFolder, choice: Choice) -> Path:
         return checkpoints[-1] if checkpoints else kept[max(kept)]
     if choice == "best":
         if not run.best.is_symlink():
-            raise UserError(f"{run.path} has no best checkpoint, which takes held-out text. Leave out --checkpoint.")
+            raise UserError(
+                f"{run.path} has no best checkpoint, which takes --eval-data or the producer's --held-out. "
+                "Leave out --checkpoint."
+            )
         return run.path / run.best.readlink()
     if choice not in kept:
         steps = ", ".join(map(str, sorted(kept)))

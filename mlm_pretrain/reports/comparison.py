@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from mlm_pretrain.common import formatting
 from mlm_pretrain.reports.status import Status, read_status, remarks
 from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Journal
+from mlm_pretrain.run.scores import Scores
 
 _UNALIKE = ("format_version", "fingerprints", "run_id", "out", "spool")  # Any two runs may differ in these.
 
@@ -15,10 +17,12 @@ class Column(NamedTuple):
     name: str
     status: Status
     settings: dict[str, Any]
+    sets: dict[str, str]  # the name of each held-out set, by its digest
 
     @classmethod
     def read(cls, name: str, run: RunFolder) -> "Column":
-        return cls(name, read_status(run), read_json(run.settings) or {})
+        sets = {line["digest"]: line["name"] for *_, line in Scores(Journal(run.evaluations).read()).sets.values()}
+        return cls(name, read_status(run), read_json(run.settings) or {}, sets)
 
 
 def rows(runs: Sequence[Column]) -> Iterator[list[str]]:
@@ -26,10 +30,10 @@ def rows(runs: Sequence[Column]) -> Iterator[list[str]]:
     facts = [_facts(run.status) for run in runs]
     for label in facts[0]:
         yield [label, *(one[label] for one in facts)]
-    names = {trend["digest"]: name for run in runs[::-1] for name, trend in run.status.held_out.items()}
+    names = {digest: name for run in runs[::-1] for digest, name in run.sets.items()}
     for digest, name in sorted(names.items(), key=lambda item: item[1]):
         is_shared = [*names.values()].count(name) > 1
-        yield [f"held out: {name}" + f" ({digest})" * is_shared, *(_score(run.status, digest) for run in runs)]
+        yield [f"held out: {name}" + f" ({digest})" * is_shared, *(_score(run, digest) for run in runs)]
     for key in dict.fromkeys(key for run in runs for key in run.settings if key not in _UNALIKE):
         if len({json.dumps(run.settings.get(key)) for run in runs}) > 1:
             yield [key, *(_shown(run.settings.get(key)) for run in runs)]
@@ -57,8 +61,8 @@ def _facts(status: Status) -> dict[str, str]:
     }
 
 
-def _score(status: Status, digest: str) -> str:
-    trend = next((trend for trend in status.held_out.values() if trend["digest"] == digest), None)
+def _score(run: Column, digest: str) -> str:
+    trend = run.status.held_out.get(run.sets.get(digest, ""))
     return f"{formatting.loss(trend['loss'])}, from {formatting.loss(trend['first_loss'])}" if trend else "-"
 
 

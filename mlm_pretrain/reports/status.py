@@ -133,8 +133,7 @@ def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | Non
 
 def _trend(scores: Sequence[Line]) -> Line:
     first, last = scores[0], scores[-1]
-    trend = {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
-    return trend | {"digest": last["digest"]}
+    return {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
 
 
 def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:

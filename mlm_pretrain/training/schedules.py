@@ -42,7 +42,9 @@ class Schedule:
         rate = self.rate(done)
         if previous is None or previous >= self.rate(done - 1):
             return rate
-        return min(rate, previous + rate / min(max(self.settings.warmup_steps or 0, _SHORTEST_RISE), _LONGEST_RISE))
+        warmup = self.settings.warmup_steps or 0
+        goal = self._planned(warmup) if done < warmup else rate
+        return min(rate, previous + max(rate, goal) / min(max(warmup, _SHORTEST_RISE), _LONGEST_RISE))
 
     def _planned(self, done: int) -> float:
         settings = self.settings

@@ -112,6 +112,7 @@ def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_
         "everyday",
         "model",
         "optimizing",
+        "budget",
         "stream",
         "device",
         "checkpoint",
