@@ -64,7 +64,7 @@ class Report(OnRuns):
     """Draw a run's curves and shards in one HTML file, which works offline."""
 
     to: Path | None = setting(
-        None, "the file to write (default: RUN/report.html, or runs.html for several)", metavar="FILE.html"
+        None, "the file to write, runs.html for several runs (default: RUN/report.html)", metavar="FILE.html"
     )
 
 

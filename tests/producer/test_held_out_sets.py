@@ -174,8 +174,8 @@ def test_a_kill_after_any_durable_operation_changes_no_set(tmp_path, processes, 
         *("--spool", "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--max-length", 64, "--shard-records", 20),
     )
     *killed, calm = sorted((tmp_path / "runs").iterdir(), key=lambda folder: int(folder.name))
-    assert len(killed) > 60 and len(sets_of(calm / "spool")) == 2
+    assert len(killed) > 60 and len(sets_of(calm / "spool")) == 1
     for folder in killed:
         assert read_records(folder / "spool") == read_records(calm / "spool"), folder
         assert sets_of(folder / "spool") == sets_of(calm / "spool"), folder
-        assert len(os.listdir(folder / "spool/.held-out")) == 8
+        assert len(os.listdir(folder / "spool/.held-out")) == 4

@@ -59,12 +59,27 @@ def test_a_killed_run_ends_as_if_the_release_had_never_stopped(same, released, t
 
 def test_a_finished_run_goes_on_when_it_is_given_more_steps(same, released, models):
     def scenario(version):
-        settings = small_run(models / "bert", max_steps=CHECKPOINT)
+        settings = small_run(models / "bert", max_steps=CHECKPOINT, schedule="constant")
         released.run("train", *flags(**settings))
         version.run("train", *flags(**settings | {"max_steps": 12, "batch_size": 4, "grad_accum": 1}))
         return {"run": run_folder(), "spool": spool_files()}
 
     assert len(same(scenario)["run"]["metrics.jsonl"]) == 12
+
+
+def test_a_rate_that_jumped_in_the_release_rises_to_the_same_schedule(released, today, models):
+    """A correction: only the rates, and what follows from them, differ."""
+    steps = {}
+    for version in (released, today):
+        settings = small_run(models / "bert", max_steps=CHECKPOINT, out=f"run-{len(steps)}")
+        released.run("train", *flags(**settings))
+        version.run("train", *flags(**settings | {"max_steps": 12}))
+        steps[version] = read_lines(Path(settings["out"], "metrics.jsonl"))
+        shutil.rmtree("spool")
+    assert [line["tokens"] for line in steps[today]] == [line["tokens"] for line in steps[released]]
+    before, after = ([line["lr"] for line in steps[version]] for version in (released, today))
+    assert before[CHECKPOINT] > 2.9 * before[CHECKPOINT - 1] and after[CHECKPOINT] < 1.2 * after[CHECKPOINT - 1]
+    assert after[:CHECKPOINT] == before[:CHECKPOINT] and after[-2:] == before[-2:]
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
