@@ -66,7 +66,7 @@ def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> S
         recipe = replace(recipe, schedule="constant", warmup_steps=_given(recipe.warmup_steps, warmup_steps))
         if settings.grad_accum == "auto" and settings.lr is None and settings.recipe != "stock":
             # At the full rate, small steps make a base model worse. A narrower model takes more.
-            lr = recipe.lr_continuing * _BASE_WIDTH / width
+            lr = round(recipe.lr_continuing * _BASE_WIDTH / width, 12)
             recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
     warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * settings.max_steps)))
     lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)

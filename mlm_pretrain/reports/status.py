@@ -226,7 +226,9 @@ def remarks(status: Status) -> Iterator[str]:
         yield "The trainer is waiting for room on the disk of the run or of the spool. Free some, and it goes on."
     if status.error:
         yield f"It stopped with an error: {status.error}"
-    if status.producer_is_bottleneck and status.state in ("training", "waiting"):
+    if status.state == "waiting" and status.verdict.kind != "unknown":
+        yield "It has trained all that it was given. If a producer is still at work, that is the bottleneck."
+    elif status.producer_is_bottleneck and status.state in ("training", "waiting"):
         yield (
             "The producer is the bottleneck: the trainer runs out of shards. "
             "Check that a producer is running, give it more --workers, or start another."
