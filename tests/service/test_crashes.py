@@ -40,6 +40,7 @@ def crash_points(job, trace):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.slow
 def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
     calm = eventful(processes, tmp_path / "calm")
     points = crash_points(calm, tmp_path / "trace")
@@ -55,6 +56,7 @@ def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
     assert reached >= len(points[part::PARTS]) - 3  # How far the claims got ahead of the last step varies.
 
 
+@pytest.mark.slow
 def test_dying_while_resuming_is_safe_too(processes, tmp_path):
     def interrupted(name):
         job = eventful(processes, tmp_path / name)
