@@ -50,7 +50,7 @@ def stock(config, options):
     return model, loss, optimizer, get_linear_schedule_with_warmup(optimizer, options.warmup_steps, options.steps)
 
 
-def transformers(config, options, compile=False):
+def transformers(config, options):
     from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_warmup
 
     if causal := config.get("model_type") == "gpt2":
@@ -58,9 +58,8 @@ def transformers(config, options, compile=False):
     else:
         model = BertForMaskedLM(BertConfig(**config, attn_implementation="sdpa")).to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
-    forward = torch.compile(model) if compile else model
     schedule = get_linear_schedule_with_warmup(optimizer, options.warmup_steps, options.steps)
-    loss = (lambda ids, labels: forward(ids, labels=labels).loss) if causal else transformers_loss(forward)
+    loss = (lambda ids, labels: model(ids, labels=labels).loss) if causal else transformers_loss(model)
     return model, loss, optimizer, schedule
 
 
@@ -68,16 +67,30 @@ def transformers_loss(model):
     return lambda ids, labels: model(ids, (ids != 0).long(), labels=labels.where(labels != 0, -100)).loss
 
 
-def compiled(config, options):
-    """With the process-wide settings that our trainer uses on a CPU: the allocator's, and oneDNN for fp32."""
-    from mlm_pretrain.training.device import tune
+def expert(config, options):
+    """transformers with all that an expert adds. The head sees labelled positions only, and all is compiled.
 
-    if options.device == "cpu":
-        tune(torch.device("cpu"))
-    return transformers(config, options, compile=True)
+    It has the settings of the process that our trainer has, such as the allocator's, and no mask where none is needed.
+    """
+    from mlm_pretrain.training.device import choose_device, tune
+
+    tune(choose_device(options.device))
+    model, _, optimizer, schedule = transformers(config, options)
+    if config.get("model_type") == "gpt2":
+        forward = torch.compile(model)
+        return model, lambda ids, labels: forward(ids, labels=labels).loss, optimizer, schedule
+    body = torch.compile(model.bert)
+    head = torch.compile(lambda hidden, labels: F.cross_entropy(model.cls(hidden), labels), dynamic=True)
+
+    def loss(ids, labels):
+        labelled = labels.flatten().nonzero()[:, 0]  # First, while a GPU has nothing to finish.
+        hidden = body(ids, None if ids.all() else (ids != 0).long()).last_hidden_state
+        return head(hidden.flatten(0, 1)[labelled], labels.flatten()[labelled])
+
+    return model, loss, optimizer, schedule
 
 
-PEERS = {peer.__name__: peer for peer in (stock, transformers, compiled)}
+PEERS = {peer.__name__: peer for peer in (stock, transformers, expert)}
 
 
 @torch.no_grad()

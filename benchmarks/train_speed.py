@@ -22,7 +22,7 @@ from mlm_pretrain.text.vocabulary import SPECIAL_TOKENS
 
 VOCABULARY, LONGEST, SHORTEST, MASK_RATE = 21_128, 512, 308, 0.15
 CAUSAL_VOCABULARY = 50_257
-PEERS = ["transformers", "stock", "compiled"]
+PEERS = ["expert", "transformers", "stock"]
 
 
 def parse_arguments():
@@ -31,12 +31,12 @@ def parse_arguments():
     parser.add_argument("--size", choices=SIZES, help="default: mini on a CPU, base on a GPU")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on a GPU")
-    parser.add_argument("--full-length", action="store_true", help="records with no padding")
+    parser.add_argument("--padded", action="store_true", help="records of uneven length, with 20%% padding")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant gets")
     parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 100 on a GPU)")
     parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 20 on a GPU)")
-    parser.add_argument("--dropout", type=float, default=0.1, help="0 allows variable-length attention on a GPU")
+    parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--batch-size", type=int, default=7)
     parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
@@ -46,9 +46,9 @@ def parse_arguments():
     on_gpu = {"size": "base", "precision": "bf16", "steps": 100, "warm_steps": 20}
     parser.set_defaults(**on_cpu if options.device == "cpu" else on_gpu)
     if options.objective == "causal":  # Its records are full, and the stock trainer cannot learn them.
-        if "stock" in options.peers and options.peers is not PEERS:
-            parser.error("the stock trainer has no causal objective")
-        parser.set_defaults(full_length=True, peers=["transformers", "compiled"])
+        if options.padded or ("stock" in options.peers and options.peers is not PEERS):
+            parser.error("the causal objective has neither --padded nor the stock trainer")
+        parser.set_defaults(peers=["expert", "transformers"])
     return parser.parse_args()
 
 
@@ -122,7 +122,7 @@ def take_turn(name, folder, seed, options):
 
 
 def report(options, speeds, peaks, matmul, flops):
-    records = "full-length records" if options.full_length else f"lengths {SHORTEST}–{LONGEST}"
+    records = f"lengths {SHORTEST}–{LONGEST}" if options.padded else "full-length records"
     print(f"{options.objective}, {options.size}, {options.precision}, {records}, ", end="")
     print(
         f"{options.batch_size} × {options.grad_accum}, dropout {options.dropout}{', --compile' * options.compile}, ",
@@ -148,7 +148,7 @@ def report(options, speeds, peaks, matmul, flops):
 
 def main():
     options = parse_arguments()
-    shortest = LONGEST if options.full_length else SHORTEST
+    shortest = SHORTEST if options.padded else LONGEST
     names = ["ours", *options.peers]
     speeds, peaks, matmuls = {name: [] for name in names}, {name: [] for name in names}, []
     with tempfile.TemporaryDirectory() as temporary:
