@@ -46,6 +46,20 @@ def job(processes, tmp_path):
     return Job(processes, tmp_path / "job")
 
 
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Puts a shell script of that name first on the PATH."""
+
+    def install(script):
+        (path := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        return path
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return install
+
+
 @pytest.fixture(params=["mlm", "causal"])
 def objective(request):
     """For `Job`. Records without labels suit both."""

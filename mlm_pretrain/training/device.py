@@ -2,16 +2,21 @@
 
 import os
 import re
-import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from mlm_pretrain.common import UserError, cause_of, counted
+from mlm_pretrain.common import UserError, cause_of, counted, log
 from mlm_pretrain.models.tuned import cpu
+from mlm_pretrain.training import nvidia_smi, torch_builds
+from mlm_pretrain.training.memory import is_out_of_memory
+from mlm_pretrain.training.nvidia_smi import Card, DriverFault
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_OR_THE_CPU = "To use the CPU instead, pass --device cpu or set CUDA_VISIBLE_DEVICES=-1."
 
 
 def choose_device(name: str, index: int = 0) -> torch.device:
@@ -22,12 +27,31 @@ def choose_device(name: str, index: int = 0) -> torch.device:
         raise UserError(f"--device {name} is not known. Use auto, cpu, cuda or cuda:N.")
     if torch.cuda.is_available():
         return _usable_gpu(int(name.partition(":")[2] or index))
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # The usual way to ask for the CPU.
-    if not hidden and (gpu := _gpu_that_the_driver_sees()):
-        raise UserError(f"nvidia-smi shows a GPU ({gpu}), but torch cannot use it. {_remedy()}")
+    if not nvidia_smi.gpus_are_hidden():
+        _require_no_gpu()
     if name != "auto":
-        raise UserError(f"--device {name}: this process sees no GPU. Check nvidia-smi, or pass --device cpu.")
+        raise UserError(f"--device {name}: this process sees no GPU. Check {_suspects()}, or pass --device cpu.")
     return torch.device("cpu")
+
+
+def _require_no_gpu() -> None:
+    """Or a run would crawl on the CPU, next to a GPU that needs attention."""
+    try:
+        cards = nvidia_smi.cards()
+    except DriverFault as fault:
+        raise UserError(f"{fault}. Repair the GPU or its driver; a reboot often does. {_OR_THE_CPU}") from None
+    if not cards:
+        if nvidia_smi.is_installed():
+            log.warning("nvidia-smi lists no GPU")
+        return
+    try:
+        torch.cuda.init()  # Unlike is_available, it says why not.
+        error: Exception = RuntimeError("it finds none")
+    except Exception as raised:
+        error = raised
+    raise UserError(
+        f"nvidia-smi shows a GPU ({cards[0].name}), but torch cannot use it ({cause_of(error)}). {_remedy(error)}"
+    )
 
 
 def _usable_gpu(index: int) -> torch.device:
@@ -37,36 +61,55 @@ def _usable_gpu(index: int) -> torch.device:
     try:
         torch.ones(1, device=device).item()  # A build without kernels for this card gets as far as here.
     except RuntimeError as error:
-        raise UserError(f"torch cannot compute on {device} ({cause_of(error)}). {_remedy()}") from None
+        cause = "its memory is full" if is_out_of_memory(error) else cause_of(error)
+        raise UserError(f"torch cannot compute on {device} ({cause}). {_remedy(error, device)}") from None
     return device
 
 
-def _gpu_that_the_driver_sees() -> str | None:
+def _remedy(error: Exception, device: torch.device | None = None) -> str:
+    free_it = "End the process that nvidia-smi shows on it, or choose another GPU with CUDA_VISIBLE_DEVICES."
+    if is_out_of_memory(error):
+        remedy = free_it
+    elif "busy or unavailable" in str(error):
+        remedy = f"A GPU in exclusive mode takes one process at a time. {free_it}"
+    elif torch_builds.is_misfit(str(error)):
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        remedy = f"This torch ({torch.__version__}) is built {build}. {_another_build(device)}"
+    else:
+        remedy = f"Check {_suspects()}. If the driver has failed, a reboot often repairs it."
+    return f"{remedy} {_OR_THE_CPU}"
+
+
+def _another_build(device: torch.device | None) -> str:
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    answer = listing.stdout.strip()
-    return None if answer.startswith("No devices") else answer.partition("\n")[0].partition(" (UUID")[0]
+        cards = nvidia_smi.cards()
+    except DriverFault as fault:
+        return f"Which build suits cannot be told, since {fault}."
+    if not cards:
+        return "Install a build that suits the card and its driver (https://pytorch.org/get-started/locally/)."
+    if device:  # Of mixed cards, this is the one that needs code.
+        major, minor = torch.cuda.get_device_capability(device)
+        cards = [Card(torch.cuda.get_device_name(device), cards[0].driver, 10 * major + minor)]
+    return torch_builds.advice(cards, sys.executable)
 
 
-def _remedy() -> str:
-    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-    return (
-        f"This torch ({torch.__version__}) {build}. Install a build that suits the card and its driver "
-        "(https://pytorch.org/get-started/locally/) and check CUDA_VISIBLE_DEVICES, or pass --device cpu to train "
-        "on the CPU."
-    )
+def _suspects() -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "nvidia-smi" if visible is None else f"nvidia-smi and CUDA_VISIBLE_DEVICES, which is {visible!r}"
 
 
 def choose_precision(name: str, device: torch.device) -> str:
     """`auto` is bf16 where the device has it natively; otherwise fp16 on a GPU with tensor cores, and else fp32."""
-    if name != "auto":
-        return name
-    if device.type == "cuda":
-        capability = torch.cuda.get_device_capability(device)
-        return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
-    return "bf16" if cpu.has_bf16() else "fp32"
+    if device.type != "cuda":
+        return name if name != "auto" else "bf16" if cpu.has_bf16() else "fp32"
+    capability = torch.cuda.get_device_capability(device)
+    best = "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    if name == "bf16" and best != "bf16":
+        raise UserError(
+            f"--precision bf16 needs compute capability 8.0, but {describe(device)} has "
+            f"{capability[0]}.{capability[1]}. Use --precision auto, which is {best} on it."
+        )
+    return best if name == "auto" else name
 
 
 def tune(device: torch.device) -> None:
