@@ -47,8 +47,14 @@ finetune) extras=finetune ;;
 *) extras= ;;
 esac
 
+case ${1:-} in
+--version) gpu= ;;
+"" | -* | train | eval | demo | serve | chat | finetune | test) gpu=yes ;;
+*) gpu= ;;
+esac
+
 # Each branch ends in exec, so a signal to this process reaches the program itself.
-run() { exec "$python" "$here/scripts/in_environment.py" "$venv" "$extras" "$@"; }
+run() { exec "$python" "$here/scripts/in_environment.py" "$venv" "$extras" "$gpu" "$@"; }
 config=(--config "$here/pretrain.toml") # A later --config replaces it, and flags override it.
 
 case ${1:-} in

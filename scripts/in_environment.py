@@ -1,4 +1,7 @@
-"""in_environment.py VENV EXTRAS ARGUMENTS...: bring VENV up to date, then become `VENV/bin/python ARGUMENTS...`."""
+"""in_environment.py VENV EXTRAS GPU ARGUMENTS...: bring VENV up to date, then become `VENV/bin/python ARGUMENTS...`.
+
+GPU is empty for a command that uses none, which then neither waits for the driver nor has torch replaced.
+"""
 
 import fcntl
 import hashlib
@@ -13,11 +16,11 @@ from pathlib import Path
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # The project may not be installed yet.
+
+from fitting_torch import fit_torch, say  # noqa: E402
+
 OLDEST_TORCH = (2, 11)
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def refuse(message: str) -> NoReturn:
@@ -32,7 +35,7 @@ def own_torch() -> Path | None:
     except importlib.metadata.PackageNotFoundError:
         return None
     keep = tuple(map(int, re.findall(r"\d+", torch.version)[:2])) >= OLDEST_TORCH
-    say(f"Keeping your torch {torch.version}." if keep else f"Your torch {torch.version} is too old, so not using it.")
+    say(f"Found your torch {torch.version}." if keep else f"Your torch {torch.version} is too old, so not using it.")
     return Path(str(torch.locate_file(""))) if keep else None
 
 
@@ -43,7 +46,7 @@ def create(venv: Path) -> None:
             link.unlink()
     if subprocess.run([sys.executable, "-m", "venv", venv], stdout=sys.stderr).returncode:
         refuse(f"{sys.executable} cannot make a virtual environment. On Debian and Ubuntu, install python3-venv.")
-    if folder := own_torch():
+    if not any(venv.glob("lib/*/site-packages/torch-*.dist-info")) and (folder := own_torch()):
         # --system-site-packages would miss a torch that is itself in a virtual environment.
         packages = venv / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
         (packages / "your-torch.pth").write_text(f"{folder}\n")
@@ -64,7 +67,12 @@ def install(venv: Path, extras: list[str]) -> None:
             refuse(f"pip could not install the packages; {log} has its output. Without a network, see docs/offline.md.")
 
 
-def bring_up_to_date(venv: Path, extras: set[str]) -> None:
+def write_stamp(stamp: Path, content: object) -> None:
+    stamp.with_suffix(".new").write_text(json.dumps(content))
+    stamp.with_suffix(".new").replace(stamp)
+
+
+def bring_up_to_date(venv: Path, extras: set[str], *, uses_gpu: bool) -> None:
     inputs = [bytes(ROOT), bytes(venv), *((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))]
     digest, stamp = hashlib.sha256(b"\0".join(inputs)).hexdigest(), venv / ".installed"
     venv.mkdir(parents=True, exist_ok=True)
@@ -75,16 +83,23 @@ def bring_up_to_date(venv: Path, extras: set[str]) -> None:
         say(f"Setting up {venv}. This happens once, and can take a few minutes.")
         if not done:
             create(venv)
+    if (uses_gpu or not done) and fit_torch(venv):
+        if done:
+            write_stamp(stamp, done := done | {"digest": ""})  # The other packages must be looked at again.
+        for borrowed in venv.glob(
+            "lib/*/site-packages/your-torch.pth"
+        ):  # Its torchvision would not suit the new torch.
+            borrowed.unlink()
+    if done != wanted:
         install(venv, sorted(wanted["extras"]))
-        stamp.with_suffix(".new").write_text(json.dumps(wanted))
-        stamp.with_suffix(".new").replace(stamp)
+        write_stamp(stamp, wanted)
     os.close(lock)
 
 
-def main(venv: str, extras: str, *arguments: str) -> NoReturn:
+def main(venv: str, extras: str, gpu: str, *arguments: str) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # An exception ends pip as well.
     try:
-        bring_up_to_date(Path(venv).absolute(), set(extras.split()))
+        bring_up_to_date(Path(venv).absolute(), set(extras.split()), uses_gpu=bool(gpu))
     except KeyboardInterrupt:
         sys.exit(130)
     except OSError as error:
