@@ -7,10 +7,11 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,15 +19,17 @@ import torch.distributed as dist
 from mlm_pretrain.common import REFUSED, UserError
 from mlm_pretrain.common.program import refuse, run_program
 from mlm_pretrain.config import recipes
-from mlm_pretrain.config.train import DeviceSettings
+from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import Launcher
 from mlm_pretrain.ranks.learners import Go, Leader, RankLearner, Restore, SharedRefusal, Slice, Start, Team, together
 from mlm_pretrain.ranks.mail import Mail
-from mlm_pretrain.training.device import choose_device
+from mlm_pretrain.training.device import choose_device, choose_precision
 from mlm_pretrain.training.step import Learner, Prepared
 
 _MEETING = timedelta(minutes=30)  # for ranks to start, and to build their models
+_WEAKEST_FIRST = ("fp32", "fp16", "bf16")  # A card that has one has those before it.
 
 
 class End(NamedTuple):
@@ -45,11 +48,12 @@ def work(settings: DeviceSettings, lead: Callable[[Callable[..., Learner]], None
         status = REFUSED if dist.get_rank() else refuse(str(error))
         dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
     else:
+        precision = _agree_on_precision(team.device)
         if dist.get_rank():
             status = _Follower(team).follow(launcher)
         else:
             with team.mail.heartbeat():
-                status = run_program(lambda: lead(partial(Leader, team=team)))
+                status = run_program(lambda: lead(partial(_leader, team, precision)))
             team.mail.send_to_all(End(status))  # This fails if a rank has died, which is then no clean stop.
     dist.destroy_process_group()
     return launcher.report(status)
@@ -73,6 +77,21 @@ def _form_team(settings: DeviceSettings, stop: threading.Event, launcher: Launch
     gradients = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     dist.all_reduce(torch.zeros(1, device=device), group=gradients)  # NCCL takes its memory now, while there is some.
     return Team(device, gradients, Mail(timeout, stop, launcher.is_gone))
+
+
+def _agree_on_precision(device: torch.device) -> str:
+    """What `auto` stands for on every rank. With fp16 on only some, their gradients would be scaled differently."""
+    choices = [""] * dist.get_world_size()
+    dist.all_gather_object(choices, choose_precision("auto", device))
+    return min(choices, key=_WEAKEST_FIRST.index)
+
+
+def _leader(
+    team: Team, agreed: Any, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, max_length: int
+) -> Leader:
+    if hardware.precision == "auto":
+        hardware = replace(hardware, precision=agreed)
+    return Leader(model, optimizing, hardware, team=team, max_length=max_length)
 
 
 class _Follower:
