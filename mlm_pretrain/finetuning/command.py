@@ -18,7 +18,10 @@ from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
 from mlm_pretrain.finetuning.scores import judge
 from mlm_pretrain.finetuning.task import Task, read_task
 from mlm_pretrain.models.export import staged
+from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.training import device as devices
+
+_FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or another --device."
 
 
 def finetune(settings: Finetune) -> dict[str, Any]:
@@ -49,10 +52,12 @@ def _with_each_seed(
     outcomes = []
     for seed in range(settings.seeds):
         title = f"{model.name}, seed {seed + 1} of {settings.seeds}"
-        network = model.with_new_head(seed).to(device)
         steps = plan.plan_steps(task.train, epochs, settings.batch_size, seed)
-        _train(network, [[record for number in step for record in learn_from[number]] for step in steps], lr, title)
-        outcomes.append(judge([one.labels for one in task.test], predict(network, score_on), tagging=task.tagging))
+        with out_of_memory.explaining(f"fine-tuning {model.name}", _FOR_MEMORY):
+            network = model.with_new_head(seed).to(device)
+            _train(network, [[record for number in step for record in learn_from[number]] for step in steps], lr, title)
+            answers = predict(network, score_on)
+        outcomes.append(judge([one.labels for one in task.test], answers, tagging=task.tagging))
         log.info("%s: %s %.2f%%", title, "entity F1" if task.tagging else "accuracy", 100 * outcomes[-1].score)
         if save and seed == 0:
             _save(network, model.tokenizer, save)

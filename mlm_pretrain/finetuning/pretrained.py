@@ -21,6 +21,7 @@ from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import context_length, set_up_transformers
 from mlm_pretrain.text.tokenizer import Tokenizer
 
@@ -100,14 +101,8 @@ def _from_ours(name: str, model: Model, task: Task) -> Pretrained:
 def _from_files(name: str, source: str, task: Task) -> Pretrained:
     tokenizer = _tokenizer(name, source, task)
     try:
-        body, weights = _body(name, source, len(tokenizer))
-        tokenizer.model_max_length = min(_LONGEST, context_length(body, tokenizer))
-        config = body.config
-        config.id2label = dict(enumerate(task.labels))
-        config.label2id = {label: number for number, label in enumerate(task.labels)}
-        config.pad_token_id, config.problem_type = tokenizer.pad_token_id, "single_label_classification"
-        kind = AutoModelForTokenClassification if task.tagging else AutoModelForSequenceClassification
-        _try_out(model := Pretrained(name, kind, config, tokenizer, weights))
+        with out_of_memory.explaining(f"loading {name}", "Free some, or compare fewer or smaller models."):
+            return _for_task(name, source, tokenizer, task)
     except UserError:
         raise
     except Exception as error:  # Each file format and each model's code raises its own.
@@ -115,6 +110,17 @@ def _from_files(name: str, source: str, task: Task) -> Pretrained:
             f"transformers cannot make a {'tagger' if task.tagging else 'classifier'} of {name} ({cause_of(error)}). "
             "Check that it is a language model, and that its files are whole."
         ) from error
+
+
+def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
+    body, weights = _body(name, source, len(tokenizer))
+    tokenizer.model_max_length = min(_LONGEST, context_length(body, tokenizer))
+    config = body.config
+    config.id2label = dict(enumerate(task.labels))
+    config.label2id = {label: number for number, label in enumerate(task.labels)}
+    config.pad_token_id, config.problem_type = tokenizer.pad_token_id, "single_label_classification"
+    kind = AutoModelForTokenClassification if task.tagging else AutoModelForSequenceClassification
+    _try_out(model := Pretrained(name, kind, config, tokenizer, weights))
     return model
 
 

@@ -8,6 +8,7 @@ from transformers import StoppingCriteriaList
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import Decoding
+from mlm_pretrain.serving import out_of_memory
 
 _COLDEST = 1e-6  # Dividing by less can overflow the logits, and picks the same token anyway.
 
@@ -42,6 +43,7 @@ class CausalModel:
         known, whole = self.decode(before), self.decode(before + new)
         return whole[len(known) :] if whole.startswith(known) else self.decode(new)
 
+    @out_of_memory.explaining("generating", "Ask with a shorter text, or for fewer tokens or beams.")
     def generate(
         self,
         prompt: list[int],

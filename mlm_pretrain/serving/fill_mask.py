@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.tuned.attention import padded_attention
+from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.text.objectives import MLM
 from mlm_pretrain.text.records import Record
 
@@ -45,6 +46,7 @@ class MaskFiller:
             raise UserError(f"{label} has {len(ids):,} tokens, but the model takes {self.context:,}. Shorten it.")
         return text, ids
 
+    @out_of_memory.explaining("filling masks", "Ask with a shorter text.")
     @torch.no_grad()
     def fill(self, text: str, top_k: int = 5) -> list[list[Prediction]]:
         """For each mask, the `top_k` likeliest tokens, best first."""

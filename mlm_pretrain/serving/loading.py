@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from mlm_pretrain.common import UserError, cause_of
+from mlm_pretrain.common import UserError, cause_of, log
 from mlm_pretrain.models.configs import find_config, read_config
-from mlm_pretrain.serving import low_memory
+from mlm_pretrain.serving import low_memory, out_of_memory
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.fill_mask import MaskedModel
+from mlm_pretrain.training.device import PRECISIONS, choose_precision
 
 Model = CausalModel | MaskedModel
 
@@ -20,8 +21,10 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 
 
-def dtype_for(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+def dtype_for(device: torch.device, *, small: bool = False) -> torch.dtype:
+    dtype = PRECISIONS[choose_precision("auto", device)] if device.type == "cuda" else torch.float32
+    # The low-memory form sums its integers before it scales them, which would overflow fp16.
+    return torch.float32 if small and dtype == torch.float16 else dtype
 
 
 def set_up_transformers(*, progress_bars: bool) -> None:
@@ -34,8 +37,8 @@ def set_up_transformers(*, progress_bars: bool) -> None:
 def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bool, small: bool = False) -> Model:
     """`name` is a hub name or a folder, and `folder` has its config. `small` asks for the low-memory form."""
     try:
-        model = _build(name, folder, device, trust_remote_code, small)
-        _try_out(name, model)
+        with out_of_memory.explaining(f"loading {name}"):
+            model = _build_finite(name, folder, device, trust_remote_code, small)
     except UserError:
         raise
     except Exception as error:  # Each file format and each model's code raises its own.
@@ -53,7 +56,19 @@ def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bo
     return model
 
 
-def _build(name: str, folder: Path, device: torch.device, trust: bool, small: bool) -> Model:
+def _build_finite(name: str, folder: Path, device: torch.device, trust: bool, small: bool) -> Model:
+    dtype = dtype_for(device, small=small)
+    model = _build(name, folder, device, dtype, trust, small)
+    if dtype == torch.float16 and not _is_finite(model):
+        log.info("%s overflows fp16, so it is loaded in fp32", name)
+        del model
+        model = _build(name, folder, device, torch.float32, trust, small)
+    if not _is_finite(model):
+        raise UserError(f"{name} computes values that are not finite. Use an earlier checkpoint.")
+    return model
+
+
+def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, trust: bool, small: bool) -> Model:
     config = _config(name, folder, trust)
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a causal or a masked language model.")
@@ -65,17 +80,16 @@ def _build(name: str, folder: Path, device: torch.device, trust: bool, small: bo
 
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
-    dtype = "auto" if small else dtype_for(device)
     network, report = auto.from_pretrained(
-        name, config=config, dtype=dtype, trust_remote_code=trust, output_loading_info=True
+        name, config=config, dtype="auto" if small else dtype, trust_remote_code=trust, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
     context = context_length(network, tokenizer)
     if small:
-        low_memory.shrink(network, dtype_for(device))
-        network.config.dtype = dtype_for(device)
+        low_memory.shrink(network, dtype)
+        network.config.dtype = dtype
         copy_weights(network, network.config.dtype)
     return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)
 
@@ -111,8 +125,7 @@ def context_length(network: Any, tokenizer: Any) -> int:
 
 
 @torch.no_grad()
-def _try_out(name: str, model: Model) -> None:
+def _is_finite(model: Model) -> bool:
     """This also settles the tokenizer: its first call changes its state, which two threads must not do at once."""
     ids = model.tokenizer("a")["input_ids"] or [0]
-    if not model.network(input_ids=torch.tensor([ids], device=model.network.device)).logits.isfinite().all():
-        raise UserError(f"{name} computes values that are not finite. Use an earlier checkpoint.")
+    return bool(model.network(input_ids=torch.tensor([ids], device=model.network.device)).logits.isfinite().all())

@@ -14,6 +14,7 @@ from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.fill_mask import MaskedModel
+from mlm_pretrain.serving.out_of_memory import OutOfMemory
 from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.transport import check_token, read_body, while_connected
@@ -26,7 +27,7 @@ _FILL_MASK_ERRORS = {
     400: "Bad input, or the model is not a masked one.",
     413: f"The body is over {MAX_BODY_BYTES:,} bytes.",
     500: "The model failed.",
-    503: "The queue is full, or the server is stopping.",
+    503: "The queue is full, memory ran out, or the server is stopping.",
 }
 
 
@@ -115,6 +116,9 @@ def _explain(error: Exception) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
+        case OutOfMemory():
+            log.warning("%s", error)
+            return 503, str(error)
         case UserError():
             return 400, str(error)
         case ClientDisconnect():

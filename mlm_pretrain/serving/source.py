@@ -11,11 +11,14 @@ from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.models.configs import CONFIG_FILES
 from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers
 from mlm_pretrain.serving.worker import on_passing_thread
 from mlm_pretrain.training.device import choose_device
 
 POLL_SECONDS = 0.5
+
+_TWO_MODELS = " Switching needs room for two models, and a restart for one."
 
 
 class Loaded(NamedTuple):
@@ -57,7 +60,8 @@ class Source:
             except Exception as error:  # Whatever it is, requests still have a model.
                 if str(error) != reported:
                     reported = str(error)
-                    log.warning("%s Still serving %s.", error, self.describe())
+                    hint = _TWO_MODELS if isinstance(error, out_of_memory.OutOfMemory) else ""
+                    log.warning("%s%s Still serving %s.", error, hint, self.describe())
 
     def _load_if_new(self) -> Loaded | None:
         """None if this folder was tried before, or if the trainer pruned it meanwhile."""
@@ -75,7 +79,8 @@ class Source:
                 raise
             return None
         if step is not None:  # A mapped file that is pruned keeps its disk space, or on NFS crashes its reader.
-            copy_weights(model.network)
+            with out_of_memory.explaining(f"loading {name}"):
+                copy_weights(model.network)
         # Pruning starts with a rename. After one, transformers may have taken defaults for files that it did not find.
         return Loaded(model, step) if _version(folder) == version else None
 

@@ -20,6 +20,7 @@ from mlm_pretrain.finetuning.task import Task
 from mlm_pretrain.training import device
 from tests.causal import samples as causal
 from tests.finetuning.samples import as_conll, as_csv, sentences, texts
+from tests.gpus import fill_the_gpu, fill_the_machine
 from tests.models.samples import same_tensors, save_peer
 from tests.shards import fill
 from tests.support import SHARED, TRAINER, needs_shared
@@ -51,6 +52,13 @@ def finetune(capsys):
         return printed.err if status else json.loads(printed.out)["models"]
 
     return finetune
+
+
+def test_running_out_of_memory_is_reported_as_that(finetune, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "backward", fill_the_gpu)
+    assert "The GPU ran out of memory while fine-tuning bert. Lower --batch-size" in finetune("bert", status=2)
+    monkeypatch.setattr(transformers.BertModel, "forward", fill_the_machine)
+    assert "error: The machine ran out of memory while loading bert." in finetune("bert", status=2)
 
 
 def model_of(family, folder):

@@ -8,8 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import Decoding, Loading
+from mlm_pretrain.serving import loading
 from mlm_pretrain.serving.loading import dtype_for
 from mlm_pretrain.serving.source import Source
+from tests.gpus import pretend_card
 from tests.models.samples import save_peer
 from tests.serving import samples
 
@@ -85,8 +87,23 @@ def test_a_folder_in_googles_layout(tmp_path, masked):
     assert load(folder).fill("w7 [MASK]") == load(masked).fill("w7 [MASK]")
 
 
-def test_bf16_is_for_gpus_whatever_the_file_has(tmp_path):
-    assert dtype_for(torch.device("cuda", 0)) == torch.bfloat16
+@pytest.mark.parametrize(
+    ("capability", "dtype", "small"),
+    [((8, 0), torch.bfloat16, torch.bfloat16), ((7, 5), torch.float16, torch.float32), ((6, 1), *[torch.float32] * 2)],
+)
+def test_the_dtype_follows_the_card(monkeypatch, capability, dtype, small):
+    pretend_card(monkeypatch, capability)
+    assert [dtype_for(torch.device("cuda", 0), small=wanted) for wanted in (False, True)] == [dtype, small]
+
+
+def test_a_model_that_overflows_fp16_gets_fp32(tmp_path, causal, monkeypatch):
+    monkeypatch.setattr(loading, "dtype_for", lambda *_, **__: torch.float16)
+    folder = shutil.copytree(causal, tmp_path / "model")
+    edit_weights(folder, lambda tensors: tensors["transformer.ln_f.bias"].fill_(1e5))
+    assert [load(one).network.dtype for one in (causal, folder)] == [torch.float16, torch.float32]
+
+
+def test_the_cpu_gets_fp32_whatever_the_file_has(tmp_path):
     assert load(samples.save(tmp_path, samples.make_causal().bfloat16())).network.dtype == torch.float32
 
 
@@ -96,7 +113,7 @@ def test_bf16_is_for_gpus_whatever_the_file_has(tmp_path):
 def test_on_a_gpu(tmp_path, masked, small):
     samples.save(tmp_path, samples.make_reciter("abcdef"))
     model, filler = (Source(str(f), Loading(device="cuda"), small=small).current.model for f in (tmp_path, masked))
-    assert (model.network.dtype, model.network.device.type) == (torch.bfloat16, "cuda")
+    assert (model.network.dtype, model.network.device.type) == (dtype_for(torch.device("cuda"), small=small), "cuda")
     assert model.decode(model.generate(model.encode("ab"), Decoding(), lambda: False)) == "cdef"
     assert len(filler.fill("w7 [MASK]")[0]) == 5
 
