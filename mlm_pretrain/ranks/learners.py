@@ -1,6 +1,8 @@
 """One step, shared among ranks: each computes a slice, all add up once, and each makes the same update."""
 
 import itertools
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mlm_pretrain.common import UserError
+from mlm_pretrain.common.flat import Flat
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
@@ -105,11 +108,17 @@ class RankLearner(Learner):
 
 
 class Leader(RankLearner):
-    """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to."""
+    """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to.
+
+    It does not wait for the mail, and holds a step's slices back until the step before has begun, so that a `Go` is
+    never behind later data.
+    """
 
     def __init__(
         self, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, team: Team, max_length: int
     ) -> None:
+        self._ahead: deque[list[Slice]] = deque()  # The others' slices of steps to come. Only the first are posted.
+        self._posting = threading.Lock()
         team.mail.broadcast(Start(optimizing, hardware, max_length, Snapshot.of(model)))
         with together():
             super().__init__(model, optimizing, hardware, team, max_length)
@@ -122,16 +131,24 @@ class Leader(RankLearner):
         return f"{ranks} ranks like {super().describe()}; {division}"
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
+        self._ahead.clear()
         self._team.mail.broadcast(Restore(tensors))
         super().load_state_tensors(tensors)
 
     def prepare(self, records: Sequence[Record], position: int, first_slot: int = 0) -> Prepared:
         own, *others = slices(records, position, dist.get_world_size())
-        self._team.mail.send(others)
+        with self._posting:
+            if not self._ahead:
+                self._team.mail.post(others)
+            self._ahead.append(others)
         return self.prepare_slice(own)
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
-        self._team.mail.send_to_all(Go(lr, self.frozen()))
+        with self._posting:
+            self._team.mail.post_to_all(Go(lr, self.frozen()))
+            self._ahead.popleft()
+            if self._ahead:
+                self._team.mail.post(self._ahead[0])
         return super().step(prepared, lr)
 
 
@@ -139,4 +156,4 @@ def slices(records: Sequence[Record], position: int, ranks: int) -> list[Slice]:
     """Consecutive ones, as equal as can be. Rank 0, which has other work, gets a smaller one."""
     labels = sum(len(record.labelled) for record in records)
     edges = itertools.pairwise(len(records) * rank // ranks for rank in range(ranks + 1))
-    return [Slice(records[start:end], position, start, len(records), labels) for start, end in edges]
+    return [Slice(Flat(records[start:end]), position, start, len(records), labels) for start, end in edges]

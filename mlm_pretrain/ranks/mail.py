@@ -1,6 +1,7 @@
 """Rank 0's messages to the other ranks, and the heartbeat that lets them wait for as long as it does."""
 
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from mlm_pretrain.common import CRASHED, log
+from mlm_pretrain.common import CRASHED, cause_of, log
 
 _BEAT_SECONDS = 0.5
 _BROADCAST = "a broadcast follows"
@@ -23,22 +24,30 @@ class Mail:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._stop, self._orphaned = stop, orphaned
         self._beat_seconds = min(_BEAT_SECONDS, timeout.total_seconds() / 4)
-        self._lock = threading.Lock()
+        self._outbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # A daemon: if a rank dies in the middle of an exchange, gloo may notice only at the timeout.
+        threading.Thread(target=_empty, args=(self._outbox,), name="outbox", daemon=True).start()
 
-    def send(self, messages: Sequence[object]) -> None:
-        """On rank 0: one message for each of the ranks from 1 on. Returns when all have arrived."""
-        with self._lock:
-            self._exchange([None, *messages])
+    def post(self, messages: Sequence[object]) -> threading.Event:
+        """On rank 0: one message for each of the ranks from 1 on. They go in turn, and the event says when."""
+        return self._in_turn(lambda: self._exchange([None, *messages]))
+
+    def post_to_all(self, message: object) -> threading.Event:
+        return self.post([message] * (dist.get_world_size() - 1))
 
     def send_to_all(self, message: object) -> None:
-        self.send([message] * (dist.get_world_size() - 1))
+        """Returns when it has arrived."""
+        self.post_to_all(message).wait()
 
     def broadcast(self, message: object) -> None:
         """As `send_to_all`, for a message so large that there must not be a copy of it for each rank."""
-        with self._lock:
+
+        def send() -> None:
             self._exchange([_BROADCAST] * dist.get_world_size())
             with _or_exit():
                 dist.broadcast_object_list([message], src=0, group=self._group)
+
+        self._in_turn(send).wait()
 
     def receive(self) -> Any:
         """On the other ranks: block until there is a message."""
@@ -65,7 +74,17 @@ class Mail:
             yield
         finally:
             done.set()
-            thread.join()
+        thread.join()
+
+    def _in_turn(self, send: Callable[[], None]) -> threading.Event:
+        arrived = threading.Event()
+
+        def deliver() -> None:
+            send()
+            arrived.set()
+
+        self._outbox.put(deliver)
+        return arrived
 
     def _exchange(self, messages: list[object] | None) -> Any:
         if self._orphaned():
@@ -78,6 +97,14 @@ class Mail:
         if stopping.item():
             self._stop.set()
         return received[0]
+
+
+def _empty(outbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    try:
+        while True:
+            outbox.get()()
+    except Exception as error:
+        _give_up(f"it cannot send to the others ({cause_of(error)})")
 
 
 @contextmanager
