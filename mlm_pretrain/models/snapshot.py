@@ -1,10 +1,12 @@
 """A model folder that both bert4torch and transformers load, held in memory where training does not touch it."""
 
+import ctypes
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -24,6 +26,7 @@ TensorFiles = Mapping[str, dict[str, Tensor]]
 class Snapshot:
     plain_files: Mapping[str, bytes]
     tensor_files: TensorFiles
+    spare: list[Tensor] = field(default_factory=list)  # memory for one that replaces it
 
     @classmethod
     def of(cls, model: Model, more: TensorFiles | None = None, replacing: "Snapshot | None" = None) -> "Snapshot":
@@ -31,17 +34,32 @@ class Snapshot:
 
         Fresh memory costs several times what the copy itself does, and a tokenizer is slow to save.
         """
-        spare = replacing.tensor_files if replacing else {}
+        spare = defaultdict(list)
+        for tensor in reversed(replacing.tensors + replacing.spare if replacing else []):
+            spare[tensor.shape, tensor.dtype].append(tensor)
         copies = {
-            file: {name: _copy(tensor, spare.get(file, {}).get(name)) for name, tensor in tensors.items()}
+            file: {name: _copy(tensor, spare[tensor.shape, tensor.dtype]) for name, tensor in tensors.items()}
             for file, tensors in {WEIGHTS: model_tensors(model), **(more or {})}.items()
         }
-        return cls(replacing.plain_files if replacing else model_files(model), copies)
+        left = [tensor for alike in spare.values() for tensor in alike]
+        return cls(replacing.plain_files if replacing else model_files(model), copies, left)
+
+    @classmethod
+    def blank(cls, plain_files: Mapping[str, bytes], shapes: Iterable[tuple[torch.Size, torch.dtype]]) -> "Snapshot":
+        """For a first one to replace. It has spare tensors of these shapes, with every page already touched."""
+        spare = []
+        for shape, dtype in shapes:
+            spare.append(tensor := torch.empty(shape, dtype=dtype))
+            ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # `zero_` would take the cores that are training.
+        return cls(plain_files, {}, spare)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for named in self.tensor_files.values() for tensor in named.values()]
 
     @property
     def size(self) -> int:
-        tensors = sum(tensor.nbytes for named in self.tensor_files.values() for tensor in named.values())
-        return tensors + sum(map(len, self.plain_files.values()))
+        return sum(tensor.nbytes for tensor in self.tensors) + sum(map(len, self.plain_files.values()))
 
     def write(self, folder: Path) -> None:
         for name, data in self.plain_files.items():
@@ -80,10 +98,8 @@ def _saved_names(model: Model) -> dict[str, str]:
     return names
 
 
-def _copy(tensor: Tensor, spare: Tensor | None) -> Tensor:
-    if spare is None or (spare.shape, spare.dtype) != (tensor.shape, tensor.dtype):
-        spare = torch.empty(tensor.shape, dtype=tensor.dtype)
-    return spare.copy_(tensor.detach())
+def _copy(tensor: Tensor, spare: list[Tensor]) -> Tensor:
+    return (spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype)).copy_(tensor.detach())
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:

@@ -4,14 +4,16 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
-from mlm_pretrain.models.snapshot import Snapshot, model_files
+from mlm_pretrain.models.snapshot import Snapshot, model_files, model_tensors
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, PROBE, TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
@@ -32,6 +34,14 @@ def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSetting
     with _cleaning_up():
         checkpoints.mark_best(history.scores.steps_by_merit)
         checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
+
+
+def _shapes_to_save(learner: Learner) -> list[tuple[torch.Size, torch.dtype]]:
+    tensors = [*model_tensors(learner.model).values(), *learner.state_tensors().values()]
+    if not learner.optimizer.state:  # The first step makes it: two moments for Adam, and one for Muon.
+        for group in learner.optimizer.param_groups:
+            tensors += group["params"] * (2 if "betas" in group else 1)
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 @contextmanager
@@ -64,15 +74,19 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._closing = False
+        self._reserving = self._thread.submit(self._reserve, _shapes_to_save(learner))
 
     def save(self, progress: Progress, probe: bytes | None = None) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
+        self._reserving.result()
         self.wait()
         state = self._learner.state_tensors()
         live = {name.removeprefix(LIVE): state.pop(name) for name in list(state) if name.startswith(LIVE)}
         trainer_files = {_OPTIMIZER: state} | ({LIVE_WEIGHTS: live} if live else {})
         with self._learner.finished():
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
+        if self._learner.optimizer.state:  # What is left now was meant for frozen parameters.
+            self._snapshot.spare.clear()
         self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress, probe)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
@@ -95,6 +109,12 @@ class CheckpointWriter:
     def close(self) -> None:
         self._closing = True
         self._thread.shutdown()
+        self._snapshot = Snapshot(self._snapshot.plain_files, {})  # After going back, the next writer has its own.
+
+    def _reserve(self, shapes: list[tuple[torch.Size, torch.dtype]]) -> None:
+        """Get the snapshot's memory while training begins, so that the first checkpoint is as quick as later ones."""
+        with suppress(MemoryError, RuntimeError):  # `save` asks again, when it is needed.
+            self._snapshot = Snapshot.blank(self._snapshot.plain_files, takewhile(lambda _: not self._closing, shapes))
 
     def _commit(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:
         """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
