@@ -121,7 +121,7 @@ def scaling(bench: Bench) -> None:
         bench.fill(name := f"scaling-{run}", shards, records)
         with bench.trainer(name, "--grad-accum=1") as trainer:
             wait(lambda: len(bench.metrics(name)) >= 60, trainer, tick=0.5)
-            memory = trainer.memory_info().rss / 1e6
+            memory = sum(process.memory_info().rss for process in (trainer, *trainer.children())) / 1e6
         steps = bench.metrics(name)[20:60]
         seconds, tokens, waited = (sum(step[key] for step in steps) for key in ("seconds", "tokens", "wait_seconds"))
         changes = 60 * 7 // records - 20 * 7 // records

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -11,14 +12,16 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from mlm_pretrain.common import counted, log
+from mlm_pretrain.common.aside import Aside
+from mlm_pretrain.common.flat import Flat
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.run.progress import Extent, Portion
-from mlm_pretrain.spool.reader import StoredRecord
 from mlm_pretrain.spool.supply import Claim
 from mlm_pretrain.stream.backlog import Backlog
+from mlm_pretrain.stream.decoding import Decoder, claim_random
 from mlm_pretrain.stream.rehearsal import Rehearsal
 from mlm_pretrain.text.objectives import Labeller
-from mlm_pretrain.text.records import Ids, Record
+from mlm_pretrain.text.records import Ids, PlainRecord, Record
 
 Batches = TypeVar("Batches")
 
@@ -30,35 +33,28 @@ _REMINDER_SECONDS = 3600.0
 class ShardDataset(Dataset[Record]):
     """A claim's records, shuffled and labelled. Both follow from the seed and the claim's number: a resume seeks."""
 
-    def __init__(self, claim: Claim, labeller: Labeller, seed: int) -> None:
-        self.claim = claim
-        self._label = labeller
-        self._seed = seed
+    def __init__(self, claim: Claim, decoder: Aside[Decoder], seed: int) -> None:
+        self.claim, self._decoder, self._seed = claim, decoder, seed
+        decoder.call(Decoder.open, claim.number, claim.shard)
 
     def __len__(self) -> int:
         return self.claim.size
 
     def __getitem__(self, index: int) -> Record:
-        return self.labelled(self.stored(index), index)
+        return self.read([index])[0][0]
 
-    def stored(self, index: int) -> StoredRecord:
-        return self.claim.shard[int(self._order[index])]
+    def read(self, places: Sequence[int]) -> tuple[list[Record], list[PlainRecord]]:
+        return self._decoder.call(Decoder.read, self.claim.number, {place: int(self._order[place]) for place in places})
 
-    def labelled(self, stored: StoredRecord, index: int) -> Record:
-        ids, labels, word_starts = stored
-        if labels is not None:
-            return Record(ids, labels)
-        return self._label(ids, word_starts, self._random(self.claim.number, index + 1))
+    def close(self) -> None:
+        self._decoder.call(Decoder.forget, self.claim.number)
 
     @cached_property
     def _order(self) -> Ids:
         order = np.arange(len(self.claim.shard))
         for number, trained in (*self.claim.earlier, (self.claim.number, 0)):
-            order = self._random(number, 0).permutation(order)[trained:]
+            order = claim_random(number, 0, self._seed).permutation(order)[trained:]
         return order
-
-    def _random(self, claim: int, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([claim, purpose, self._seed])
 
 
 @dataclass(frozen=True)
@@ -87,13 +83,14 @@ class StepStream(Generic[Batches]):
         position: int,
         seed: int,
     ) -> None:
-        self._backlog, self._rehearsal, self._labeller, self._prepare = backlog, rehearsal, labeller, prepare
+        self._backlog, self._rehearsal, self._prepare = backlog, rehearsal, prepare
+        self._decoder = Aside(Decoder(labeller, seed, keep_plain=rehearsal.is_on))
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
 
     def steps(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> Generator[Step[Batches], None, None]:
         """Ends when `stopping()`, or after --exit-when-idle. `on_idle` is called again and again during a wait."""
-        with ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
+        with closing(self._decoder), ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
             ahead = None
             while ahead or self._wait(stopping, on_idle):
                 step = (ahead or self._plan(loader)).result()
@@ -143,26 +140,31 @@ class StepStream(Generic[Batches]):
         return loader.submit(self._load, self._backlog.deal(min(room, len(self._backlog)), self._position), is_short)
 
     def _load(self, plan: list[tuple[Claim, range]], is_short: bool) -> Step[Batches]:
-        stored, new, portions = [], [], []
+        plain, new, portions = [], [], []
         for claim, places in plan:
-            dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._labeller, self._seed)
-            found = [dataset.stored(place) for place in places]
-            claim.shard.close()
-            taken = list(map(dataset.labelled, found, places))
-            if not (retires := places.stop == len(dataset)):
+            dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._decoder, self._seed)
+            taken, unmasked = dataset.read(places)
+            if retires := places.stop == len(dataset):
+                dataset.close()
+            else:
                 self._datasets[claim.number] = dataset
             source, sha256 = claim.shard.manifest.source, claim.contents.sha256
             portions.append(Portion(claim.number, claim.name, source, sha256, len(taken), *_sizes(taken), retires))
-            stored += found
+            plain += unmasked
             new += taken
-        old = self._rehearsal.beside(stored, self._position)
-        tokens, labels = _sizes(new + old)
+        old = self._rehearsal.beside(plain, self._position, self._label)
+        old_tokens, old_labels = _sizes(old)
+        tokens = old_tokens + sum(portion.tokens for portion in portions)
+        labels = old_labels + sum(portion.labels for portion in portions)
         counts = {"samples": len(new), "tokens": tokens, "labels": labels}
         if self._rehearsal.is_on:
-            counts |= {"replayed": len(old), "replayed_tokens": _sizes(old)[0]}
+            counts |= {"replayed": len(old), "replayed_tokens": old_tokens}
         batches = self._prepare(new + old, self._position)
         self._position += len(new) + len(old)
         return Step(batches, new, portions, counts, is_short, self._rehearsal.extent)
+
+    def _label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
+        return self._decoder.call(Decoder.label, Flat(records), rng)
 
 
 def _sizes(records: Sequence[Record]) -> tuple[int, int]:

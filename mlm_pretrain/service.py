@@ -56,7 +56,7 @@ from mlm_pretrain.spool.supply import Claim, Hooks, Supply
 from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
 from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
-from mlm_pretrain.stream.screen import is_surely_language, judge_shard
+from mlm_pretrain.stream.screen import Screen, is_surely_language, judge_shard
 from mlm_pretrain.training.announcing import announce, mask_rate_warning
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
 from mlm_pretrain.training.device import choose_device
@@ -226,7 +226,7 @@ def _stream(
     config, run, model, spool = parts.config, parts.run, parts.learner.model, parts.config.only(SpoolSettings)
     screening = config.continual if spool.screen is None else spool.screen
     hooks = Hooks(
-        screen=lambda shard: judge_shard(shard, model.tokenizer) if screening else None,
+        screen=Screen(model.tokenizer) if screening else None,
         trained_before=parts.history.trained_before,
         on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
     )
@@ -236,7 +236,7 @@ def _stream(
     labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
     replay = Sample(run.replay, start.replay) if config.replay else None
     anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
-    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, labeller, config.step_size_at, config.seed)
+    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, config.step_size_at, config.seed)
     stream = StepStream(backlog, rehearsal, labeller, parts.learner.prepare, spool, start.records, config.seed)
     return supply, rehearsal, stream
 

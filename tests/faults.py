@@ -241,6 +241,13 @@ def small_samples(capacity):
 
 
 @_later
+def work_aside_after(seconds):
+    from mlm_pretrain.common import aside
+
+    aside._WORTH_A_PROCESS = seconds
+
+
+@_later
 def without_events():
     """As on a network file system."""
     from watchdog.events import FileSystemEventHandler
@@ -271,6 +278,22 @@ def out_of_memory():
     def wrapper(_, learner, take):
         learner.model.network.embeddings.layerNorm.weight.register_hook(lambda _: torch.empty(1 << 55))
         return take()
+
+    _around_steps(wrapper)
+
+
+@_later
+def room_for_tokens(most):
+    """A larger micro-batch runs out of memory at the end of its backward pass."""
+    import torch
+
+    def on_embedded(module, inputs, rows):
+        if rows.requires_grad and len(rows) > most:
+            rows.register_hook(lambda _: torch.empty(1 << 55))
+
+    def wrapper(_, learner, take):
+        with learner.model.network.embeddings.layerNorm.register_forward_hook(on_embedded):
+            return take()
 
     _around_steps(wrapper)
 

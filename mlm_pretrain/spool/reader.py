@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlm_pretrain.common import BadShard, files
+from mlm_pretrain.common.aside import Cancelled as Cancelled
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
-from mlm_pretrain.text.objectives import MLM, OBJECTIVES
+from mlm_pretrain.text.objectives import MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.records import Expected, Ids, PlainRecord
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
@@ -46,12 +47,11 @@ class Contents:
     longest: int = 0
 
 
-class Cancelled(Exception):
-    """A check was given up on request."""
-
-
 class Shard:
-    """A whole shard: making one raises BadShard unless the manifest, the index and the data's length agree."""
+    """A whole shard: making one raises BadShard unless the manifest, the index and the data's length agree.
+
+    While it is closed, it can be sent to another process.
+    """
 
     def __init__(self, stem: Path, expected: Expected | None = None) -> None:
         self.stem = stem
@@ -61,9 +61,8 @@ class Shard:
             files.patiently(self._open)
 
     def _open(self) -> None:
-        stem, expected = self.stem, self._expected
+        stem = self.stem
         self.manifest = Manifest.read(stem)
-        self.objective = OBJECTIVES.get(expected.objective if expected else self.manifest.objective or "", MLM)
         present = {stem.name + suffix for suffix in (DATA, INDEX, *ONE_FILE) if part(stem, suffix).is_file()}
         self._suffixes = data_suffixes(present, stem.name)
         if not self._suffixes:
@@ -73,6 +72,10 @@ class Shard:
             size = part(stem, suffix).stat().st_size
             if (promised := self.manifest.sizes.get(suffix, size)) != size:
                 raise BadShard(f"{stem.name}{suffix} has {size} bytes, not {promised!r:.30}. {COPY_AGAIN}")
+
+    @property
+    def objective(self) -> Objective:
+        return OBJECTIVES.get(self._expected.objective if self._expected else self.manifest.objective or "", MLM)
 
     def __len__(self) -> int:
         return self.manifest.samples_num

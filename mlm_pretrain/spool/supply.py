@@ -1,18 +1,21 @@
-"""Claim and check shards ahead of need, on a thread of its own."""
+"""Claim and check shards ahead of need, on a thread of its own, which has the checking done aside."""
 
 import random
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import BadShard, counted, files, log
+from mlm_pretrain.common.aside import Aside, Cancelled
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.reader import Cancelled, Contents, Shard
+from mlm_pretrain.spool.reader import Contents, Shard
 from mlm_pretrain.spool.watch import watching
 from mlm_pretrain.text.records import Expected
 
@@ -40,9 +43,23 @@ class Claim(NamedTuple):
 class Hooks(NamedTuple):
     """What the supply asks of the run, and tells it."""
 
-    screen: Callable[[Shard], str | None] = lambda shard: None  # why it is junk
+    screen: Callable[[Shard], str | None] | None = None  # Says why it is junk. It is pickled, and must need no torch.
     trained_before: Callable[[Sequence[str]], Sequence[tuple[int, int]]] = lambda quarantines: ()
     on_disk_full: Callable[[bool], None] = lambda full: None
+
+
+@dataclass
+class _Checker:
+    expected: Expected
+    screen: Callable[[Shard], str | None] | None
+    cancelled: bool = False
+
+    def check(self, stem: Path) -> tuple[Shard, Contents]:
+        shard = Shard(stem, self.expected)
+        return shard, shard.check(lambda: self.cancelled)
+
+    def judge(self, shard: Shard) -> str | None:
+        return self.screen(shard) if self.screen else None
 
 
 class Supply:
@@ -62,7 +79,9 @@ class Supply:
         hooks: Hooks | None = None,
     ) -> None:
         self._hooks = hooks or Hooks()
-        self._claims, self._expected, self._settings = claims, expected, settings
+        self._claims, self._settings = claims, settings
+        self._checker = _Checker(expected, self._hooks.screen)
+        self._aside = Aside(self._checker)
         self._number, self._step_size, self._seed = first_number, step_size, seed
         self._last_checked = self._ready = 0
         self._held = deque(claims.numbers())
@@ -85,6 +104,8 @@ class Supply:
             finally:
                 self._closing.set()
                 self._wake.set()
+                self._checker.cancelled = True
+                self._aside.close()
                 thread.join()
 
     def take(self, timeout: float = 0) -> Claim | None:
@@ -185,12 +206,11 @@ class Supply:
     def _check(self, number: int) -> None:
         stem = self._claims.stem(number)
         try:
-            shard = Shard(stem, self._expected)
-            contents = shard.check(self._closing.is_set)
+            shard, contents = self._aside.call(_Checker.check, stem)
         except BadShard as error:
             self._claims.quarantine(number, str(error))
             return
-        if number not in self._claims.begun and (junk := self._hooks.screen(shard)):
+        if number not in self._claims.begun and (junk := self._aside.call(_Checker.judge, shard)):
             self._claims.quarantine(number, junk, screened=True)
             return
         claim = Claim(number, shard, contents, self._hooks.trained_before(shard.manifest.quarantines))

@@ -8,9 +8,7 @@ import numpy as np
 from mlm_pretrain.common import UserError, counted
 from mlm_pretrain.run.progress import Extent
 from mlm_pretrain.run.sample import Sample
-from mlm_pretrain.spool.reader import StoredRecord
-from mlm_pretrain.text.objectives import Labeller
-from mlm_pretrain.text.records import Record
+from mlm_pretrain.text.records import PlainRecord, Record
 
 ANCHOR_SHARE = 0.125
 
@@ -35,11 +33,10 @@ class Rehearsal:
         replay: Sample | None,
         anchor: Sample | None,
         replay_share: float,
-        labeller: Labeller,
         step_size_at: Callable[[int], int],
         seed: int,
     ) -> None:
-        self._replay, self._anchor, self._label, self._seed = replay, anchor, labeller, seed
+        self._replay, self._anchor, self._seed = replay, anchor, seed
         self._replay_share, self._step_size_at = replay_share, step_size_at
         self.is_on = bool(replay_share) or anchor is not None
 
@@ -51,7 +48,12 @@ class Rehearsal:
         """The new records that fill the next step."""
         return self._step_size_at(position) - sum(count for _, count in self._shares(position))
 
-    def beside(self, new: Sequence[StoredRecord], position: int) -> list[Record]:
+    def beside(
+        self,
+        new: Sequence[PlainRecord],
+        position: int,
+        label: Callable[[Sequence[PlainRecord], np.random.Generator], list[Record]],
+    ) -> list[Record]:
         """The old records for a step with these new ones, with fresh masks. A short step gets fewer of them too."""
         if not self.is_on:
             return []
@@ -59,8 +61,8 @@ class Rehearsal:
         shares = self._shares(position)
         old = [record for sample, count in shares for record in sample.draw(math.ceil(count * fullness), rng)]
         if self._replay is not None:
-            self._replay.offer([record.plain() for record in new], rng)
-        return [self._label(ids, word_starts, rng) for ids, word_starts in old]
+            self._replay.offer(new, rng)
+        return label(old, rng)
 
     def sync(self) -> None:
         if self._replay is not None:

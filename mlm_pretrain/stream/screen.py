@@ -4,6 +4,7 @@ No model is asked, since loss cannot tell junk from a new domain. So a verdict f
 tokenizer alone: it is the same for a new model and a trained one, and after a resume. When in doubt, they pass.
 """
 
+import copy
 import random
 import re
 import unicodedata
@@ -25,6 +26,21 @@ _PHRASE = 6  # words
 _WORD = re.compile(r"[^\W_\u0900-\U0010ffff]+|[^\W_]")
 # What bytes above 127 become in a Western code page, and what a decoder leaves where it gives up.
 _MISREAD = re.compile(f"[\x80-\xff{bytes(range(128, 160)).decode('cp1252', 'replace')}]")
+
+
+class Screen:
+    """`judge_shard`, in a form that can be sent to another process."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, shard: Shard) -> str | None:
+        return judge_shard(shard, self._tokenizer)
+
+    def __reduce__(self) -> tuple[type["Screen"], tuple[Tokenizer]]:
+        tokenizer = copy.copy(self._tokenizer)
+        vars(tokenizer).pop("plain", None)  # A pickle would lose its way with special tokens, so it is made again.
+        return Screen, (tokenizer,)
 
 
 def judge_shard(shard: Shard, tokenizer: Tokenizer) -> str | None:

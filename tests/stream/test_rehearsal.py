@@ -9,6 +9,7 @@ import pytest
 from mlm_pretrain.run.progress import Extent
 from mlm_pretrain.run.sample import Sample
 from mlm_pretrain.spool.reader import StoredRecord
+from mlm_pretrain.stream.decoding import Decoder
 from mlm_pretrain.stream.rehearsal import Rehearsal
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -64,9 +65,10 @@ def test_a_masked_record_is_replayed_unmasked_and_with_fresh_masks(job, tmp_path
     original = np.array([2, *range(10, 30), 3])
     ids, labels = original.copy(), np.zeros_like(original)
     ids[[3, 4]], labels[[3, 4]] = [MASK, 99], original[[3, 4]]
-    masker = Masker(Tokenizer.load(str(job.model.parent)))
-    rehearsal = Rehearsal(Sample(tmp_path / "sample", Extent()), None, 0.5, masker, lambda _: 2, seed=0)
-    replayed = [old for step in range(30) for old in rehearsal.beside([StoredRecord(ids, labels, None)], 2 * step)]
+    label = Decoder(Masker(Tokenizer.load(str(job.model.parent))), 0, keep_plain=True).label
+    rehearsal = Rehearsal(Sample(tmp_path / "sample", Extent()), None, 0.5, lambda _: 2, seed=0)
+    new = [StoredRecord(ids, labels, None).plain()]
+    replayed = [old for step in range(30) for old in rehearsal.beside(new, 2 * step, label)]
     assert all((np.where(old.labels, old.labels, old.ids) == original).all() for old in replayed)
     assert len({tuple(old.labelled) for old in replayed}) > 25
 
