@@ -150,6 +150,12 @@ class DeviceSettings(Group):
     gpus: int | Literal["all"] = setting(1, "share each step among this many GPUs", metavar="N|all", least=1)
     collective_timeout: float = setting(600.0, "give up on a rank that is this late", metavar="SECONDS", above=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where the device has it")
+    micro_batch_tokens: int | Literal["auto"] | None = setting(
+        None,
+        "cut the same step by tokens, not by --batch-size; auto is as many as fit on a GPU",
+        metavar="N|auto",
+        least=1,
+    )
     compile: bool = setting(False, "compile the model with torch.compile")
     activation_checkpointing: bool = setting(False, "recompute each layer in the backward pass, to save memory")
 

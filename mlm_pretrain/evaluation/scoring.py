@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from mlm_pretrain.common import UserError, formatting
-from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
+from mlm_pretrain.common import formatting
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.memory import is_out_of_memory
+from mlm_pretrain.training.device import tune
+from mlm_pretrain.training.forward_choice import choose_scoring_forward
+from mlm_pretrain.training.memory import if_out_of_memory
+from mlm_pretrain.training.scorer import Scorer
 from mlm_pretrain.training.step import Learner
 
 # The size of a batch. Not --batch-size, so that the scores do not depend on that even in their last bits.
@@ -18,7 +20,7 @@ _MOST_RECORDS, _MOST_TOKENS = 8, 4096
 
 
 def evaluate(
-    learner: Learner, records: Sequence[Record], stopping: Callable[[], bool] = lambda: False
+    scorer: Learner | Scorer, records: Sequence[Record], stopping: Callable[[], bool] = lambda: False
 ) -> dict[str, Any] | None:
     """The loss, perplexity, accuracy and number of labels. None if `stopping()` came first."""
     total, labels, correct = 0.0, 0, 0
@@ -27,15 +29,11 @@ def evaluate(
     for start in range(0, len(records), size):
         if stopping():
             return None
-        try:
-            batch = learner.score(records[start : start + size])
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(
-                f"{learner.device} ran out of memory while scoring records of up to {longest} tokens. "
-                "Evaluate on shorter ones, with a lower --max-length."
-            ) from None
+        with if_out_of_memory(
+            f"{scorer.device} ran out of memory while scoring records of up to {longest} tokens. "
+            "Evaluate on shorter ones, with a lower --max-length."
+        ):
+            batch = scorer.score(records[start : start + size])
         total, labels, correct = total + batch[0], labels + batch[1], correct + batch[2]
     loss = total / labels
     finite = math.isfinite(loss)
@@ -45,7 +43,11 @@ def evaluate(
 
 def evaluate_model(model: Model, records: Sequence[Record], device: torch.device) -> dict[str, Any]:
     """For a model that is not being trained: the same path, and so the same scores, as during a run."""
-    return evaluate(Learner(model, OptimizingSettings(), DeviceSettings(precision="fp32"), device), records) or {}
+    tune(device)
+    with if_out_of_memory(f"The model does not fit in the memory of {device}. Free some, or choose another --device."):
+        model.move_to(device)
+        scorer = Scorer(model, choose_scoring_forward(model, device), device)
+    return evaluate(scorer, records) or {}
 
 
 def describe(scores: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.models.tuned.attention import Attention, causal_attention
+from mlm_pretrain.models.tuned.attention import Attention, causal_attention, flash_attention, flash_fits
 from mlm_pretrain.models.tuned.embedding import look_up
 from mlm_pretrain.models.tuned.forward import TunedForward
 from mlm_pretrain.models.tuned.loss import in_pieces
@@ -59,6 +60,8 @@ class TunedDecoder(TunedForward, DecoderForward):
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
+        if flash_fits(device, dtype, network.attention_head_size):
+            return {"variable-length": partial(flash_attention, causal=True), "causal": causal_attention}
         return {"causal": cpu.causal_attention if device.type == "cpu" else causal_attention}
 
     def hidden(self, batch: Batch) -> Tensor:
@@ -78,9 +81,9 @@ class TunedDecoder(TunedForward, DecoderForward):
 
     def _project(self, layer: Network, hidden: Tensor, places: Any) -> list[Tensor]:
         """All of a layer that comes before attention."""
-        attention, inputs = layer.multiHeadAttention, self._norm(layer.attnLayerNorm, hidden).to(self.dtype)
-        heads = (-1, attention.attention_head_size)
-        return [self._linear(linear, inputs).unflatten(1, heads) for linear in (attention.q, attention.k, attention.v)]
+        attention = layer.multiHeadAttention
+        projected = self._linears((attention.q, attention.k, attention.v), self._norm(layer.attnLayerNorm, hidden))
+        return [rows.unflatten(1, (-1, attention.attention_head_size)) for rows in projected]
 
     def _mix(self, layer: Network, hidden: Tensor, context: Tensor) -> Tensor:
         """All that comes after."""

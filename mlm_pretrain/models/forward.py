@@ -1,6 +1,6 @@
 """A forward pass: the way from a batch to the logits at its labelled positions, and on to the loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -42,8 +42,15 @@ class Forward:
         """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""
         return F.cross_entropy(self(batch).float(), batch.labels, reduction="none")
 
-    def backpropagate(self, batch: Batch, weight: float) -> Tensor:
-        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss."""
+    def in_one_step(self) -> AbstractContextManager[None]:
+        """Around calls of `backpropagate` between which no weight changes."""
+        return nullcontext()
+
+    def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
+        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss.
+
+        A pass that can tell calls `on_layer_done` whenever one more layer's matrices have theirs, from the top down.
+        """
         losses = self.losses(batch)
         (weight * losses.sum()).backward()
         return losses.detach()

@@ -51,6 +51,9 @@ class Model:
         finally:
             self.network.train(before)
 
+    def move_to(self, device: torch.device) -> None:
+        self.network.to(device).tie_weights()  # A move to some devices makes new parameters.
+
     def batch(self, records: Sequence[Record]) -> Batch:
         return Batch.of(records, self.architecture.positions)
 

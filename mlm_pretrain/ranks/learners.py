@@ -1,4 +1,4 @@
-"""One step, shared among ranks: each computes a slice, all add up once, and each makes the same update."""
+"""One step, shared among ranks: each computes a slice, all add up, and each makes the same update."""
 
 import itertools
 import threading
@@ -17,6 +17,7 @@ from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.ranks.mail import Mail
+from mlm_pretrain.ranks.reduction import Reduction
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.step import Learner, Outcome, Prepared
 
@@ -71,13 +72,12 @@ def together() -> Iterator[None]:
 
 
 class RankLearner(Learner):
-    """Not DistributedDataParallel: its buckets change after the first step, so a resume is not exact on 3 ranks."""
-
     def __init__(
         self, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, team: Team, max_length: int
     ) -> None:
         super().__init__(model, optimizing, hardware, team.device, max_length)
-        self._team = team
+        self._team, self._pieces = team, self._totals.in_order_of_completion(model.network)
+        self._is_whole = True  # this rank's part of the last step
         self._refusal: str | None = None  # The exception itself would keep the activations in memory.
 
     def prepare_slice(self, part: Slice) -> Prepared:
@@ -86,20 +86,25 @@ class RankLearner(Learner):
         return prepared._replace(labels=part.step_labels, records=part.step_records, share=share)
 
     def accumulate(self, prepared: Prepared) -> None:
+        reduction, self._is_whole = Reduction(self._pieces, self._team.gradients), False
         try:
             with self._explaining_memory():
-                super().accumulate(prepared)
-        except UserError as error:  # The others are waiting in the reduction, and a NaN tells them.
+                self._is_whole = self._attempt(prepared, reduction.send_next)
+        except UserError as error:
             self._refusal = str(error)
-            self.totals.fill_(torch.nan)
-        dist.all_reduce(self.totals, group=self._team.gradients)
+        if not self._is_whole:  # The others are waiting in the reduction, and a NaN tells them.
+            self._totals.losses.fill_(torch.nan)
+        reduction.finish()
 
     def step(self, prepared: Prepared, lr: float) -> Outcome:
-        outcome = super().step(prepared, lr)
-        if not outcome.finite:
+        while not (outcome := super().step(prepared, lr)).finite:
             with together():
                 if self._refusal:
                     raise UserError(self._refusal)
+            whole = [True] * dist.get_world_size()
+            dist.all_gather_object(whole, self._is_whole)
+            if all(whole):  # Or else one ran out of memory, and all repeat the step.
+                break
         return outcome
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:
@@ -124,10 +129,10 @@ class Leader(RankLearner):
             super().__init__(model, optimizing, hardware, team, max_length)
 
     def describe(self) -> str:
-        ranks, size, at_once = dist.get_world_size(), self.optimizing.step_size, self.optimizing.batch_size
+        ranks, size = dist.get_world_size(), self.optimizing.step_size
         sizes = f"{size // ranks} or {size // ranks + 1}" if size % ranks else size // ranks
         step = "full step" if self.optimizing.grad_accum == "auto" else "step"
-        division = f"each takes {sizes} of a {step}'s {size} records, up to {at_once} at a time"
+        division = f"each takes {sizes} of a {step}'s {size} records, {self._cut} at a time"
         return f"{ranks} ranks like {super().describe()}; {division}"
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:

@@ -13,7 +13,9 @@ from mlm_pretrain.models.tuned.embedding import gradient_of
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.device import without_tf32
 
+_PROBE = [24, 7, 13]  # the lengths of its records
 _MOST_REHEARSED_TOKENS = 4096
+_TOLERANCE, _GPU_TOLERANCE = 1e-3, 1e-2
 # The gradient of attention's scores is a small difference of large terms, and kernels round it each in their own way.
 _ATTENTION_TOLERANCE = 0.1
 
@@ -28,7 +30,7 @@ class Check:
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None) -> None:
         self._model, self._network, reference = model, model.network, model.architecture.reference
-        self._probe = self._rehearsal = _random_batch(model, [24, 7, 13]).to(device)
+        self._probe = self._rehearsal = _random_batch(model, _PROBE).to(device)
         if compile_for:  # The compiler tunes its kernels for the first size that it meets.
             length = min(compile_for.length, model.max_length, _MOST_REHEARSED_TOKENS)
             records = min(compile_for.records, _MOST_REHEARSED_TOKENS // length)
@@ -40,7 +42,8 @@ class Check:
         rounding = torch.zeros(2)
         if dtype != torch.float32 or device.type == "cuda":
             rounding = self._distances(reference(model.network, dtype))
-        self._tolerances = 4 * rounding + torch.tensor([1e-2 if device.type == "cuda" else 1e-3, _ATTENTION_TOLERANCE])
+        tolerance = _GPU_TOLERANCE if device.type == "cuda" else _TOLERANCE
+        self._tolerances = 4 * rounding + torch.tensor([tolerance, _ATTENTION_TOLERANCE])
 
     def disagreement(self, forward: Forward) -> float | None:
         """Its relative distance from bert4torch, or None if rounding explains that."""
@@ -53,7 +56,7 @@ class Check:
 
     def _rehearse(self, forward: Forward) -> None:
         """Dropout and activation checkpointing have kernels and compiled graphs of their own, and a random result."""
-        with self._model.in_mode(training=True):
+        with self._model.in_mode(training=True), forward.in_one_step():
             forward.backpropagate(self._rehearsal, 1 / len(self._rehearsal.labels))
         if not self._gradients("word_embeddings")[0][self._rehearsal.ids].isfinite().all():
             raise FloatingPointError("its gradient is not finite")
@@ -61,15 +64,13 @@ class Check:
 
     def _distances(self, forward: Forward) -> Tensor:
         """The largest relative error outside attention, and the one inside."""
-        pairs = zip(self._measure(forward), self._exact, strict=True)
-        errors = torch.stack([(found - exact).norm() / exact.norm().clamp(min=1e-30) for found, exact in pairs]).cpu()
+        errors = torch.stack(list(map(_distance, self._measure(forward), self._exact))).cpu()
         return torch.stack([errors[:-1].max(), errors[-1]])
 
     def _measure(self, forward: Forward) -> list[Tensor]:
-        """Without dropout: the logits, the losses, and the gradient at both ends of the network and in attention."""
+        """Without dropout: each label's loss, and the gradient at both ends of the network and in attention."""
         batch = self._probe
-        with self._model.in_mode(training=False):
-            logits = forward(batch).detach().float()
+        with self._model.in_mode(training=False), forward.in_one_step():
             losses = forward.backpropagate(batch, 1 / len(batch.labels))
         # A tied head's gradient can drown what comes back through the layers. Llama has no table of positions.
         lowest = self._gradients("position_emb", "attnLayerNorm")[0]
@@ -78,12 +79,27 @@ class Check:
         scoring = self._gradients(".q.weight", ".k.weight")
         attention = torch.cat([gradient.flatten() for gradient in scoring[:2] + scoring[-2:]])
         self._network.zero_grad()
-        return [logits, losses, lowest, words, head, attention]
+        return [losses, lowest, words, head, attention]
 
     def _gradients(self, *parts: str) -> list[Tensor]:
         """Of the parameters with one of `parts` in their names, from the lowest up."""
         named = self._network.named_parameters()
         return [gradient_of(parameter) for name, parameter in named if any(part in name for part in parts)]
+
+
+@torch.no_grad()
+def scoring_disagreement(model: Model, device: torch.device, forward: Forward) -> float | None:
+    """As `Check.disagreement`, for a pass in fp32 of which only the logits are wanted."""
+    batch = _random_batch(model, _PROBE).to(device)
+    with model.in_mode(training=False), without_tf32(device):
+        found, exact = forward(batch), model.architecture.reference(model.network)(batch)
+    distance = _distance(found, exact).item()
+    return None if distance <= _TOLERANCE else distance
+
+
+def _distance(found: Tensor, exact: Tensor) -> Tensor:
+    distance: Tensor = (found - exact).norm() / exact.norm().clamp(min=1e-30)
+    return distance
 
 
 def _random_batch(model: Model, lengths: list[int]) -> Batch:

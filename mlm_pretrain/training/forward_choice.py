@@ -1,15 +1,15 @@
 """Choose the fastest forward pass that computes, on this very device, what bert4torch computes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from mlm_pretrain.common import cause_of, log
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.training.check import BatchSize, Check
+from mlm_pretrain.training.check import BatchSize, Check, scoring_disagreement
 from mlm_pretrain.training.memory import is_out_of_memory
 
 REFERENCE = "bert4torch's forward pass"
@@ -24,13 +24,16 @@ def _tuned(model: Model, device: torch.device, dtype: torch.dtype, *, compile: b
         name = f"tuned path with {kind} attention"
         if compile:
             yield f"compiled {name}", tuned(network, dtype, attention).compiled()
-        yield name, tuned(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
+        if device.type == "cpu":  # It has no launches to save, and stacking would change the last bits of its runs.
+            yield name, tuned(network, dtype, attention, cpu.dropout, stacking=False)
+        else:
+            yield name, tuned(network, dtype, attention)
 
 
 def choose_forward(
     model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None
 ) -> tuple[str, Forward]:
-    """The first tuned pass whose logits, losses and gradient agree with bert4torch's, or else bert4torch's own.
+    """The first tuned pass whose losses and gradient agree with bert4torch's, or else bert4torch's own.
 
     With `compile_for`, the size of a full micro-batch, the compiled ones come first.
     """
@@ -38,19 +41,33 @@ def choose_forward(
     candidates = _tuned(model, device, dtype, compile=bool(compile_for))
     if device.type == "meta" or not model.architecture.tuned:  # There is nothing to compare.
         return next(candidates, reference)
+    return _first_sound(candidates, Check(model, device, dtype, compile_for).disagreement, device) or reference
 
-    check = Check(model, device, dtype, compile_for)
+
+def choose_scoring_forward(model: Model, device: torch.device) -> Forward:
+    """The same for a model that is only scored, whose check therefore makes no gradient."""
+    candidates, check = (
+        _tuned(model, device, torch.float32, compile=False),
+        partial(scoring_disagreement, model, device),
+    )
+    found = _first_sound(candidates, check, device) if model.architecture.tuned else None
+    return found[1] if found else model.architecture.reference(model.network)
+
+
+def _first_sound(
+    candidates: Iterator[tuple[str, Forward]], disagreement: Callable[[Forward], float | None], device: torch.device
+) -> tuple[str, Forward] | None:
     for name, forward in candidates:
         try:
-            if (distance := check.disagreement(forward)) is None:
+            if (distance := disagreement(forward)) is None:
                 return name, forward
             log.warning("The %s differs from bert4torch by %.2g on %s and is not used.", name, distance, device)
         except Exception as error:  # A kernel or compiler that this machine lacks can raise anything.
             if is_out_of_memory(error):
                 raise
             log.warning("The %s fails on %s and is not used: %s", name, device, cause_of(error))
-    log.warning("Training uses the reference, %s, which is slower.", REFERENCE)
-    return reference
+    log.warning("The model uses the reference, %s, which is slower.", REFERENCE)
+    return None
 
 
 def scoring_forward(model: Model, chosen: str, device: torch.device) -> Forward:

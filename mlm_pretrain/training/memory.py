@@ -1,4 +1,4 @@
-"""Advice on cutting a step into micro-batches. The cut changes memory and speed, but never the gradient."""
+"""What to tell a user whose device has too little memory, or more than is used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.config.train import OptimizingSettings
+from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 
 _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fragmentation
 
@@ -20,26 +20,38 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_out_of_memory(settings: OptimizingSettings, recomputing: bool, device: torch.device) -> Iterator[None]:
+def if_out_of_memory(message: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        remedies = []
+        raise UserError(message) from None
+
+
+def lack_of_memory(settings: OptimizingSettings, hardware: DeviceSettings, device: torch.device) -> str:
+    """What to say when training does not fit. Under auto, the finest cut has been tried by then."""
+    tokens, cut, remedies = hardware.micro_batch_tokens, "", []
+    if isinstance(tokens, int):
+        cut = f" at --micro-batch-tokens {tokens}"
+        remedies.append("cut the same step finer with a lower one, or with auto")
+    elif tokens is None:
+        cut = f" at --batch-size {settings.batch_size}"
         if settings.batch_size > 1:
             remedies.append(f"cut the same step finer with {_cut(settings, settings.batch_size // 2)}")
-        if not recomputing:
-            remedies.append("add --activation-checkpointing")
-        remedy = ", or ".join(remedies) or "use a smaller model, shorter records or a device with more memory"
-        raise UserError(
-            f"{device} ran out of memory at --batch-size {settings.batch_size}. To go on, {remedy}."
-        ) from None
+    if not hardware.activation_checkpointing:
+        remedies.append("add --activation-checkpointing")
+    remedy = ", or ".join(remedies) or "use a smaller model, shorter records or a device with more memory"
+    return f"{device} ran out of memory{cut}. To go on, {remedy}."
+
+
+def gpu_peak(peak: int, capacity: int) -> str:
+    return f"Peak GPU memory is {peak / 2**30:.1f} of {capacity / 2**30:.1f} GiB."
 
 
 def gpu_advice(settings: OptimizingSettings, peak: int, resting: int, capacity: int) -> str:
     """Report the peak, and a larger batch if one fits. `resting` is what weights and optimizer hold between steps."""
-    report = f"Peak GPU memory is {peak / 2**30:.1f} of {capacity / 2**30:.1f} GiB."
+    report = gpu_peak(peak, capacity)
     per_record = max(peak - resting, 1) / settings.batch_size
     fitting = int((_USABLE_SHARE * capacity - resting) / per_record)
     if _largest_batch(settings, fitting) <= settings.batch_size:

@@ -1,14 +1,13 @@
 """One optimizer step: records in, new weights out. No files are touched here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.common import log
@@ -21,10 +20,13 @@ from mlm_pretrain.training import device as devices
 from mlm_pretrain.training import spikes
 from mlm_pretrain.training.average import LIVE, Average, restore_live_weights
 from mlm_pretrain.training.check import BatchSize
+from mlm_pretrain.training.cut import Cut
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
-from mlm_pretrain.training.memory import explaining_out_of_memory, gpu_advice
+from mlm_pretrain.training.memory import gpu_advice, gpu_peak, if_out_of_memory, is_out_of_memory, lack_of_memory
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from mlm_pretrain.training.scorer import Score, Scorer
 from mlm_pretrain.training.spikes import Spikes
+from mlm_pretrain.training.totals import Totals
 
 _ADVISE_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 
@@ -40,6 +42,8 @@ class Prepared(NamedTuple):
     labels: int
     records: int
     share: float  # of a full step's records
+    cut: Cut  # that made the batches
+    cut_again: Callable[[Cut], list[MicroBatch]]
 
 
 class Outcome(NamedTuple):
@@ -52,12 +56,6 @@ class Outcome(NamedTuple):
     @property
     def skipped(self) -> bool:
         return self.spike or not self.finite
-
-
-class Score(NamedTuple):
-    loss_sum: float
-    labels: int
-    correct: int
 
 
 class LossScale(NamedTuple):
@@ -88,23 +86,19 @@ class Learner:
         self._steps_taken = 0
         self._average: Average | None = None
         self._spikes = Spikes() if optimizing.continual else None
-        self._explaining_memory = partial(
-            explaining_out_of_memory, optimizing, hardware.activation_checkpointing, device
-        )
+        self._cut = Cut.first(optimizing.batch_size, hardware.micro_batch_tokens, device)
+        self._explaining_memory = partial(if_out_of_memory, lack_of_memory(optimizing, hardware, device))
 
         devices.tune(device)
         with self._explaining_memory():
-            network = model.network.to(device)
-            network.tie_weights()  # A move to some devices makes new parameters.
-            network.gradient_checkpoint = hardware.activation_checkpointing
+            model.move_to(device)
+            model.network.gradient_checkpoint = hardware.activation_checkpointing
             compile_for = BatchSize(optimizing.batch_size, max_length) if hardware.compile else None
             self.forward_name, self._forward = choose_forward(model, device, dtype, compile_for)
-            self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-            # Every gradient and then each record's loss, in one buffer, so that one operation covers them all.
-            sizes = [parameter.numel() for parameter in self._parameters.values()]
-            self.totals = torch.zeros(sum(sizes) + optimizing.step_size, device=device)
-        self.gradient, self._losses = self.totals.split([sum(sizes), optimizing.step_size])
-        self._gradients = self.gradient.split(sizes)
+            self._parameters = {name: p for name, p in model.network.named_parameters() if p.requires_grad}
+            self._totals = Totals(list(self._parameters.values()), optimizing.step_size)
+        self.totals, self.gradient = self._totals.buffer, self._totals.gradient
+        self._scorer = Scorer(model, scoring_forward(model, self.forward_name, device), device)
         self.optimizer = build_optimizer(self._parameters, optimizing, dtype)
 
     def keep_average(self) -> None:
@@ -141,24 +135,20 @@ class Learner:
 
         `position` is the first record's place in the whole stream, and `first_slot` its place in the step.
         """
+        cut, batches_by = self._cut, partial(self._micro_batches, records, position, first_slot)
+        labels = sum(len(record.labelled) for record in records)
+        share = len(records) / self.optimizing.step_size_at(position)
+        return Prepared(batches_by(cut), labels, len(records), share, cut, batches_by)
+
+    def _micro_batches(self, records: Sequence[Record], position: int, first_slot: int, cut: Cut) -> list[MicroBatch]:
         batches = []
-        for chosen in self._cut(records):
+        for chosen in cut.divide(records):
             batch = self.model.batch([records[index] for index in chosen])
             slots = torch.from_numpy(np.repeat(chosen, batch.label_layout.lengths) + first_slot)
             entropy = np.random.SeedSequence(self.optimizing.seed, spawn_key=[position + chosen[0]])
             seed = int(entropy.generate_state(1, np.uint64)[0])
             batches.append(MicroBatch(batch.map(self._pin), self._pin(slots), seed))
-        labels, share = (
-            sum(len(micro.slots) for micro in batches),
-            len(records) / self.optimizing.step_size_at(position),
-        )
-        return Prepared(batches, labels, len(records), share)
-
-    def _cut(self, records: Sequence[Record]) -> list[list[int]]:
-        """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
-        useful = [index for index, record in enumerate(records) if len(record.labelled)]
-        size = self.optimizing.batch_size
-        return [useful[start : start + size] for start in range(0, len(useful), size)]
+        return batches
 
     def _pin(self, tensor: Tensor) -> Tensor:
         if self.device.type != "cuda":
@@ -187,7 +177,9 @@ class Learner:
         scale = self._scale
         while True:
             self.accumulate(prepared)
-            norm, *losses = torch.cat([self.clip()[None], self._losses]).tolist()  # The step's one wait for the device.
+            if self._scale:
+                self.gradient /= self._scale.value
+            norm, *losses = torch.cat([self.clip()[None], self._totals.losses]).tolist()  # The step's only wait.
             if math.isfinite(norm):
                 return norm, losses
             if self._scale is None or self._scale.value <= 1 or not math.isfinite(sum(losses)):
@@ -197,18 +189,29 @@ class Learner:
 
     def accumulate(self, prepared: Prepared) -> None:
         """Fill `totals` with the gradient of the mean loss over the step's labels, and with the records' losses."""
-        self.model.network.train()
-        self.totals.zero_()
-        for parameter, gradient in zip(self._parameters.values(), self._gradients, strict=True):
-            # Each time, since a callback may have called zero_grad(). Without one, neither decay nor momentum moves it.
-            parameter.grad = gradient.view_as(parameter) if parameter.requires_grad else None
+        while not self._attempt(prepared):
+            pass
+
+    def _attempt(self, prepared: Prepared, on_layer_done: Callable[[], None] | None = None) -> bool:
+        """False if memory ran out, and a finer cut is worth a try. `on_layer_done` goes to the last micro-batch."""
+        batches = prepared.batches if prepared.cut == self._cut else prepared.cut_again(self._cut)
         weight = prepared.share / prepared.labels * (self._scale.value if self._scale else 1.0)
-        for batch, slots, seed in prepared.batches:
-            self._seed_dropout(seed)
-            losses = self._forward.backpropagate(batch.to(self.device), weight)
-            self._losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
-        if self._scale:
-            self.gradient /= self._scale.value
+        self.model.network.train()
+        self._totals.reset()
+        with self._forward.in_one_step():
+            for number, (batch, slots, seed) in enumerate(batches, 1):
+                self._seed_dropout(seed)
+                try:
+                    done = on_layer_done if number == len(batches) else None
+                    losses = self._forward.backpropagate(batch.to(self.device), weight, done)
+                except (MemoryError, RuntimeError) as error:
+                    if not (is_out_of_memory(error) and (finer := self._cut.halved(batch.token_layout.lengths))):
+                        raise
+                    log.info("%s ran out of memory, so the step is repeated with %s at a time", self.device, finer)
+                    self._cut = finer
+                    return False
+                self._totals.losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
+        return True
 
     def _seed_dropout(self, seed: int) -> None:
         cuda = self.device.type == "cuda"
@@ -216,7 +219,7 @@ class Learner:
 
     def clip(self) -> Tensor:
         """Limit the gradient's norm as the recipe says, and return what it was."""
-        norm = torch.nn.utils.get_total_norm(self._gradients)
+        norm = torch.nn.utils.get_total_norm(self._totals.parts.values())
         if limit := RECIPES[self.optimizing.recipe].clip:
             self.gradient *= (limit / (norm + 1e-6)).clamp(max=1.0)
         return norm
@@ -230,24 +233,16 @@ class Learner:
         if self._scale:
             self._scale = self._scale.after_good_step()
 
-    @torch.no_grad()
     def score(self, records: Sequence[Record]) -> Score:
-        """How well the model predicts the labels, as one batch in fp32 without dropout. Training is not affected."""
-        if not (useful := [record for record in records if len(record.labelled)]):
-            return Score(0.0, 0, 0)
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        with self.finished(), self.model.in_mode(training=False), devices.without_tf32(self.device):
-            batch = self.model.batch(useful).to(self.device)
-            for logits, labels in scoring_forward(self.model, self.forward_name, self.device).predict(batch):
-                totals[0] += F.cross_entropy(logits, labels, reduction="sum")
-                totals[1] += (logits.argmax(-1) == labels).sum()
-        loss_sum, correct = totals.tolist()
-        return Score(loss_sum, len(batch.labels), int(correct))
+        """Of the model that a checkpoint would hold. Training is not affected."""
+        with self.finished():
+            return self._scorer.score(records)
 
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)
         capacity = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        log.info(gpu_advice(self.optimizing, peak, resting, capacity))
+        by_records = self._cut.records < math.inf
+        log.info(gpu_advice(self.optimizing, peak, resting, capacity) if by_records else gpu_peak(peak, capacity))
 
     def state_tensors(self) -> dict[str, Tensor]:
         """All that an exact resume needs besides the weights. The tensors are live: copy them before the next step."""

@@ -6,7 +6,7 @@ import torch
 from mlm_pretrain.cli import main
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.models.tuned.attention import varlen_fits
+from mlm_pretrain.models.tuned.attention import flash_fits
 from mlm_pretrain.training import nvidia_smi as driver
 from mlm_pretrain.training.device import choose_device, choose_precision
 from tests.gpus import A100, V100, listing, pretend_card, raising
@@ -162,7 +162,7 @@ def test_an_unknown_device_is_refused():
 def test_precision_and_attention_follow_the_card(monkeypatch, capability, precision, varlen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_precision("auto", torch.device("cuda")) == precision
-    assert varlen_fits(torch.device("cuda"), torch.float16, 64, 0.0) == varlen
+    assert flash_fits(torch.device("cuda"), torch.float16, 64) == varlen
 
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])

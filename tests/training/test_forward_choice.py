@@ -7,14 +7,18 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
+from mlm_pretrain.evaluation.scoring import evaluate_model
 from mlm_pretrain.models.tuned import cpu, embedding, loss
+from mlm_pretrain.training.forward_choice import choose_forward
 from tests.models.samples import (
+    CPU,
     VOCABULARY,
     gradient_error,
     make_learner,
     make_records,
     run_peer,
     save_peer,
+    start,
     train,
     write_vocabulary,
 )
@@ -151,3 +155,24 @@ def test_the_compiled_path_matches_transformers(tmp_path):
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0, compile=True)
     assert "compiled" in learner.forward_name
     assert_trains_correctly(learner, peer)
+
+
+def test_the_check_runs_the_reference_once_and_the_tuned_path_once_without_dropout(tmp_path):
+    save_peer(tmp_path)
+    model, modes = start(tmp_path), []
+    model.network.mlmLayerNorm.register_forward_hook(lambda module, *_: modes.append(module.training))
+    assert "tuned path" in choose_forward(model, CPU, torch.float32, None)[0]
+    assert sorted(modes) == [False, False, True]
+
+
+@pytest.mark.parametrize("attention", [attend, wrong_values])
+def test_a_model_that_is_only_scored_is_checked_and_gets_no_gradient(tmp_path, monkeypatch, attention):
+    monkeypatch.setattr(cpu, "block_attention", attention)
+    peer = save_peer(tmp_path, intermediate_size=2000, vocab_size=2000)
+    model, records = start(tmp_path), make_records([9, 5])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        scores = evaluate_model(model, records, CPU)
+    assert scores["loss"] == pytest.approx(run_peer(peer, records).loss.item(), rel=1e-5)
+    assert not any("backward" in event.name.lower() for event in profile.events())
+    weights = sum(parameter.nbytes for parameter in model.network.parameters())
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < weights / 2

@@ -1,12 +1,15 @@
 """The GPU path on a real GPU. `./run.sh test --gpu` runs these."""
 
 import logging
+from contextlib import contextmanager
 
 import pytest
 import torch
 from safetensors.torch import load, save
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.models.batch import Layout
+from mlm_pretrain.models.tuned.attention import flash_attention, flash_fits
 from mlm_pretrain.training.device import choose_device
 from tests.causal import samples as causal
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of
@@ -102,14 +105,42 @@ def test_the_first_steps_bring_advice_on_the_batch_size(tmp_path, gpu, caplog):
     assert "--batch-size 112 --grad-accum 1" in caplog.text
 
 
-def test_running_out_of_gpu_memory_suggests_another_cut(tmp_path, gpu):
-    save_peer(tmp_path, vocab_size=200_000)
-    learner = make_learner(tmp_path, gpu, batch_size=1400)
+@contextmanager
+def little_memory(gpu):
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved(gpu) + 2**28
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(gpu).total_memory, gpu)
     try:
-        with pytest.raises(UserError, match="--batch-size 700 --grad-accum 2"):
-            train(learner, RECORDS * 200)
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, gpu)
+
+
+def test_running_out_of_gpu_memory_suggests_another_cut(tmp_path, gpu):
+    save_peer(tmp_path, vocab_size=200_000)
+    learner = make_learner(tmp_path, gpu, batch_size=1400)
+    with little_memory(gpu), pytest.raises(UserError, match="--batch-size 700 --grad-accum 2"):
+        train(learner, RECORDS * 200)
+
+
+def test_under_auto_running_out_of_gpu_memory_repeats_the_step(tmp_path, gpu, caplog):
+    save_peer(tmp_path, vocab_size=200_000)
+    free, short = (make_learner(tmp_path, gpu, batch_size=1400, micro_batch_tokens="auto", dropout=0.0) for _ in "ab")
+    expected = train(free, RECORDS * 200)
+    with little_memory(gpu), caplog.at_level(logging.INFO, "mlm_pretrain"):
+        assert train(short, RECORDS * 200)[:2] == pytest.approx(expected[:2], rel=1e-2)
+    assert "the step is repeated" in caplog.text
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_flash_attention_drops_at_the_rate_and_drops_the_same_going_back(gpu, is_causal):
+    if not flash_fits(gpu, torch.bfloat16, 64):
+        pytest.skip("this card has no FlashAttention")
+    layout = Layout.of([64, 40]).map(lambda tensor: tensor.to(gpu))
+    query, key, upstream = torch.randn(3, 104, 8, 64, device=gpu, dtype=torch.bfloat16)
+    value = torch.cat([torch.eye(64), torch.eye(40, 64)])[:, None].repeat(1, 8, 1).to(query).requires_grad_()
+    weights, undropped = (flash_attention(query, key, value, layout, layout, rate, is_causal) for rate in (0.25, 0.0))
+    assert (weights[undropped > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    weights.backward(upstream)
+    expected = torch.einsum("qhk,qhd->khd", weights[:64].float(), upstream[:64].float())
+    torch.testing.assert_close(value.grad[:64].float(), expected, atol=0.05, rtol=0.05)

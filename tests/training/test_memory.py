@@ -26,6 +26,8 @@ def exhaust_gpu():
         ({"batch_size": 28, "grad_accum": 4}, "--batch-size 14 --grad-accum 8, or add --activation-checkpointing"),
         ({"batch_size": 7, "grad_accum": 16}, "--batch-size 2 --grad-accum 56"),
         ({"batch_size": 1, "activation_checkpointing": True}, "go on, use a smaller model"),
+        ({"micro_batch_tokens": 900}, "at --micro-batch-tokens 900. To go on, cut the same step finer"),
+        ({"micro_batch_tokens": "auto"}, "go on, add --activation-checkpointing"),
     ],
 )
 def test_running_out_of_memory_suggests_the_same_step_cut_finer(tmp_path, exhaust, options, remedy):

@@ -26,12 +26,12 @@ class Watcher(TorchDispatchMode):
         # Checkpointing makes an empty placeholder.
         assert is_upload or all(t.is_meta or not t.numel() for t in inputs + outputs), f"{name} has a CPU tensor"
         self.operations.add(name)
-        if name in ("mm", "addmm", "_varlen_attn"):
+        if name in ("mm", "addmm", "_varlen_attn", "_flash_attention_forward"):
             self.product_types |= {tensor.dtype for tensor in inputs[:3]}
             self.product_sizes |= {size for tensor in inputs[:3] for size in tensor.shape}
         if name == "index_add_":
             self.added_to.add(tuple(result.shape))
-        if name == "_varlen_attn":
+        if name in ("_varlen_attn", "_flash_attention_forward"):
             assert args[3].dtype == args[4].dtype == torch.int32
         return result
 
@@ -43,8 +43,8 @@ class Watcher(TorchDispatchMode):
     [
         ("bert", "bf16", 0.0, "variable-length", torch.bfloat16),
         ("roberta", "fp16", 0.0, "variable-length", torch.float16),
-        ("roberta", "bf16", 0.1, "padded", torch.bfloat16),
-        ("bert", "fp32", 0.0, "padded", torch.float32),
+        ("roberta", "bf16", 0.1, "variable-length", torch.bfloat16),
+        ("bert", "fp32", 0.1, "padded", torch.float32),
     ],
 )
 def test_forward_backward_and_clipping_stay_on_the_device(
@@ -60,12 +60,14 @@ def test_forward_backward_and_clipping_stay_on_the_device(
     assert attention in learner.forward_name
     assert watcher.product_types == {dtype}
     assert "embedding_dense_backward" in watcher.operations and (VOCABULARY, 32) in watcher.added_to
-    assert ("_varlen_attn_backward" in watcher.operations) == (attention == "variable-length")
+    kernel = "_flash_attention_backward" if dropout else "_varlen_attn_backward"
+    assert (kernel in watcher.operations) == (attention == "variable-length")
 
 
-def test_an_odd_vocabulary_is_multiplied_at_an_aligned_size(tmp_path):
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_an_odd_vocabulary_is_multiplied_at_an_aligned_size(tmp_path, precision):
     save_peer(tmp_path, vocab_size=1001)
-    learner = make_learner(tmp_path, META, precision="bf16")
+    learner = make_learner(tmp_path, META, precision=precision)
     prepared = learner.prepare(make_records([30, 8]), 0)
     with Watcher() as watcher:
         learner.accumulate(prepared)

@@ -10,7 +10,13 @@ from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.models.tuned.attention import Attention, padded_attention, varlen_attention, varlen_fits
+from mlm_pretrain.models.tuned.attention import (
+    Attention,
+    flash_attention,
+    flash_fits,
+    padded_attention,
+    varlen_attention,
+)
 from mlm_pretrain.models.tuned.embedding import look_up
 from mlm_pretrain.models.tuned.forward import TunedForward
 
@@ -37,9 +43,10 @@ class TunedBert(TunedForward):
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         if device.type == "cpu":
             return {"blockwise": cpu.block_attention}
-        if varlen_fits(device, dtype, network.attention_head_size, network.attention_probs_dropout_prob):
-            return {"variable-length": varlen_attention, "padded": padded_attention}
-        return {"padded": padded_attention}
+        if not flash_fits(device, dtype, network.attention_head_size):
+            return {"padded": padded_attention}
+        unpadded = flash_attention if network.attention_probs_dropout_prob else varlen_attention
+        return {"variable-length": unpadded, "padded": padded_attention}
 
     def hidden(self, batch: Batch) -> Tensor:
         hidden = self._embed(look_up(self.network.embeddings.word_embeddings, batch.ids), batch.positions)
@@ -51,14 +58,14 @@ class TunedBert(TunedForward):
         return self._drop(tables.layerNorm(hidden))
 
     def _layer(self, layer: Network, hidden: Tensor, batch: Batch) -> Tensor:
-        attention = layer.multiHeadAttention
-        heads = (attention.num_attention_heads, -1)
-        inputs, queries = hidden.to(self.dtype), batch.token_layout
-        key, value = (self._linear(linear, inputs).unflatten(1, heads) for linear in (attention.k, attention.v))
+        attention, queries = layer.multiHeadAttention, batch.token_layout
         if layer is self.network.encoderLayer[-1]:
-            inputs = hidden = hidden.index_select(0, batch.labelled)
-            queries = batch.label_layout
-        query = self._linear(attention.q, inputs).unflatten(1, heads)
+            key, value = self._linears((attention.k, attention.v), hidden)
+            hidden, queries = hidden.index_select(0, batch.labelled), batch.label_layout
+            query = self._linear(attention.q, hidden)
+        else:
+            key, value, query = self._linears((attention.k, attention.v, attention.q), hidden)
+        query, key, value = (rows.unflatten(1, (attention.num_attention_heads, -1)) for rows in (query, key, value))
         context = self.attention(query, key, value, queries, batch.token_layout, self._attention_rate(layer))
         return self._mix(layer, hidden, context.flatten(1))
 

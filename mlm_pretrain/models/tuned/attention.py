@@ -38,7 +38,16 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
     return context
 
 
-def varlen_fits(device: torch.device, dtype: torch.dtype, head_width: int, rate: float) -> bool:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, causal: bool = False
+) -> Tensor:
+    """The kernel under `varlen_attention`, which also has dropout. It is private, so it needs the start-up check."""
+    lengths = queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths)
+    context: Tensor = torch.ops.aten._flash_attention_forward(query, key, value, *lengths, rate, causal, False)[0]
+    return context
+
+
+def flash_fits(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    return device.type != "cpu" and dtype != torch.float32 and not rate and head_width % 8 == 0 and head_width <= 256
+    return device.type != "cpu" and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 256

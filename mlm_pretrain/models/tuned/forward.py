@@ -1,6 +1,7 @@
 """What every tuned pass is built on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -13,6 +14,7 @@ from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import is_hooked
 from mlm_pretrain.models.tuned.loss import head_cross_entropy_
+from mlm_pretrain.models.tuned.weights import WorkingWeights
 
 Dropout = Callable[[Tensor, float], Tensor]
 
@@ -21,16 +23,24 @@ class TunedForward(Forward):
     """bert4torch's function of the same parameters, without the work that the loss never sees or a wait for the device.
 
     Tokens are rows of one matrix, with no padding. The residual stream and the norms stay in fp32.
+    With `stacking`, layers that have the same input are one product.
     """
 
     # The methods that see only matrices and no lengths, so that one compilation serves every batch and layer.
     compilable: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, network: Network, dtype: torch.dtype, attention: Attention, dropout: Dropout = F.dropout
+        self,
+        network: Network,
+        dtype: torch.dtype,
+        attention: Attention,
+        dropout: Dropout = F.dropout,
+        stacking: bool = True,
     ) -> None:
         super().__init__(network, dtype)
-        self.attention, self.dropout = attention, dropout
+        self.attention, self.dropout, self.stacking = attention, dropout, stacking
+        self._weights = WorkingWeights(dtype)
+        self._on_layer_done: Callable[[], None] | None = None
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
@@ -45,17 +55,33 @@ class TunedForward(Forward):
     def logits(self, hidden: Tensor) -> Tensor:
         return self._linear(self.head, hidden)
 
-    def backpropagate(self, batch: Batch, weight: float) -> Tensor:
-        if is_hooked(self.head):
-            return super().backpropagate(batch, weight)
+    def in_one_step(self) -> AbstractContextManager[None]:
+        return self._weights.held()
+
+    def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
+        self._on_layer_done = on_layer_done
+        try:
+            losses = (super().backpropagate if is_hooked(self.head) else self._backpropagate)(batch, weight)
+        finally:
+            self._on_layer_done = None
+        self._weights.pass_on_biases()
+        return losses
+
+    def _backpropagate(self, batch: Batch, weight: float) -> Tensor:
         hidden = self.hidden(batch)
-        losses, gradient = head_cross_entropy_(hidden, self.head, batch.labels, weight, self.dtype)
+        losses, gradient = head_cross_entropy_(
+            hidden, self.head, self._weights.aligned(self.head), batch.labels, weight
+        )
         if hidden.requires_grad:  # A callback may have frozen all but the head.
             hidden.backward(gradient)
         return losses
 
     def _through(self, layers: Network, layer_pass: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
+        done = self._on_layer_done
         for layer in layers:
+            if done and hidden.requires_grad:
+                # Autograd takes its nodes latest first, so it has finished the layer when it comes to the input's.
+                hidden.register_hook(lambda _: done())
             if self.network.gradient_checkpoint and self.network.training:
                 hidden = checkpoint(layer_pass, layer, hidden, *rest, use_reentrant=False)
             else:
@@ -66,8 +92,13 @@ class TunedForward(Forward):
         return layer.multiHeadAttention.attention_probs_dropout_prob if self.network.training else 0.0
 
     def _linear(self, linear: Network, hidden: Tensor) -> Tensor:
-        hidden, weight = hidden.to(self.dtype), linear.weight.to(self.dtype)
-        return F.linear(hidden, weight, None if linear.bias is None else linear.bias.to(self.dtype))
+        return F.linear(hidden.to(self.dtype), *self._weights.stacked(linear))
+
+    def _linears(self, linears: Sequence[Network], hidden: Tensor) -> Sequence[Tensor]:
+        hidden = hidden.to(self.dtype)
+        if not self.stacking:
+            return [self._linear(linear, hidden) for linear in linears]
+        return F.linear(hidden, *self._weights.stacked(*linears)).split([len(one.weight) for one in linears], dim=1)
 
     def _drop(self, hidden: Tensor, rate: float | None = None) -> Tensor:
         rate = self.network.dropout_rate if rate is None else rate

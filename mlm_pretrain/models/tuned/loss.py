@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.tuned.embedding import gradient_of
+from mlm_pretrain.models.tuned.weights import Affine
 
 # Logits handled at a time: on a CPU what stays in the cache, elsewhere enough to hide the cost of launching kernels.
 _CPU_CHUNK, _GPU_CHUNK = 2**19, 2**26
 # Logits that exist at a time. Each piece costs a pass over the head and its gradient.
 _CPU_PIECE, _GPU_PIECE = 2**24, 2**27
-_ALIGNMENT = 64  # A GPU's fast kernels in half precision refuse an odd width, such as 30,522 or 50,257.
 
 
 def _cross_entropy_(logits: Tensor, labels: Tensor, weight: float) -> Tensor:
@@ -26,7 +26,7 @@ def _cross_entropy_(logits: Tensor, labels: Tensor, weight: float) -> Tensor:
         log_probabilities = chunk.log_softmax(-1, dtype=torch.float32)
         picked.append(log_probabilities.gather(1, targets))
         errors = log_probabilities.exp_().scatter_(1, targets, picked[-1].expm1())
-        chunk.copy_(errors.mul_(weight))
+        torch.mul(errors, weight, out=chunk)
     return -torch.cat(picked).flatten()
 
 
@@ -38,21 +38,20 @@ def in_pieces(hidden: Tensor, labels: Tensor, vocabulary: int) -> Iterator[tuple
 
 @torch.no_grad()
 def head_cross_entropy_(
-    hidden: Tensor, head: torch.nn.Linear, labels: Tensor, weight: float, dtype: torch.dtype
+    hidden: Tensor, head: torch.nn.Linear, aligned: Affine, labels: Tensor, weight: float
 ) -> tuple[Tensor, Tensor]:
     """For the logits `head(hidden)`: each label's loss, and the gradient of `weight` times their sum for `hidden`.
 
-    The head's gradients are added to its `grad`s. Each piece of the logits is done with before the next is made.
+    The products use `aligned`, and the head's gradients are added to its own `grad`s. Each piece of the logits is done
+    with before the next is made.
     """
-    vocabulary, exact = len(head.weight), dtype == head.weight.dtype
-    matrix = head.weight if exact else _aligned(head.weight, dtype)
-    bias = head.bias if exact or head.bias is None else _aligned(head.bias, dtype)
+    vocabulary, (matrix, bias) = len(head.weight), aligned
     losses, gradients = [], []
-    for rows, targets in in_pieces(hidden.to(dtype), labels, vocabulary):
+    for rows, targets in in_pieces(hidden.to(matrix.dtype), labels, vocabulary):
         errors = F.linear(rows, matrix, bias)  # The columns of the padding are 0, which is also their gradient.
         losses.append(_cross_entropy_(errors[:, :vocabulary], targets, weight))
         gradients.append(errors @ matrix)
-        if head.weight.requires_grad and exact:
+        if head.weight.requires_grad and matrix is head.weight:
             gradient_of(head.weight).addmm_(errors.T, rows)
         elif head.weight.requires_grad:
             gradient_of(head.weight).add_((errors.T @ rows)[:vocabulary])
@@ -60,12 +59,3 @@ def head_cross_entropy_(
             gradient_of(head.bias).add_(errors.sum(0)[:vocabulary])
         del errors
     return torch.cat(losses), torch.cat(gradients).to(hidden.dtype)
-
-
-def _aligned(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy in `dtype`, with rows of zeros up to an aligned number."""
-    rows = len(parameter)
-    copy = parameter.new_empty((rows + -rows % _ALIGNMENT, *parameter.shape[1:]), dtype=dtype)
-    copy[:rows].copy_(parameter)
-    copy[rows:].zero_()
-    return copy
