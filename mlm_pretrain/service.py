@@ -57,7 +57,7 @@ from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
 from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
 from mlm_pretrain.stream.screen import Screen, is_surely_language, judge_shard
-from mlm_pretrain.training.announcing import announce, mask_rate_warning
+from mlm_pretrain.training.announcing import announce, claim_warnings
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
 from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.first_model import keep_first_model
@@ -134,7 +134,8 @@ def _lead(
         parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse)
         with recovery.holding(run, claims), activity.running():
             announce(config.model, config.out, learner, checkpoint, claims)
-            on_claim, progress = mask_rate_warning(given.mask_rate, config.mask_rate), _return_to(checkpoint, parts)
+            on_claim = claim_warnings(given.mask_rate, config.mask_rate, learner.model.tokenizer.lowercase)
+            progress = _return_to(checkpoint, parts)
             while True:
                 budget = parts.budget(progress.step, started)
                 trainer = Trainer(
@@ -190,6 +191,10 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
     else:
         model = start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
         pretrained = model.pretrained
+    if config.lowercase == "auto":
+        config = replace(config, lowercase=None if model.tokenizer.has_capitals else True)
+    elif config.lowercase:
+        model.tokenizer.warn_if_cased()
     replay = REPLAY * config.continual if config.replay is None else config.replay
     divide_step(config.step_size_at(0), replay, anchor=bool(config.anchor))  # A refusal, before anything is stored.
     config = replace(config, objective=model.objective.name, replay=replay)

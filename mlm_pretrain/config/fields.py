@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from mlm_pretrain.common import UserError, user_path
 
 Settings = TypeVar("Settings")
+Lowercase = bool | Literal["auto"] | None
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 

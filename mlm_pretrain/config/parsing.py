@@ -93,6 +93,10 @@ def _add_argument(parser: Any, field: dataclasses.Field[Any]) -> None:
     many = typing.get_origin(hint) is tuple
     if hint is bool:
         options["action"] = argparse.BooleanOptionalAction
+        # A flag of its own: one with an optional value would swallow the word that follows it.
+        for word in (word for other in alternatives(field.type)[1:] for word in typing.get_args(other)):
+            spelled = f"{flag(field.name)}={word}"
+            parser.add_argument(spelled, dest=field.name, action="store_const", const=word, help=argparse.SUPPRESS)
     else:
         choices = "|".join(typing.get_args(hint)) if typing.get_origin(hint) is Literal else None
         options["metavar"] = details.get("metavar", choices or {int: "N", float: "X"}.get(hint, field.name.upper()))

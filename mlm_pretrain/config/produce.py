@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, setting
+from mlm_pretrain.config.fields import Group, Lowercase, setting
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
 Document = Literal["file", "paragraph", "line"]
@@ -73,7 +73,11 @@ class TokenizerSettings(Group):
     train_tokenizer: int | None = setting(
         None, "first train a tokenizer of this size into the folder --tokenizer, unless it has one", least=50
     )
-    lowercase: bool | None = setting(None, "lowercase text, as the trainer does (default: as the tokenizer says)")
+    lowercase: Lowercase = setting(
+        None,
+        "lowercase text, as the trainer does; --lowercase=auto only if the vocabulary has no capitals "
+        "(default: as the tokenizer says)",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

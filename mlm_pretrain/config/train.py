@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, Unchosen, setting
+from mlm_pretrain.config.fields import Group, Lowercase, Unchosen, setting
 
 REPLAY = 0.5
 # Under --grad-accum auto, a step has a 250th of the records so far, within these bounds.
@@ -34,7 +34,9 @@ class ModelSettings(Group):
     """What a new run starts from."""
 
     model: str = setting(
-        MISSING, "a hub name, a model or run folder, a config file, or tiny, mini, base or large", maybe_path=True
+        MISSING,
+        "a hub name or NAME@REVISION, a model or run folder, a config file, or tiny, mini, base or large",
+        maybe_path=True,
     )
     objective: ObjectiveName | None = setting(
         None, "predict masked tokens, or the next token (default: the model's, and mlm for a size)"
@@ -42,7 +44,11 @@ class ModelSettings(Group):
     tokenizer: str | None = setting(
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
     )
-    lowercase: bool | None = setting(None, "lowercase text, as the producer does (default: as the tokenizer says)")
+    lowercase: Lowercase = setting(
+        None,
+        "lowercase text, as the producer does; --lowercase=auto only if the vocabulary has no capitals "
+        "(default: as the tokenizer says)",
+    )
     weights: Path | None = setting(None, "start from these weights, such as the stock bert_model.ckpt", metavar="FILE")
     from_scratch: bool = setting(False, "take the model's shape and tokenizer, but not its weights")
     max_length: int = setting(512, "the positions of a new model, and the length of evaluation records", least=3)

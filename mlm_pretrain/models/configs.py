@@ -4,7 +4,7 @@ import json
 from dataclasses import MISSING, fields
 from pathlib import Path
 
-from mlm_pretrain.common import UserError
+from mlm_pretrain.common import UserError, hub
 from mlm_pretrain.config.families import FAMILIES, SIZES
 from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.families import family
@@ -46,6 +46,7 @@ def find_config(folder: Path) -> Path:
 
 def read_config(path: Path, vocab_size: int | None = None) -> Architecture:
     """Read a config file of transformers, Google or bert4torch. `vocab_size` serves if the file has none."""
+    hub.refuse_pointer(path)
     try:
         stated = json.loads(path.read_bytes())
     except ValueError as error:

@@ -90,7 +90,7 @@ def _pad_id(tokenizer: Tokenizer) -> int:
 def _fetch_weights(name: str, folder: Path) -> Path:
     """Download a hub model's weights, in one format although it may have both."""
     for patterns in (weights.SAFETENSORS, weights.PICKLES):
-        if not weights.weight_files(folder):
+        if not weights.are_complete(folder):
             folder = hub.locate(name, (*patterns, *_KEPT_FILES))
     return folder
 
@@ -110,8 +110,4 @@ def _with_weights(
 
 def _check_vocabulary(name: str, architecture: Architecture, tokenizer: Tokenizer) -> None:
     architecture.objective.check(tokenizer)
-    if tokenizer.vocab_size > architecture.vocab_size:
-        raise UserError(
-            f"{name} has a vocabulary of {architecture.vocab_size}, but the tokenizer has {tokenizer.vocab_size} "
-            "tokens. Use the model's own tokenizer, or train a model of that vocabulary from scratch."
-        )
+    weights.check_embeddings(name, architecture.vocab_size, tokenizer)

@@ -10,13 +10,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mlm_pretrain.common import UserError, log
+from mlm_pretrain.common import UserError, counted, hub, log
 from mlm_pretrain.models.architecture import Architecture, Tensors
 from mlm_pretrain.models.forward import Network
+from mlm_pretrain.text.tokenizer import Tokenizer
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")
+_FINISH = "Finish the copy. For a hub name, the same command finishes the download once the hub can be reached."
 _NATIVE_LAYERS = ("encoderLayer.", "decoderLayer.")
+_SHARD = re.compile(r".*-\d+-of-0*([2-9]|[1-9]\d+)")
+_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.(module\.)*")  # DataParallel's, and torch.compile's
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -27,27 +31,57 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / index).is_file():
             return _indexed_files(folder / index)
     for pattern in ("*.safetensors", "*.bin"):
-        if len(found := list(folder.glob(pattern))) == 1:
+        if len(found := list(folder.glob(pattern))) == 1 and not _SHARD.fullmatch(found[0].stem):
             return found
     return []
 
 
+def are_complete(folder: Path) -> bool:
+    """A download that was interrupted may have left the index, or some of the files that it lists."""
+    files = weight_files(folder)
+    return bool(files) and all(file.is_file() for file in files)
+
+
+def check_embeddings(name: str, rows: int, tokenizer: Tokenizer) -> None:
+    if tokenizer.vocab_size <= rows:
+        return
+    remedy = "Use the model's own tokenizer, or train a model of that vocabulary from scratch."
+    if added := tokenizer.added_beyond(rows):
+        remedy = (
+            f"It was given {counted(len(added), 'more token')} ({_some(added)}), and the model was not resized. "
+            f"`mlm-pretrain extend {name} --to NEW_FOLDER` grows the embeddings to fit the folder's tokenizer."
+        )
+    elif (blank := tokenizer.backend.token_to_id("")) is not None and blank < tokenizer.vocab_size:
+        remedy = f"Line {blank + 1} of its vocab.txt is blank, and shifts every later id. Remove it. Or else: {remedy}"
+    raise UserError(f"{name} has a vocabulary of {rows}, but the tokenizer has {tokenizer.vocab_size} tokens. {remedy}")
+
+
 def _indexed_files(index: Path) -> list[Path]:
+    hub.refuse_pointer(index)
     try:
         return [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{index} is not an index of weights ({error}). Copy or download the model again.") from None
 
 
-def read_weights(path: Path, family: Architecture) -> Tensors:
-    """The tensors of a file or a model folder, under bert4torch's names or those that transformers uses today."""
+def read_tensors(path: Path) -> Tensors:
+    """Those of a file or a model folder, without the prefixes that a wrapper around the model gave their names."""
     files = weight_files(path) if path.is_dir() else [path]
     if not files:
         remedy = "Add one, or pass --from-scratch to start from new weights."
         if any(path.glob("*.ckpt.index")):
             remedy = "Its TensorFlow checkpoint cannot be read here: convert that to pytorch_model.bin first."
+        elif any(_SHARD.fullmatch(file.stem) for file in path.iterdir()):
+            remedy = f"It has parts of a sharded model, but no index of them. {_FINISH}"
         raise UserError(f"{path} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
-    tensors = {name: tensor for file in files for name, tensor in _read(file).items()}
+    if path.is_dir() and (absent := [file.name for file in files if not file.is_file()]):
+        raise UserError(f"{path} lacks {_some(absent)}, which its index lists. {_FINISH}")
+    return {_WRAPPERS.sub("", name): tensor for file in files for name, tensor in _read(file).items()}
+
+
+def read_weights(path: Path, family: Architecture) -> Tensors:
+    """The tensors of a file or a model folder, under bert4torch's names or those that transformers uses today."""
+    tensors = read_tensors(path)
     if _is_native(tensors):
         return tensors
     return family.unpack({_modern(name, family): tensor for name, tensor in tensors.items()})
@@ -61,6 +95,7 @@ def _is_native(tensors: Tensors) -> bool:
 def _read(path: Path) -> Tensors:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
+    hub.refuse_pointer(path)
     try:
         if path.suffix == ".safetensors":
             return load_file(path)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import UserError, log
+from mlm_pretrain.common import UserError, hub, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
@@ -73,6 +73,11 @@ class Settings:
     def resume(self, config: TrainConfig) -> TrainConfig:
         """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
         config = dataclasses.replace(config, objective=config.objective or self.stored["objective"])
+        if config.lowercase == "auto":  # It is decided once, and the released pretrain.toml said true.
+            config = dataclasses.replace(config, lowercase=self.stored["lowercase"])
+        for name, commit in self.stored.get("revisions", {}).items():  # A pin of what the run has is no change.
+            if hub.split(getattr(config, name) or "") == (hub.split(self.stored[name])[0], commit):
+                config = dataclasses.replace(config, **{name: self.stored[name]})
         given, stored = _values(config), self.stored
         for name in _FIXED if stored["pretrained"] else (*_FIXED, "max_length"):
             if not _same(name, given[name], stored[name]):
@@ -108,6 +113,8 @@ class Settings:
         }
         fingerprints = self.stored["fingerprints"] if resumed else _fingerprints(config)
         values = {"run_id": self.run_id, **given, "pretrained": pretrained, "fingerprints": fingerprints}
+        if revisions := self.stored.get("revisions") if resumed else _revisions(config):
+            values["revisions"] = revisions
         before = dict.fromkeys(given) | _ONCE_IMPLIED | self.stored if self.stored else given
         changes = [
             f"{flag(name)} from {_shown(before[name])} to {_shown(value)}"
@@ -140,6 +147,11 @@ def _values(config: TrainConfig) -> dict[str, Any]:
         if values[name] and os.path.exists(values[name]):
             values[name] = os.path.abspath(values[name])
     return values
+
+
+def _revisions(config: ModelSettings) -> dict[str, str]:
+    """The commit that each hub name stood for."""
+    return {name: commit for name in _MAYBE_PATHS if (commit := hub.commit_of(getattr(config, name) or ""))}
 
 
 def _fingerprints(config: ModelSettings) -> dict[str, str]:

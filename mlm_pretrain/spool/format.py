@@ -89,6 +89,7 @@ class Manifest:
     samples_num: int
     objective: str | None = None
     tokenizer_fingerprint: str | None = None
+    lowercase: bool | None = None  # whether that tokenizer lowercased
     source: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # by suffix
     sha256: dict[str, str] = field(default_factory=dict)
@@ -108,7 +109,7 @@ class Manifest:
         if type(count) is not int or not 0 < count <= MAX_RECORDS:
             found = f"has samples_num {count!r:.40}" if "samples_num" in values else "has no samples_num"
             raise BadShard(f"the manifest {found}, but it must give the number of records, from 1 to {MAX_RECORDS:,}.")
-        kinds: dict[str, type] = {"objective": str, "tokenizer_fingerprint": str, "source": str}
+        kinds: dict[str, type] = {"objective": str, "tokenizer_fingerprint": str, "source": str, "lowercase": bool}
         kinds |= {"sizes": dict, "sha256": dict, "screened": bool, "quarantines": list}
         given = {key: values[key] for key in kinds if values.get(key) is not None}
         for key, value in given.items():

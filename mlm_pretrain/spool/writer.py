@@ -37,7 +37,9 @@ class ShardWriter:
         self.records += 1
         self.size += len(gap) + len(encoded)
 
-    def finish(self, *, objective: str, tokenizer_fingerprint: str, source: str | None = None) -> None:
+    def finish(
+        self, *, objective: str, tokenizer_fingerprint: str, source: str | None = None, lowercase: bool | None = None
+    ) -> None:
         """Write the index and the manifest, and make all four files durable."""
         self.close()
         files.sync(part(self.stem, DATA))
@@ -47,7 +49,7 @@ class ShardWriter:
         checksums = {DATA: self._checksum.hexdigest(), INDEX: hashlib.sha256(self._index).hexdigest()}
         values = {"filename": self.stem.name, "format_version": FORMAT_VERSION, "samples_num": self.records}
         values |= {"objective": objective, "tokenizer_fingerprint": tokenizer_fingerprint, "source": source}
-        values |= {"sizes": sizes, "sha256": checksums}
+        values |= {"lowercase": lowercase, "sizes": sizes, "sha256": checksums}
         files.write(part(self.stem, MANIFEST), files.to_json(values))
         files.sync(self.stem.parent)
 

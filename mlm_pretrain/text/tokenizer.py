@@ -11,7 +11,8 @@ from typing import Any, cast
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from mlm_pretrain.common import UserError, hub, user_path
+from mlm_pretrain.common import UserError, hub, log, user_path
+from mlm_pretrain.config.fields import Lowercase
 
 _FILES = [
     "tokenizer.json",
@@ -49,7 +50,7 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         settings: Mapping[str, Any] | None = None,
-        lowercase: bool | None = None,
+        lowercase: Lowercase = None,
         name: str = "the tokenizer",
         folder: Path | None = None,
     ) -> None:
@@ -69,11 +70,13 @@ class Tokenizer:
         self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
         if isinstance(backend.normalizer, normalizers.BertNormalizer):
             _configure_bert(backend.normalizer, self._settings)
+        if lowercase == "auto":
+            lowercase = None if self.has_capitals else True
         if lowercase is not None and lowercase != self.lowercase:
             _set_lowercase(backend, lowercase)
 
     @classmethod
-    def load(cls, name_or_path: str, lowercase: bool | None = None) -> "Tokenizer":
+    def load(cls, name_or_path: str, lowercase: Lowercase = None) -> "Tokenizer":
         """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
         path = user_path(name_or_path)
         file = path if path.is_file() else _main_file(hub.locate(str(name_or_path), _FILES), name_or_path)
@@ -121,7 +124,28 @@ class Tokenizer:
 
     @functools.cached_property
     def vocab_size(self) -> int:
-        return int(max(self.backend.get_vocab().values())) + 1
+        """Blank lines at the end of a `vocab.txt` do not count: no text has their ids."""
+        return int(max(number for token, number in self.backend.get_vocab().items() if token)) + 1
+
+    @functools.cached_property
+    def has_capitals(self) -> bool:
+        pieces = (token.lstrip("#▁") for token in self.backend.get_vocab(with_added_tokens=False))
+        return any(piece.isalpha() and piece != piece.lower() for piece in pieces)
+
+    def warn_if_cased(self) -> None:
+        """For a program that was told to lowercase."""
+        if self.has_capitals:
+            log.warning(
+                "text is lowercased, but the vocabulary of %s has capitals, which the model will then never see. "
+                'Unless you mean that, start anew with lowercase = "auto", or without --lowercase.',
+                self.name,
+            )
+
+    def added_beyond(self, size: int) -> list[str]:
+        """The tokens that a model with `size` embeddings lacks, if all of them were added to the vocabulary."""
+        added = self.backend.get_added_tokens_decoder()
+        beyond = sorted(number for token, number in self.backend.get_vocab().items() if token and number >= size)
+        return [added[number].content for number in beyond] if added.keys() >= set(beyond) else []
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -29,17 +29,24 @@ def announce(model: str, out: Path, learner: Learner, checkpoint: Checkpoint | N
             log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
 
 
-def mask_rate_warning(given: float | None, resolved: float | None) -> Callable[[Claim], None]:
-    """Say once that a rate which was asked for, directly or through a recipe, is not being used."""
-    unsaid = given is not None or resolved != RECIPES["default"].mask_rate
+def claim_warnings(given_rate: float | None, rate: float | None, lowercase: bool) -> Callable[[Claim], None]:
+    """Say once each that shards ignore a mask rate which was asked for, and that their case is not the run's."""
+    rate_unsaid, case_unsaid = given_rate is not None or rate != RECIPES["default"].mask_rate, True
 
     def on_claim(claim: Claim) -> None:
-        nonlocal unsaid
-        if unsaid and claim.contents.labelled_records:
-            unsaid = False
+        nonlocal rate_unsaid, case_unsaid
+        if case_unsaid and claim.shard.manifest.lowercase not in (None, lowercase):
+            case_unsaid = False
+            log.warning(
+                "the producer of %s %s, but this run's tokenizer %s, so its checkpoints will read text otherwise than "
+                "they were trained. Give both programs the same --lowercase or --no-lowercase.",
+                *(claim.name, *(("kept capitals", "lowercases") if lowercase else ("lowercased", "keeps capitals"))),
+            )
+        if rate_unsaid and claim.contents.labelled_records:
+            rate_unsaid = False
             log.warning(
                 "the mask rate of %g has no effect on %s, which is already masked. Produce shards with --mask none.",
-                *(resolved, claim.name),
+                *(rate, claim.name),
             )
 
     return on_claim
