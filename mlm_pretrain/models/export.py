@@ -13,7 +13,15 @@ from typing import Literal
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.reports.card import model_card
 from mlm_pretrain.reports.verdict import remark_on_choice
-from mlm_pretrain.run.checkpoints import TRAINER, Checkpoints, read_checksums, read_progress, step_folders, step_of
+from mlm_pretrain.run.checkpoints import (
+    TRAINER,
+    Checkpoints,
+    model_file_names,
+    read_checksums,
+    read_progress,
+    step_folders,
+    step_of,
+)
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.scores import Scores
@@ -39,7 +47,7 @@ def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: fl
             _blend(staging, run.first, blend)
         if bf16:
             _to_bf16(staging)
-        card = model_card(run, step, target.resolve().name, json.loads((staging / _CONFIG).read_bytes()), blend)
+        card = model_card(run, step, target.resolve().name, staging, blend)
         (staging / _CARD).write_bytes(card.encode())
     if remark := remark_on_choice(Scores(Journal(run.evaluations).read()), step, _kept(run)):
         log.warning("%s", remark)
@@ -87,9 +95,10 @@ def _copy(folder: Path, staging: Path, *, sealed: bool) -> None:
     """All files are opened first, since pruning cannot take an open file away. A milestone has no checksums."""
     with ExitStack() as stack:
         digests = _checksums(folder) if sealed else {}
-        names = digests or {_CONFIG, _WEIGHTS, *(path.name for path in folder.iterdir() if path.is_file())}
+        names = digests or {_CONFIG, _WEIGHTS, *model_file_names(folder)}
         opened = {name: stack.enter_context((folder / name).open("rb")) for name in names}
         for name, source in opened.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
             with (staging / name).open("w+b") as copy:
                 shutil.copyfileobj(source, copy)
                 copy.seek(0)
@@ -103,7 +112,7 @@ def _checksums(folder: Path) -> dict[str, str]:
         read_progress(folder)  # It refuses a later release's checkpoint.
         digests = dict(read_checksums(folder))
         if any(name.startswith(f"{TRAINER}/") for name in digests):
-            return {name: digest for name, digest in digests.items() if "/" not in name}
+            return {name: digest for name, digest in digests.items() if not name.startswith(f"{TRAINER}/")}
     raise _damaged(folder, f"its {TRAINER} folder cannot be read")
 
 
@@ -140,16 +149,22 @@ def _to_bf16(folder: Path) -> None:
     (folder / _CONFIG).write_bytes(files.to_json(config | {"dtype": "bfloat16"}))
 
 
+def require_free(target: Path, flag: str) -> None:
+    if target.exists() and not (target.is_dir() and all(path.name.startswith(_STAGING) for path in target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder. Remove it, or choose another {flag}.")
+
+
 @contextmanager
 def staged(target: Path, flag: str) -> Iterator[Path]:
     """A hidden folder that becomes `target`. An empty `target` is filled instead, as it may be a mount point."""
+    require_free(target, flag)
     exists = target.exists()
-    if exists and (not target.is_dir() or any(not path.name.startswith(_STAGING) for path in target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder. Remove it, or choose another {flag}.")
     staging = (target if exists else target.parent) / f"{_STAGING}{secrets.token_hex(4)}"
     files.make_folder(staging)
     try:
         yield staging
+        for path in staging.glob("*/**/*"):
+            files.sync(path)
         for path in sorted(staging.iterdir(), key=lambda path: path.name == _WEIGHTS):  # No model until it is whole.
             files.sync(path)
             if exists:

@@ -26,23 +26,38 @@ from transformers import AutoTokenizer, {auto_class}
 
 tokenizer = AutoTokenizer.from_pretrained({name})
 model = {auto_class}.from_pretrained({name})
-```
-
+```"""
+_USE_BERT4TORCH = """\
 ```python
 from bert4torch.models import build_transformer_model
 
 model = build_transformer_model(checkpoint_path={name}{head})
 ```"""
+_USE_FOR_SENTENCES = """\
+```python
+from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer({name}).encode(["A sentence."])
+```
+
+Its pooling, later modules and length limit are the base model's. Only the language model was trained, which moves the
+vectors: train it on pairs of texts again before you rely on them, and compute any stored vectors anew."""
 
 
-def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], blend: float = 0.0) -> str:
-    """It tells of the run up to `step`, however far that has come since. `config` is the model's config.json."""
-    settings = read_json(run.settings) or {}
+def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float = 0.0) -> str:
+    """It tells of the run up to `step`, however far that has come since. `model` is the folder that it is for."""
+    settings, config = read_json(run.settings) or {}, json.loads((model / "config.json").read_bytes())
     steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
     folder = run.checkpoints / f"step-{step}"  # A milestone does not say, so the settings must.
     averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else bool(settings.get("continual"))
     masked = config["architectures"][0].endswith("ForMaskedLM")
-    header = ["library_name: transformers", f"pipeline_tag: {'fill-mask' if masked else 'text-generation'}"]
+    library, task, uses = "transformers", "fill-mask" if masked else "text-generation", [_USE]
+    if (model / "bert4torch_config.json").exists():
+        uses.append(_USE_BERT4TORCH)
+    if (model / "modules.json").exists():
+        library, task, uses = "sentence-transformers", "sentence-similarity", [_USE_FOR_SENTENCES, *uses]
+    header = [f"library_name: {library}", f"pipeline_tag: {task}"]
+    quoted = json.dumps(formatting.printable(name), ensure_ascii=False)
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
         header.append(f"base_model: {json.dumps(settings['model'])}")
     auto_class, head = ("AutoModelForMaskedLM", ", with_mlm=True") if masked else ("AutoModelForCausalLM", "")
@@ -57,7 +72,7 @@ def model_card(run: RunFolder, step: int, name: str, config: dict[str, Any], ble
         "## Held-out loss",
         _held_out(run, step),
         "## Use",
-        _USE.format(auto_class=auto_class, head=head, name=json.dumps(formatting.printable(name), ensure_ascii=False)),
+        *(use.format(auto_class=auto_class, head=head, name=quoted) for use in uses),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -177,8 +177,11 @@ class Checkpoints:
         staging = self._run.checkpoints / _STAGING
         try:
             staging.mkdir()
-            for path in filter(Path.is_file, folder.iterdir()):
-                files.sync(shutil.copyfile(path, staging / path.name))
+            for name in model_file_names(folder):
+                files.make_folder((staging / name).parent)
+                files.sync(shutil.copyfile(folder / name, staging / name))
+            for inner in _inner_folders(staging):
+                files.sync(inner)
             self._move(staging, self._run.milestones / folder.name)
         finally:
             files.remove(staging)
@@ -208,6 +211,12 @@ def step_folders(parent: Path) -> list[Path]:
     return sorted((path for path in parent.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
 
 
+def model_file_names(folder: Path) -> list[str]:
+    """The paths within a checkpoint of all its files but the trainer's."""
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return [name.as_posix() for name in names if name.parts[0] != TRAINER]
+
+
 def read_progress(folder: Path) -> Progress:
     state = json.loads((folder / _STATE).read_bytes())
     require_format(state["format_version"], FORMAT_VERSION, folder)
@@ -228,8 +237,12 @@ def _seal(folder: Path, progress: Progress) -> None:
     (folder / _STATE).write_bytes(files.to_json(progress.to_json(averaged=(folder / LIVE_WEIGHTS).exists())))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     (folder / _CHECKSUMS).write_text("".join(f"{_sha256(path)}  {path.relative_to(folder)}\n" for path in paths))
-    for path in (*paths, folder / _CHECKSUMS, folder / TRAINER, folder):
+    for path in (*paths, folder / _CHECKSUMS, *_inner_folders(folder), folder):
         files.sync(path)
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_dir, folder.rglob("*")))
 
 
 def find_damage(folder: Path) -> str | None:

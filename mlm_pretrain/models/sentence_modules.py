@@ -1,0 +1,60 @@
+"""What sentence-transformers keeps beside a model: its pooling, its other modules and its length limit."""
+
+import glob
+import json
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from mlm_pretrain.common import UserError, files, hub, log
+
+MODULES = "modules.json"
+_LIMITS = "sentence_*_config.json"  # Early releases name it after the family.
+_SETTINGS = (MODULES, _LIMITS, "config_sentence_transformers.json")
+_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+_TAKEN = ("..", "/", "trainer")  # A checkpoint has a folder of that name.
+
+
+def fetch(name: str, folder: Path) -> dict[str, bytes]:
+    """Those files, by their paths in `folder`, which is where `name` was found. None for any other model."""
+    if not folder.is_dir():
+        return {}
+    on_hub = not files.user_path(name).exists()
+    if on_hub:
+        folder = hub.locate(name, (*_SETTINGS, "config.json"))
+    if not (folder / MODULES).is_file():
+        return {}
+    modules = _folders(folder / MODULES)
+    for endings in ((".json", ".txt", ".safetensors"), (".bin",)) if on_hub else ():
+        if lacking := [module for module in modules if not (folder / module / _SAFETENSORS).exists()]:
+            hub.locate(name, [MODULES, *(f"{glob.escape(module)}/*{end}" for module in lacking for end in endings)])
+    paths = [path for pattern in _SETTINGS for path in folder.glob(pattern)]
+    paths += [path for module in modules for path in (folder / module).rglob("*") if _is_needed(path)]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
+
+
+def with_limit(kept: Mapping[str, bytes], tokens: int) -> dict[str, bytes]:
+    """The files that state the length limit, with a new one."""
+    stated = {name: json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)}
+    return {
+        name: files.to_json(settings | {"max_seq_length": tokens})
+        for name, settings in stated.items()
+        if "max_seq_length" in settings
+    }
+
+
+def _folders(listing: Path) -> list[str]:
+    try:
+        modules = [(PurePosixPath(one["path"]), str(one["type"])) for one in json.loads(listing.read_bytes())]
+    except (ValueError, KeyError, TypeError) as error:
+        log.warning("%s is not a list of sentence-transformers' modules (%r), so none is kept", listing, error)
+        return []
+    for path, kind in modules:
+        if not set(path.parts).isdisjoint(_TAKEN):
+            raise UserError(f"{listing} has a module in {path}. Move it to a folder such as 1_Pooling in the model's.")
+        if not kind.startswith("sentence_transformers."):
+            log.warning("%s names %s, whose code is not kept. Copy it into what you export.", listing, kind)
+    return [str(path) for path, _ in modules if path.parts]
+
+
+def _is_needed(path: Path) -> bool:
+    return path.is_file() and not (path.name == _PICKLE and path.with_name(_SAFETENSORS).exists())
