@@ -99,6 +99,12 @@ def _export(arguments: commands.Export) -> None:
     print(f"Exported step {step} to {arguments.to}.")
 
 
+def _extend(arguments: commands.Extend) -> None:
+    from mlm_pretrain.extending.command import extend
+
+    _print(None, "\n".join(extend(arguments)), as_json=False)
+
+
 def _inspect(arguments: commands.Inspect) -> int:
     from mlm_pretrain.spool import inspection
 
@@ -161,5 +167,5 @@ def _print(value: object, text: str, *, as_json: bool) -> None:
 
 # Each function's name is its command's, and the type of its argument declares the flags.
 _ON_RUNS = _status, _report, _export, _stop, _finish, _rewind, _release
-_ALL = _demo, _train, *_ON_RUNS, _inspect, _eval, _finetune, _fill_mask, _serve, _chat
+_ALL = _demo, _train, *_ON_RUNS, _extend, _inspect, _eval, _finetune, _fill_mask, _serve, _chat
 COMMANDS: dict[str, Any] = {run.__name__[1:].replace("_", "-"): run for run in _ALL}

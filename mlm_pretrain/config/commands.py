@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Literal
 
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import setting
 
@@ -80,6 +81,28 @@ class Export(OnRun):
         0.0, "mix in this share of the weights that a --continual run began with", metavar="SHARE", least=0, most=1
     )
     bf16: bool = setting(False, "store the weights in bfloat16, at half the size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extend:
+    """Write a copy of a model that has more words or more positions. Continue pretraining from that copy."""
+
+    model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
+    to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
+    words: Path | None = setting(None, "words or phrases to add, one a line", metavar="FILE")
+    corpus: Path | None = setting(
+        None, "text or shards to choose words from, and to count the saved tokens on", metavar="PATH"
+    )
+    choose: int | None = setting(
+        None, "the most words to choose from --corpus (default: 1000, or none with --words)", metavar="N", least=1
+    )
+    positions: int | None = setting(None, "the most tokens that the new model reads at once", metavar="N", least=3)
+
+    def __post_init__(self) -> None:
+        if not (self.words or self.corpus or self.positions):
+            raise UserError("there is nothing to add. Give --words, --corpus or --positions.")
+        if self.choose and not self.corpus:
+            raise UserError("--choose needs --corpus, the text to choose words from.")
 
 
 @dataclass(frozen=True, kw_only=True)

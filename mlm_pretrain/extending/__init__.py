@@ -1,0 +1,1 @@
+"""Give a model more words and more positions."""
