@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.batch import Layout
@@ -74,6 +75,15 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
     return attention.causal_attention(query, key, value, queries, keys, rate)
 
 
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
+    """That kernel for each record in turn, which then needs no mask."""
+    if rate:
+        return block_attention(query, key, value, queries, keys, rate)
+    records = zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths), strict=True)
+    contexts = (F.scaled_dot_product_attention(*(rows[None].transpose(1, 2) for rows in own)) for own in records)
+    return torch.cat([context.transpose(1, 2).squeeze(0) for context in contexts])
+
+
 def block_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, causal: bool = False
 ) -> Tensor:
@@ -95,17 +105,30 @@ class _Block:
     def __init__(self, lengths: list[int], heads: int) -> None:
         unit = 32 if max(lengths) > 128 else 16  # Few distinct shapes, since oneDNN compiles a kernel for each.
         padding = np.arange(-(-max(lengths) // unit) * unit) >= np.array(lengths)[:, None]
-        places = np.arange(padding.size * heads).reshape(len(lengths), heads, -1).transpose(0, 2, 1)[~padding].ravel()
-        sources = np.zeros(padding.size * heads, dtype=np.int64)
-        sources[places] = np.arange(len(places))
-        self.rows, self.shortest = sum(lengths), min(lengths)
-        self.padding, self._places, self._sources = map(torch.from_numpy, (padding.repeat(heads, 0), places, sources))
+        self.rows, self.shortest, self.padding = sum(lengths), min(lengths), torch.from_numpy(padding.repeat(heads, 0))
+        self.is_view = padding.shape == (1, self.rows)  # One record that needs no padding needs no copy.
+        if not self.is_view:
+            places = np.arange(padding.size * heads).reshape(len(lengths), heads, -1).transpose(0, 2, 1)[~padding]
+            sources = np.zeros(padding.size * heads, dtype=np.int64)
+            sources[places.ravel()] = np.arange(places.size)
+            self._places, self._sources = torch.from_numpy(places.ravel()), torch.from_numpy(sources)
 
     def pad(self, rows: Tensor) -> Tensor:
+        if self.is_view:
+            return rows.transpose(0, 1)
         return rows.flatten(0, 1).index_select(0, self._sources).unflatten(0, self.padding.shape)
 
     def unpad(self, padded: Tensor) -> Tensor:
+        if self.is_view:
+            return padded.transpose(0, 1)
         return padded.flatten(0, 1).index_select(0, self._places).unflatten(0, (self.rows, -1))
+
+
+def _few_heads(q: Tensor, k: Tensor) -> list[slice]:
+    """A long record's scores would not stay in the cache for all its heads at once. Each thread needs one."""
+    threads = torch.get_num_threads()
+    size = threads * max(1, 4 * _SCORES_IN_CACHE // (q.shape[1] * k.shape[1] * q.element_size() * threads))
+    return [slice(start, start + size) for start in range(0, len(q), size)]
 
 
 class _BlockAttention(torch.autograd.Function):
@@ -116,27 +139,35 @@ class _BlockAttention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Block, keys: _Block, rate: float, causal: bool
     ) -> Tensor:
         # Both scales go on the small operands, not on the scores.
-        q, k, v = queries.pad(q).mul_(q.shape[-1] ** -0.5), keys.pad(k), keys.pad(v).div_(1 - rate)
-        scores = q @ k.mT
-        scores[..., keys.shortest :] += torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
-        if causal:
-            scores += torch.full(scores.shape[1:], -torch.inf, dtype=q.dtype).triu_(1)
-        weights = scores.softmax(-1)
-        mask = _keep_mask(weights.shape, rate) if rate else None
-        ctx.save_for_backward(q, k, v, weights, mask)
-        ctx.queries, ctx.keys, ctx.rate = queries, keys, rate
-        return queries.unpad((weights if mask is None else scores.copy_(mask).mul_(weights)) @ v)
+        q, k, v = queries.pad(q) * q.shape[-1] ** -0.5, keys.pad(k), keys.pad(v) / (1 - rate)
+        shape = torch.Size((*q.shape[:2], k.shape[1]))
+        mask, context, all_weights = _keep_mask(shape, rate) if rate else None, q.new_empty(q.shape), []
+        hidden_keys = torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
+        later_keys = torch.full(shape[1:], -torch.inf, dtype=q.dtype).triu_(1) if causal else None
+        ctx.queries, ctx.keys, ctx.rate, ctx.parts = queries, keys, rate, _few_heads(q, k)
+        for part in ctx.parts:
+            scores = q[part] @ k[part].mT
+            scores[..., keys.shortest :] += hidden_keys[part]
+            all_weights.append(weights := (scores if later_keys is None else scores.add_(later_keys)).softmax(-1))
+            torch.bmm(weights if mask is None else scores.copy_(mask[part]).mul_(weights), v[part], out=context[part])
+        ctx.save_for_backward(q, k, v, mask, *all_weights)
+        return queries.unpad(context)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, weights, mask = ctx.saved_tensors
-        d_out = ctx.queries.pad(d_out).mul_((~ctx.queries.padding[..., None]).to(q.dtype))
-        d_weights, kept = d_out @ v.mT, weights
-        if mask is not None:
-            kept = mask.to(q.dtype)
-            d_weights.mul_(kept)
-            kept.mul_(weights)
-        d_v = ctx.keys.unpad(kept.mT @ d_out).div_(1 - ctx.rate)
-        d_scores = torch._softmax_backward_data(d_weights, weights, -1, q.dtype)
-        d_q = ctx.queries.unpad(d_scores @ k).mul_(q.shape[-1] ** -0.5)
-        return d_q, ctx.keys.unpad(d_scores.mT @ q), d_v, None, None, None, None
+        (q, k, v, mask, *all_weights), queries, keys = ctx.saved_tensors, ctx.queries, ctx.keys
+        d_out = queries.pad(d_out)
+        if not queries.is_view:
+            d_out.mul_((~queries.padding[..., None]).to(q.dtype))
+        d_q, d_k, d_v = (rows.new_empty(rows.shape) for rows in (q, k, v))
+        for part, weights in zip(ctx.parts, all_weights, strict=True):
+            d_scores, kept = d_out[part] @ v[part].mT, weights
+            if mask is not None:
+                d_scores.mul_(kept := mask[part].to(q.dtype))
+                kept.mul_(weights)
+            torch.bmm(kept.mT, d_out[part], out=d_v[part])
+            torch._softmax_backward_data(d_scores, weights, -1, q.dtype, grad_input=d_scores)
+            torch.bmm(d_scores, k[part], out=d_q[part])
+            torch.bmm(d_scores.mT, q[part], out=d_k[part])
+        d_q, d_v = d_q.mul_(q.shape[-1] ** -0.5), d_v.div_(1 - ctx.rate)
+        return queries.unpad(d_q), keys.unpad(d_k), keys.unpad(d_v), None, None, None, None
