@@ -55,7 +55,7 @@ def run_ours(shards, folder, *extra, **options):
     return run
 
 
-def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropout=0.1):
+def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropout=0.1, family="bert"):
     """The shape of one of our sizes. Whether the decoder is tied is left to each library's default."""
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     config = asdict(replace(of_size(size, vocab_size), **rates)) | {"max_position_embeddings": max_length}
@@ -63,6 +63,9 @@ def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropo
     if objective == "causal":
         config = of_size(size, vocab_size, "gpt2").for_transformers() | {"n_positions": max_length}
         config |= dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), dropout)
+    elif family == "modernbert":
+        config = of_size(size, vocab_size, family).for_transformers() | {"max_position_embeddings": max_length}
+        config |= dict.fromkeys(("embedding_dropout", "mlp_dropout", "attention_dropout"), dropout)
     path.write_text(json.dumps(config))
     return path
 

@@ -51,12 +51,11 @@ def stock(config, options):
 
 
 def transformers(config, options):
-    from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_warmup
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, get_linear_schedule_with_warmup
 
-    if causal := config.get("model_type") == "gpt2":
-        model = GPT2LMHeadModel(GPT2Config(**config, use_cache=False, attn_implementation="sdpa")).to(options.device)
-    else:
-        model = BertForMaskedLM(BertConfig(**config, attn_implementation="sdpa")).to(options.device)
+    shape = AutoConfig.for_model(**{"model_type": "bert", "use_cache": False} | config)
+    auto = AutoModelForCausalLM if (causal := shape.model_type == "gpt2") else AutoModelForMaskedLM
+    model = auto.from_config(shape, attn_implementation="sdpa").to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, options.warmup_steps, options.steps)
     loss = (lambda ids, labels: model(ids, labels=labels).loss) if causal else transformers_loss(model)
@@ -79,8 +78,9 @@ def expert(config, options):
     if config.get("model_type") == "gpt2":
         forward = torch.compile(model)
         return model, lambda ids, labels: forward(ids, labels=labels).loss, optimizer, schedule
-    body = torch.compile(model.bert)
-    head = torch.compile(lambda hidden, labels: F.cross_entropy(model.cls(hidden), labels), dynamic=True)
+    body = torch.compile(model.base_model)
+    logits = model.cls if hasattr(model, "cls") else torch.nn.Sequential(model.head, model.decoder)
+    head = torch.compile(lambda hidden, labels: F.cross_entropy(logits(hidden), labels), dynamic=True)
 
     def loss(ids, labels):
         labelled = labels.flatten().nonzero()[:, 0]  # First, while a GPU has nothing to finish.

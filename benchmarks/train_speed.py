@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from contest import print_table, run_ours, run_peer, run_python, spread, write_peer_config
 
-from mlm_pretrain.config.families import SIZES
+from mlm_pretrain.config.families import FAMILIES, SIZES
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -28,27 +28,31 @@ PEERS = ["expert", "transformers", "stock"]
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--objective", choices=["mlm", "causal"], default="mlm", help="causal trains a GPT-2")
+    parser.add_argument("--family", choices=["bert", "modernbert"], default="bert", help="of a masked model")
+    parser.add_argument("--length", type=int, default=LONGEST, help="of a masked model's full records")
     parser.add_argument("--size", choices=SIZES, help="default: mini on a CPU, base on a GPU")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: fp32 on a CPU, bf16 on a GPU")
     parser.add_argument("--padded", action="store_true", help="records of uneven length, with 20%% padding")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contestant gets")
-    parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 100 on a GPU)")
-    parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 20 on a GPU)")
-    parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 30 on a GPU)")
+    parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 10 on a GPU)")
+    parser.add_argument("--dropout", type=float, default=0.1, help="ModernBERT's default is its own, 0")
     parser.add_argument("--batch-size", type=int, default=7)
-    parser.add_argument("--grad-accum", type=int, default=1)
+    parser.add_argument("--grad-accum", type=int, help="default: 1 on a CPU, 16 on a GPU")
     parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
     parser.add_argument("--peak-tflops", type=float, help="the device's data-sheet rate, for MFU (default: measured)")
     options = parser.parse_args()
-    on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3}
-    on_gpu = {"size": "base", "precision": "bf16", "steps": 100, "warm_steps": 20}
+    on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3, "grad_accum": 1}
+    on_gpu = {"size": "base", "precision": "bf16", "steps": 30, "warm_steps": 10, "grad_accum": 16}
     parser.set_defaults(**on_cpu if options.device == "cpu" else on_gpu)
     if options.objective == "causal":  # Its records are full, and the stock trainer cannot learn them.
         if options.padded or ("stock" in options.peers and options.peers is not PEERS):
             parser.error("the causal objective has neither --padded nor the stock trainer")
         parser.set_defaults(peers=["expert", "transformers"])
+    elif options.family == "modernbert":
+        parser.set_defaults(peers=["expert", "transformers"], dropout=0.0)
     return parser.parse_args()
 
 
@@ -67,29 +71,40 @@ def write_causal_data(folder, records):
     writer.finish(objective="causal", tokenizer_fingerprint=tokenizer.fingerprint)
 
 
-def write_data(folder, records, shortest):
+def write_data(folder, records, shortest, longest=LONGEST):
     """A tokenizer, and a shard of random records that are padded as the stock producer pads them."""
     tokenizer = write_tokenizer(folder, VOCABULARY)
     masker, rng = Masker(tokenizer, MASK_RATE), np.random.default_rng(0)
     (folder / "shards").mkdir()
     writer = ShardWriter(folder / "shards" / "train")
-    for length in rng.integers(shortest, LONGEST + 1, records):
+    for length in rng.integers(shortest, longest + 1, records):
         text = rng.integers(len(SPECIAL_TOKENS), VOCABULARY, length - 2)
         record = masker([tokenizer.cls_id, *text, tokenizer.sep_id], None, rng)
-        ids, labels = (np.pad(values, (0, LONGEST - length)).tolist() for values in record)
+        ids, labels = (np.pad(values, (0, longest - length)).tolist() for values in record)
         writer.add(encode({"input_ids": ids, "masked_lm_labels": labels}))
     writer.finish(objective="mlm", tokenizer_fingerprint=tokenizer.fingerprint)
 
 
-def flops_per_token(size, shortest):
+def flops_per_token(size, shortest, longest):
     """What the tuned path has to multiply for one real token, forward and backward."""
     layers, width = SIZES[size]
-    lengths = np.arange(shortest, LONGEST + 1)
+    lengths = np.arange(shortest, longest + 1)
     keys = (lengths**2).sum() / lengths.sum()  # that the average token attends to
     keys_and_values = 2 * width**2
     rest_of_layer = 10 * width**2 + 2 * keys * width  # The last layer does this for labelled tokens only.
     head = width**2 + width * VOCABULARY
     return 6 * (layers * keys_and_values + (layers - 1 + MASK_RATE) * rest_of_layer + MASK_RATE * head)
+
+
+def modernbert_flops_per_token(size, length):
+    """Every third layer sees the whole record, and the others 129 tokens."""
+    layers, width = SIZES[size]
+    keys = [length if number % 3 == 0 else min(length, 129) for number in range(layers)]
+    shares = [1] * (layers - 1) + [MASK_RATE]
+    after_projection = sum(
+        share * (5.5 * width**2 + 2 * seen * width) for share, seen in zip(shares, keys, strict=True)
+    )
+    return 6 * (layers * 3 * width**2 + after_projection + MASK_RATE * (width**2 + width * VOCABULARY))
 
 
 def causal_flops_per_token(size):
@@ -104,7 +119,9 @@ def take_turn(name, folder, seed, options):
     common["seed"] = seed
     if name == "ours":
         extra = ["--objective", options.objective, "--dropout", options.dropout, *["--compile"] * options.compile]
-        run = run_ours(shards, folder / "ours", *extra, model=options.size, tokenizer=folder, max_steps=steps, **common)
+        extra += ["--micro-batch-tokens", "auto"]  # as in pretrain.toml. On a CPU it changes nothing.
+        model = {"model": FAMILIES[options.family].size_prefix + options.size, "max_length": options.length}
+        run = run_ours(shards, folder / "ours", *extra, **model, tokenizer=folder, max_steps=steps, **common)
         shutil.rmtree(folder / "ours")
         if "warning" in run.log:
             print(run.log, file=sys.stderr)
@@ -113,7 +130,13 @@ def take_turn(name, folder, seed, options):
     else:
         vocabulary = CAUSAL_VOCABULARY if options.objective == "causal" else VOCABULARY
         config = write_peer_config(
-            folder / "peer.json", options.size, vocabulary, LONGEST, options.objective, options.dropout
+            folder / "peer.json",
+            options.size,
+            vocabulary,
+            options.length,
+            options.objective,
+            options.dropout,
+            options.family,
         )
         run = run_peer(name, config=config, shards=shards, steps=steps, **common)
         run.peak_bytes = run.steps[:3][-1].get("gpu_bytes", run.peak_bytes)  # when ours logs its own
@@ -122,8 +145,9 @@ def take_turn(name, folder, seed, options):
 
 
 def report(options, speeds, peaks, matmul, flops):
-    records = f"lengths {SHORTEST}–{LONGEST}" if options.padded else "full-length records"
-    print(f"{options.objective}, {options.size}, {options.precision}, {records}, ", end="")
+    records = f"lengths {SHORTEST}–{options.length}" if options.padded else f"full records of {options.length}"
+    family = "gpt2" if options.objective == "causal" else options.family
+    print(f"{family}, {options.size}, {options.precision}, {records}, ", end="")
     print(
         f"{options.batch_size} × {options.grad_accum}, dropout {options.dropout}{', --compile' * options.compile}, ",
         end="",
@@ -148,7 +172,7 @@ def report(options, speeds, peaks, matmul, flops):
 
 def main():
     options = parse_arguments()
-    shortest = SHORTEST if options.padded else LONGEST
+    shortest = SHORTEST if options.padded else options.length
     names = ["ours", *options.peers]
     speeds, peaks, matmuls = {name: [] for name in names}, {name: [] for name in names}, []
     with tempfile.TemporaryDirectory() as temporary:
@@ -158,8 +182,10 @@ def main():
             write_causal_data(folder, records)
             flops = causal_flops_per_token(options.size)
         else:
-            write_data(folder, records, shortest)
-            flops = flops_per_token(options.size, shortest)
+            write_data(folder, records, shortest, options.length)
+            flops = flops_per_token(options.size, shortest, options.length)
+            if options.family == "modernbert":
+                flops = modernbert_flops_per_token(options.size, options.length)
         for seed in range(options.rounds):
             matmuls += run_python(Path(__file__).with_name("matmul_rate.py"), options.device, options.precision).steps
             for name in names:

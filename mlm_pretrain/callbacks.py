@@ -30,6 +30,19 @@ _LINE_SECONDS = 30.0
 _CHECK_RECORDS = 4096  # between two looks at a model that gives no cause for one
 
 
+class Heeding(Callback):
+    """Comes after users' callbacks, which may have hooked or changed the network at any of these moments."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self._learner = trainer.learner
+
+    def _heed(self, *_: object) -> None:
+        self._learner.heed_callbacks()
+
+    on_train_begin = on_batch_begin = on_batch_end = on_epoch_end = on_train_end = _heed
+
+
 class Guarding(Callback):
     """Looks at the model now and then, so that a ruin is found soon and few shards fall under suspicion."""
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Pausing, Reporting, Sampling
+from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Heeding, Pausing, Reporting, Sampling
 from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
@@ -302,7 +302,8 @@ def _fit(
     steps = stream.steps(stopping, pausing.on_idle)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
-        hooks = [reporting, guarding, evaluating, sampling, *callbacks, checkpointing]
+        users = [*callbacks, Heeding(trainer)] if callbacks else []
+        hooks = [reporting, guarding, evaluating, sampling, *users, checkpointing]
         trainer.fit(guarding.watch(pausing.watch(steps)), hooks)
     parts.tidy()  # The last evaluation may have come after the last checkpoint.
 

@@ -24,7 +24,15 @@ def commands(arguments: list[str]) -> list[list[str]]:
                 ["-c", gpu],
                 ["-m", "pytest", "-m", "gpu", *rest],
                 GPU_BENCHMARK,
-                [*GPU_BENCHMARK, "--batch-size=28", "--dropout=0", "--compile", "--warm-steps=10", "--steps=30"],
+                [
+                    *GPU_BENCHMARK,
+                    "--batch-size=112",
+                    "--grad-accum=1",
+                    "--compile",
+                    "--peers",
+                    "expert",
+                    "transformers",
+                ],
             ]
     return [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"], [*PYTEST, *arguments]]
 

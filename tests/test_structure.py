@@ -21,13 +21,17 @@ def ours(*names):
 
 STORY = ours("api", "service", "callbacks", "loop", "dataset")
 LIGHT = ours("reports", "run", "spool", "text", "config", "common")
-PARTS = ours("stream", "finetuning", "serving", "ranks", "evaluation", "training", "models")
+PARTS = ours("stream", "extending", "finetuning", "serving", "ranks", "evaluation", "training", "models")
 LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
 FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
 
 TREES = sources(ROOT, "mlm_pretrain", "producer")
 NAMED, LOADED = graph(TREES, for_types=True), graph(TREES, for_types=False)
 LOADED["mlm_pretrain.models.families"] |= FAMILY_FILES  # It imports them by name.
+
+# The one way from training to transformers. tests/test_package.py trains BERT without it.
+for imports in (NAMED, LOADED):
+    imports["mlm_pretrain.models.adapter"].remove("transformers")
 
 # Beyond what the order of the layers says, and through any number of other modules.
 FORBIDDEN = {

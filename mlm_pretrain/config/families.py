@@ -10,11 +10,14 @@ class Family(NamedTuple):
     size_prefix: str | None = None  # If it has one, --model takes that and a size for a new model of this family.
 
 
-# By transformers' `model_type`. Each is the file of that name in models/families/.
+# By transformers' `model_type`. Each is the file of that name in models/families/. Any other masked model trains
+# through models/adapter.py.
 FAMILIES = {
     "bert": Family("mlm", size_prefix=""),
     "roberta": Family("mlm"),
     "xlm-roberta": Family("mlm"),
+    "distilbert": Family("mlm"),
+    "modernbert": Family("mlm", size_prefix="modernbert-"),
     "gpt2": Family("causal", size_prefix=""),
     "llama": Family("causal", size_prefix="llama-"),
 }

@@ -83,6 +83,9 @@ class OptimizingSettings(Group):
     restart_floor: float = setting(0.0, "the learning rate that each period decays to", least=0)
     weight_decay: float = setting(0.01, "weight decay, for all but biases and norms", least=0)
     dropout: float | None = setting(None, "all dropout rates (default: the recipe's or the model's)", least=0, below=1)
+    freeze: int | Literal["embeddings"] | None = setting(
+        None, "hold the embeddings still, or those and the lowest N layers", metavar="embeddings|N", least=1
+    )
     mask_rate: float | None = setting(
         None, "the share of tokens to mask in records without labels (default: the recipe's)", above=0, below=1
     )

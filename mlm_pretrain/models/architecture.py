@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned.forward import TunedForward
-from mlm_pretrain.text.objectives import BY_MODEL_TYPE, Objective
+from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, Objective
 from mlm_pretrain.text.records import Ids
 
 Values = dict[str, Any]
@@ -79,11 +79,20 @@ class Architecture:
     def for_bert4torch(self) -> Values:
         raise NotImplementedError
 
+    def files(self, network: Network) -> dict[str, Values]:
+        """The JSON files of a checkpoint, besides transformers' config and the tokenizer's."""
+        # bert4torch knows the decoders' names, and has to transpose GPT-2's itself.
+        mapping = {"mapping": self._saved_names(network)} if self.objective is MLM else {}
+        return {"bert4torch_config.json": self.for_bert4torch() | mapping}
+
     # Its network
 
     build_options: ClassVar[Values] = {}  # for bert4torch to build it here, which a checkpoint's config leaves out
     reference: ClassVar[type[Forward]]
     tuned: ClassVar[type[TunedForward] | None] = None
+
+    def keep_fewer_activations(self, network: Network) -> None:
+        network.gradient_checkpoint = True
 
     def adjust(self, network: Network, dropout: float | None) -> None:
         """Make a network that bert4torch has just built compute what transformers computes."""
@@ -115,6 +124,19 @@ class Architecture:
         for name in network.state_dict():
             attribute, dot, rest = name.partition(".")
             names[name] = self.head[attribute] + dot + rest if attribute in self.head else body[name]
+        return names
+
+    def saved_tensors(self, network: Network) -> Tensors:
+        """The live weights under transformers' names. Copy each before saving: an untied model lists one bias twice."""
+        state = network.state_dict()
+        return self.pack({saved: state[name] for name, saved in self._saved_names(network).items()})
+
+    def _saved_names(self, network: Network) -> dict[str, str]:
+        names = self.weight_names(network)
+        if self.tie_word_embeddings:
+            names[f"{self.reference.output}.weight"] = self.embeddings
+            if "mlmBias" in names:
+                names["mlmDecoder.bias"] = names["mlmBias"]
         return names
 
     def body_names(self, network: Network) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlm_pretrain.common import UserError, hub
 from mlm_pretrain.config.families import FAMILIES, SIZES
+from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.families import family
 
@@ -19,7 +20,7 @@ _BERT4TORCH_KEYS = {
     "dropout_rate": "hidden_dropout_prob",
     "tie_emb_prj_weight": "tie_word_embeddings",
 }
-_SUPPORTED = f"The supported architectures are {', '.join(FAMILIES)}."
+_SUPPORTED = f"The supported architectures are {', '.join(FAMILIES)}, and transformers' other masked models."
 
 
 def of_size(size: str, vocab_size: int, model_type: str = "bert") -> Architecture:
@@ -34,7 +35,8 @@ def of_size(size: str, vocab_size: int, model_type: str = "bert") -> Architectur
         "max_position_embeddings": Architecture.max_position_embeddings,
         "tie_word_embeddings": True,
     }
-    return _from_values(stated, size)
+    kind = family(model_type)
+    return kind.of(stated | kind.of_any_size, size) if issubclass(kind, Adapted) else _from_values(stated, size)
 
 
 def find_config(folder: Path) -> Path:
@@ -53,8 +55,13 @@ def read_config(path: Path, vocab_size: int | None = None) -> Architecture:
         raise UserError(f"{path} is not a model's JSON config ({error}). Give a config file or a folder.") from None
     if not isinstance(stated, dict):
         raise UserError(f"{path} is not a model's config, which is a JSON object. Give a config file or a folder.")
+    if isinstance(kind := stated.get("model_type"), str) and issubclass(adapted := family(kind), Adapted):
+        try:
+            return adapted.of(({"vocab_size": vocab_size} if vocab_size else {}) | stated, path)
+        except LookupError:
+            raise UserError(f"{path}: the architecture {kind!r} is not supported. {_SUPPORTED}") from None
     stated = {_BERT4TORCH_KEYS.get(key, key): value for key, value in stated.items() if value is not None}
-    if (kind := _model_type(stated)) not in FAMILIES:
+    if issubclass(family(kind := _model_type(stated)), Adapted):  # Only transformers' own config describes one.
         raise UserError(f"{path}: the architecture {kind!r} is not supported. {_SUPPORTED}")
     stated = family(kind).translate({"vocab_size": vocab_size, **stated, "model_type": kind})
     for key, value in family(kind).assumed(stated).items():

@@ -44,6 +44,9 @@ class DecoderForward(Forward):
 class ReferenceDecoder(DecoderForward):
     """On the padded batch. Padding needs no mask, since it comes last."""
 
+    def calls(self, module: str) -> bool:
+        return bool(module)
+
     def __call__(self, batch: Batch) -> Tensor:
         with self._autocast(batch.ids):
             return batch.at_labels(self.network([batch.token_layout.pad(batch.ids)]))

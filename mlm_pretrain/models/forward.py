@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlm_pretrain.models.batch import Batch
 
-# A bert4torch module. The library is untyped, and nn.Module's stubs would hide the attributes that it adds.
+# A module of bert4torch or transformers. nn.Module's stubs would hide the attributes that they add.
 Network = Any
 
 
@@ -18,6 +18,7 @@ class Forward:
     """Matrix products are in `dtype`."""
 
     output: ClassVar[str]  # the network's attribute that gives the logits
+    name, library = "bert4torch's forward pass", "bert4torch"
 
     def __init__(self, network: Network, dtype: torch.dtype = torch.float32) -> None:
         self.network, self.dtype = network, dtype
@@ -41,6 +42,10 @@ class Forward:
     def losses(self, batch: Batch) -> Tensor:
         """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""
         return F.cross_entropy(self(batch).float(), batch.labels, reduction="none")
+
+    def calls(self, module: str) -> bool:
+        """Whether hooks on the module of this name fire."""
+        return True
 
     def in_one_step(self) -> AbstractContextManager[None]:
         """Around calls of `backpropagate` between which no weight changes."""

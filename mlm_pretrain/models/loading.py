@@ -7,10 +7,11 @@ from pathlib import Path
 from mlm_pretrain.common import UserError, hub, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.train import ModelSettings
-from mlm_pretrain.models import weights
+from mlm_pretrain.models import sentence_modules, weights
+from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.configs import CONFIG_FILES, find_config, of_size, read_config
-from mlm_pretrain.models.model import Model, build_network
+from mlm_pretrain.models.model import Model, build_network, seeded
 from mlm_pretrain.text import objectives
 from mlm_pretrain.text.tokenizer import Tokenizer
 
@@ -100,11 +101,16 @@ def _with_weights(
 ) -> Model:
     _check_vocabulary(name, architecture, tokenizer)
     tensors = weights.read_weights(path, architecture)
-    if weights.has_own_decoder(tensors, architecture):
-        architecture = replace(architecture, tie_word_embeddings=False)
-    network = build_network(architecture, dropout, seed)
-    weights.fill(network, tensors, architecture, name)
+    if isinstance(architecture, Adapted):
+        with seeded(seed):
+            architecture, network = architecture.load(tensors, dropout, name)
+    else:
+        if weights.has_own_decoder(tensors, architecture):
+            architecture = replace(architecture, tie_word_embeddings=False)
+        network = build_network(architecture, dropout, seed)
+        weights.fill(network, tensors, architecture, name)
     kept = {file: (path / file).read_bytes() for file in _KEPT_FILES if (path / file).is_file()}
+    kept |= sentence_modules.fetch(name, path)
     return Model(network, architecture, tokenizer, pretrained=True, kept_files=kept)
 
 

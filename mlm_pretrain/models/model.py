@@ -1,4 +1,4 @@
-"""A model: the bert4torch network, with its architecture and tokenizer."""
+"""A model: the network, with its architecture and tokenizer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from bert4torch.models import build_transformer_model
 
+from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Network
@@ -37,6 +38,12 @@ class Model:
         return self.architecture.max_position_embeddings - self.architecture.first_position
 
     @property
+    def layers(self) -> list[torch.nn.Module]:
+        """From the lowest up. There are none if they share their weights, as ALBERT's do."""
+        lists = (module for module in self.network.modules() if isinstance(module, torch.nn.ModuleList))
+        return next((list(found) for found in lists if len(found) == self.architecture.num_hidden_layers), [])
+
+    @property
     def expected(self) -> Expected:
         pad_id, fingerprint = self.tokenizer.ids_by_role.get("pad_token"), self.tokenizer.fingerprint
         return Expected(self.vocab_size, self.max_length, pad_id, fingerprint, self.objective.name)
@@ -58,13 +65,21 @@ class Model:
         return Batch.of(records, self.architecture.positions)
 
 
-def build_network(architecture: Architecture, dropout: float | None = None, seed: int = 0) -> Network:
-    """A network with new weights, set up to compute what transformers computes."""
-    settings = architecture.for_bert4torch()
-    if dropout is not None:
-        settings |= {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        yield
+
+
+def build_network(architecture: Architecture, dropout: float | None = None, seed: int = 0) -> Network:
+    """A network with new weights, set up to compute what transformers computes."""
+    with seeded(seed):
+        if isinstance(architecture, Adapted):
+            return architecture.build(dropout)
+        settings = architecture.for_bert4torch()
+        if dropout is not None:
+            settings |= {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
         network = build_transformer_model(**settings, **architecture.build_options, verbose=0)
     architecture.adjust(network, dropout)
     return network

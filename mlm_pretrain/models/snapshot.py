@@ -1,4 +1,4 @@
-"""A model folder that both bert4torch and transformers load, held in memory where training does not touch it."""
+"""A model folder that transformers loads, held in memory where training does not touch it."""
 
 import ctypes
 import json
@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mlm_pretrain.models.model import Model
-from mlm_pretrain.text.objectives import MLM
 
 WEIGHTS = "model.safetensors"
 
@@ -63,6 +62,7 @@ class Snapshot:
 
     def write(self, folder: Path) -> None:
         for name, data in self.plain_files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
         for name, tensors in self.tensor_files.items():
             _save(tensors, folder / name)
@@ -72,30 +72,16 @@ def model_files(model: Model) -> dict[str, bytes]:
     """Every file of the folder but model.safetensors."""
     ids = model.tokenizer.ids_by_role
     special = {f"{role}_id": ids.get(role) for role in ("pad_token", "bos_token", "eos_token")}
-    # bert4torch knows the decoders' names, and has to transpose GPT-2's itself.
-    mapping = {"mapping": _saved_names(model)} if model.objective is MLM else {}
     configs = {
         "config.json": special | model.architecture.for_transformers(),
-        "bert4torch_config.json": model.architecture.for_bert4torch() | mapping,
+        **model.architecture.files(model.network),
     }
     files = {name: (json.dumps(config, indent=2) + "\n").encode() for name, config in configs.items()}
     return model.kept_files | model.tokenizer.files() | files
 
 
 def model_tensors(model: Model) -> dict[str, Tensor]:
-    """The live weights under transformers' names. Copy each before saving: an untied model lists one bias twice."""
-    state = model.network.state_dict()
-    return model.architecture.pack({saved: state[name] for name, saved in _saved_names(model).items()})
-
-
-def _saved_names(model: Model) -> dict[str, str]:
-    architecture = model.architecture
-    names = architecture.weight_names(model.network)
-    if architecture.tie_word_embeddings:
-        names[f"{architecture.reference.output}.weight"] = architecture.embeddings
-        if "mlmBias" in names:
-            names["mlmDecoder.bias"] = names["mlmBias"]
-    return names
+    return model.architecture.saved_tensors(model.network)
 
 
 def _copy(tensor: Tensor, spare: list[Tensor]) -> Tensor:

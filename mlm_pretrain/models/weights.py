@@ -48,7 +48,7 @@ def check_embeddings(name: str, rows: int, tokenizer: Tokenizer) -> None:
     remedy = "Use the model's own tokenizer, or train a model of that vocabulary from scratch."
     if added := tokenizer.added_beyond(rows):
         remedy = (
-            f"It was given {counted(len(added), 'more token')} ({_some(added)}), and the model was not resized. "
+            f"It was given {counted(len(added), 'more token')} ({some(added)}), and the model was not resized. "
             f"`mlm-pretrain extend {name} --to NEW_FOLDER` grows the embeddings to fit the folder's tokenizer."
         )
     elif (blank := tokenizer.backend.token_to_id("")) is not None and blank < tokenizer.vocab_size:
@@ -75,7 +75,7 @@ def read_tensors(path: Path) -> Tensors:
             remedy = f"It has parts of a sharded model, but no index of them. {_FINISH}"
         raise UserError(f"{path} has no {SAFETENSORS[0]} or {PICKLES[0]}. {remedy}")
     if path.is_dir() and (absent := [file.name for file in files if not file.is_file()]):
-        raise UserError(f"{path} lacks {_some(absent)}, which its index lists. {_FINISH}")
+        raise UserError(f"{path} lacks {some(absent)}, which its index lists. {_FINISH}")
     return {_WRAPPERS.sub("", name): tensor for file in files for name, tensor in _read(file).items()}
 
 
@@ -142,7 +142,7 @@ def fill(network: Network, tensors: Tensors, family: Architecture, source: str) 
     new = {name for part in (head, pooler) if part <= missing for name in part}
     if lacking := [names[name] for name in parameters if name in missing - new]:
         raise UserError(
-            f"{source} has no weights for {_some(lacking)}, which would stay random. "
+            f"{source} has no weights for {some(lacking)}, which would stay random. "
             "Check that the weights and the config belong to one model."
         )
 
@@ -161,8 +161,8 @@ def fill(network: Network, tensors: Tensors, family: Architecture, source: str) 
         log.warning("%s has no MLM head, so it gets a new one. Expect a high loss at first.", source)
     layers = (family.layers, *_NATIVE_LAYERS)
     if unused := sorted(name for name in tensors.keys() - names.values() if name.startswith(layers)):
-        log.warning("%s: the config has no place for %s, which training leaves out.", source, _some(unused))
+        log.warning("%s: the config has no place for %s, which training leaves out.", source, some(unused))
 
 
-def _some(names: list[str], shown: int = 5) -> str:
+def some(names: list[str], shown: int = 5) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -76,7 +76,8 @@ class RankLearner(Learner):
         self, model: Model, optimizing: OptimizingSettings, hardware: DeviceSettings, team: Team, max_length: int
     ) -> None:
         super().__init__(model, optimizing, hardware, team.device, max_length)
-        self._team, self._pieces = team, self._totals.in_order_of_completion(model.network)
+        self._team = team
+        self._pieces = self._totals.in_order_of_completion(model.layers if model.architecture.tuned else [])
         self._is_whole = True  # this rank's part of the last step
         self._refusal: str | None = None  # The exception itself would keep the activations in memory.
 

@@ -91,7 +91,7 @@ class Bert4torchFiller(MaskFiller):
         forward = family.tuned(network, torch.float32, padded_attention) if family.tuned else family.reference(network)
         batch = model.batch([Record(ids, np.bincount(places, minlength=len(ids)))])
         with model.in_mode(training=False):
-            return forward(batch.to(forward.head.weight.device))
+            return forward(batch.to(next(network.parameters()).device))
 
 
 class MaskedModel(MaskFiller):

@@ -80,8 +80,9 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
 
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
+    options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Those are code from the hub.
     network, report = auto.from_pretrained(
-        name, config=config, dtype="auto" if small else dtype, trust_remote_code=trust, output_loading_info=True
+        name, config=config, trust_remote_code=trust, output_loading_info=True, **options
     )
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)

@@ -51,5 +51,7 @@ class Average:
 def restore_live_weights(parameters: dict[str, Parameter], tensors: dict[str, Tensor]) -> int:
     """Take an average's state out of `tensors`, if they have one, and return its steps."""
     for name in [name for name in tensors if name.startswith(LIVE)]:
-        parameters[name.removeprefix(LIVE)].detach().copy_(tensors.pop(name))
+        live = tensors.pop(name)
+        if name.removeprefix(LIVE) in parameters:  # One that --freeze now holds stays at its average.
+            parameters[name.removeprefix(LIVE)].detach().copy_(live)
     return int(tensors.pop(_STEPS, 0))

@@ -1,4 +1,4 @@
-"""Whether a forward pass computes, on this very device, what bert4torch computes."""
+"""Whether a forward pass computes, on this very device, what its reference computes."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.tuned.embedding import gradient_of
+from mlm_pretrain.models.tuned.forward import TunedForward
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.device import without_tf32
 
-_PROBE = [24, 7, 13]  # the lengths of its records
 _MOST_REHEARSED_TOKENS = 4096
 _TOLERANCE, _GPU_TOLERANCE = 1e-3, 1e-2
 # The gradient of attention's scores is a small difference of large terms, and kernels round it each in their own way.
@@ -30,7 +30,8 @@ class Check:
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None) -> None:
         self._model, self._network, reference = model, model.network, model.architecture.reference
-        self._probe = self._rehearsal = _random_batch(model, _PROBE).to(device)
+        self._tuned = model.architecture.tuned or TunedForward
+        self._probe = self._rehearsal = _probe(model).to(device)
         if compile_for:  # The compiler tunes its kernels for the first size that it meets.
             length = min(compile_for.length, model.max_length, _MOST_REHEARSED_TOKENS)
             records = min(compile_for.records, _MOST_REHEARSED_TOKENS // length)
@@ -38,7 +39,7 @@ class Check:
 
         with without_tf32(device):
             self._exact = self._measure(reference(model.network))
-        # Allow a few times the error that this precision causes in bert4torch itself. A GPU's fp32 products are TF32.
+        # Allow a few times the error that this precision causes in the reference. A GPU's fp32 products are TF32.
         rounding = torch.zeros(2)
         if dtype != torch.float32 or device.type == "cuda":
             rounding = self._distances(reference(model.network, dtype))
@@ -46,7 +47,7 @@ class Check:
         self._tolerances = 4 * rounding + torch.tensor([tolerance, _ATTENTION_TOLERANCE])
 
     def disagreement(self, forward: Forward) -> float | None:
-        """Its relative distance from bert4torch, or None if rounding explains that."""
+        """Its relative distance from the reference, or None if rounding explains that."""
         try:
             self._rehearse(forward)
             distances = self._distances(forward)
@@ -58,7 +59,7 @@ class Check:
         """Dropout and activation checkpointing have kernels and compiled graphs of their own, and a random result."""
         with self._model.in_mode(training=True), forward.in_one_step():
             forward.backpropagate(self._rehearsal, 1 / len(self._rehearsal.labels))
-        if not self._gradients("word_embeddings")[0][self._rehearsal.ids].isfinite().all():
+        if not self._tuned.telling_gradients(self._network)[0][self._rehearsal.ids].isfinite().all():
             raise FloatingPointError("its gradient is not finite")
         self._network.zero_grad()
 
@@ -72,25 +73,18 @@ class Check:
         batch = self._probe
         with self._model.in_mode(training=False), forward.in_one_step():
             losses = forward.backpropagate(batch, 1 / len(batch.labels))
-        # A tied head's gradient can drown what comes back through the layers. Llama has no table of positions.
-        lowest = self._gradients("position_emb", "attnLayerNorm")[0]
-        words, head = self._gradients("word_embeddings")[0][batch.ids], gradient_of(forward.head.weight)[batch.labels]
+        # A tied head's gradient can drown what comes back through the layers, so one parameter is from the bottom.
         # A new model attends almost evenly, so nothing else would show wrong queries or keys.
-        scoring = self._gradients(".q.weight", ".k.weight")
-        attention = torch.cat([gradient.flatten() for gradient in scoring[:2] + scoring[-2:]])
+        words, lowest, scoring = self._tuned.telling_gradients(self._network)
+        head, attention = gradient_of(forward.head.weight), torch.cat([gradient.flatten() for gradient in scoring])
         self._network.zero_grad()
-        return [losses, lowest, words, head, attention]
-
-    def _gradients(self, *parts: str) -> list[Tensor]:
-        """Of the parameters with one of `parts` in their names, from the lowest up."""
-        named = self._network.named_parameters()
-        return [gradient_of(parameter) for name, parameter in named if any(part in name for part in parts)]
+        return [losses, lowest, words[batch.ids], head[batch.labels], attention]
 
 
 @torch.no_grad()
 def scoring_disagreement(model: Model, device: torch.device, forward: Forward) -> float | None:
     """As `Check.disagreement`, for a pass in fp32 of which only the logits are wanted."""
-    batch = _random_batch(model, _PROBE).to(device)
+    batch = _probe(model).to(device)
     with model.in_mode(training=False), without_tf32(device):
         found, exact = forward(batch), model.architecture.reference(model.network)(batch)
     distance = _distance(found, exact).item()
@@ -100,6 +94,10 @@ def scoring_disagreement(model: Model, device: torch.device, forward: Forward) -
 def _distance(found: Tensor, exact: Tensor) -> Tensor:
     distance: Tensor = (found - exact).norm() / exact.norm().clamp(min=1e-30)
     return distance
+
+
+def _probe(model: Model) -> Batch:
+    return _random_batch(model, [(model.architecture.tuned or TunedForward).probe_length(model.network), 7, 13])
 
 
 def _random_batch(model: Model, lengths: list[int]) -> Batch:

@@ -1,5 +1,6 @@
 """The recipes' optimizers, and their state as a flat table of tensors."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import OptimizingSettings
 
-_HIDDEN = ("encoderLayer", "decoderLayer", "mlmDense")
+_HIDDEN = re.compile(r"\.\d+\.|^mlmDense")  # in a numbered layer, or between the last and the head
 
 
 def build_optimizer(parameters: dict[str, Parameter], settings: OptimizingSettings, dtype: torch.dtype) -> Optimizer:
@@ -20,8 +21,8 @@ def build_optimizer(parameters: dict[str, Parameter], settings: OptimizingSettin
     vectors = [parameter for parameter in parameters.values() if parameter.ndim < 2]
     matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim >= 2}
     # Muon suits the matrices between hidden states, and not those with a row for each token or position.
-    hidden = [name for name in matrices if recipe.optimizer == "muon" and name.startswith(_HIDDEN)]
-    for_muon = [matrices.pop(name) for name in hidden]
+    hidden = [name for name, matrix in matrices.items() if matrix.ndim == 2 and _HIDDEN.search(name)]
+    for_muon = [matrices.pop(name) for name in hidden if recipe.optimizer == "muon"]
 
     groups: list[dict[str, Any]] = [
         {"params": list(matrices.values()), "weight_decay": settings.weight_decay},
@@ -90,4 +91,5 @@ def load_optimizer_tensors(optimizer: Optimizer, parameters: dict[str, Parameter
     optimizer.state.clear()
     for label, tensor in tensors.items():
         name, _, key = label.partition("/")
-        optimizer.state[parameters[name]][key] = tensor.to(parameters[name].device, copy=True)
+        if name in parameters:  # --freeze may have changed.
+            optimizer.state[parameters[name]][key] = tensor.to(parameters[name].device, copy=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_pretrain.common import log
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings
 from mlm_pretrain.models.batch import Batch
@@ -22,11 +22,13 @@ from mlm_pretrain.training.average import LIVE, Average, restore_live_weights
 from mlm_pretrain.training.check import BatchSize
 from mlm_pretrain.training.cut import Cut
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
+from mlm_pretrain.training.freezing import freeze
 from mlm_pretrain.training.memory import gpu_advice, gpu_peak, if_out_of_memory, is_out_of_memory, lack_of_memory
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
 from mlm_pretrain.training.scorer import Score, Scorer
 from mlm_pretrain.training.spikes import Spikes
 from mlm_pretrain.training.totals import Totals
+from mlm_pretrain.training.wiring import Wiring
 
 _ADVISE_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 
@@ -92,9 +94,11 @@ class Learner:
         devices.tune(device)
         with self._explaining_memory():
             model.move_to(device)
-            model.network.gradient_checkpoint = hardware.activation_checkpointing
+            if hardware.activation_checkpointing:
+                model.architecture.keep_fewer_activations(model.network)
             compile_for = BatchSize(optimizing.batch_size, max_length) if hardware.compile else None
             self.forward_name, self._forward = choose_forward(model, device, dtype, compile_for)
+            self._wiring = Wiring(model.network, freeze(model, optimizing.freeze))
             self._parameters = {name: p for name, p in model.network.named_parameters() if p.requires_grad}
             self._totals = Totals(list(self._parameters.values()), optimizing.step_size)
         self.totals, self.gradient = self._totals.buffer, self._totals.gradient
@@ -126,6 +130,19 @@ class Learner:
     def freeze(self, names: set[str]) -> None:
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(name not in names)
+
+    def heed_callbacks(self) -> None:
+        """Make what they have done to the network count, or refuse it."""
+        self._wiring.refuse_changes()
+        changed, reference = self._wiring.expecting_calls(), self.model.architecture.reference
+        if not (missed := [module for module in changed if not self._forward.calls(module)]):
+            return
+        self.forward_name, self._forward = reference.name, reference(self.model.network, self._forward.dtype)
+        self._scorer = self._scorer._replace(forward=reference(self.model.network))
+        if not all(map(self._forward.calls, missed)):
+            raise UserError("A callback has hooked the whole model, which training never calls. Hook one of its parts.")
+        where = missed[0] or "the model"
+        log.info("a callback has hooked %s, so training takes %s, which is slower", where, reference.name)
 
     def describe(self) -> str:
         return f"{devices.describe(self.device)}, {self.precision}, {self.forward_name}"

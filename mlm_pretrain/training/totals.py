@@ -2,9 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn import ModuleList, Parameter
-
-from mlm_pretrain.models.forward import Network
+from torch.nn import Module, Parameter
 
 
 class Totals:
@@ -24,10 +22,11 @@ class Totals:
             # Each time, since a callback may have called zero_grad(). Without one, neither decay nor momentum moves it.
             parameter.grad = gradient if parameter.requires_grad else None
 
-    def in_order_of_completion(self, network: Network) -> list[Tensor]:
-        """The whole buffer in pieces: each layer's matrices from the top down, and then what is before and after."""
-        layers = next(module for module in network.modules() if isinstance(module, ModuleList))
-        matrices = [[self.parts[p] for p in layer.parameters() if p.ndim >= 2] for layer in layers]
+    def in_order_of_completion(self, layers: list[Module]) -> list[Tensor]:
+        """The whole buffer in pieces: each trained layer's matrices from the top down, and then the rest."""
+        matrices = [[self.parts[p] for p in layer.parameters() if p.ndim >= 2 and p in self.parts] for layer in layers]
+        if not (matrices := [own for own in matrices if own]):
+            return [self.buffer]
         edges = [int(own[0].storage_offset()) for own in matrices]
         before, *within, after = self.buffer.tensor_split([*edges, edges[-1] + sum(map(Tensor.numel, matrices[-1]))])
-        return [*reversed(within), before, after]
+        return [piece for piece in (*reversed(within), before, after) if len(piece)]

@@ -130,7 +130,7 @@ def test_layers_that_the_config_leaves_out_are_reported(tmp_path, peer, caplog):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "deberta-v2"}, "'deberta-v2' is not supported.*bert, roberta, xlm-roberta"),
+        ({"model_type": "t5"}, "'t5' is not supported.*bert, roberta, xlm-roberta"),
         ({"position_embedding_type": "relative_key"}, "relative_key.*bert, roberta, xlm-roberta"),
         ({"is_decoder": True}, "is_decoder"),
         ({"intermediate_size": 64}, r"intermediate.dense.weight has shape \(48, 32\).*\(64, 32\)"),

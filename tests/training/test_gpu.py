@@ -12,6 +12,7 @@ from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned.attention import flash_attention, flash_fits
 from mlm_pretrain.training.device import choose_device
 from tests.causal import samples as causal
+from tests.models import encoders
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of
 
 pytestmark = pytest.mark.gpu
@@ -53,6 +54,17 @@ def test_causal_models_match_transformers(tmp_path, gpu, caplog, family, precisi
     expected.backward()
     assert outcome.loss == pytest.approx(expected.item(), rel=tolerance)
     assert causal.gradient_error(learner.model, peer) < tolerance
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-2), ("auto", 0.1)])
+@pytest.mark.parametrize("family", ["distilbert", "modernbert", "deberta-v2"])
+def test_other_encoders_match_transformers(tmp_path, gpu, caplog, family, precision, tolerance):
+    peer = encoders.save_encoder(tmp_path, family)
+    learner = make_learner(tmp_path, gpu, recipe="stock", dropout=0.0, precision=precision)
+    assert "is not used" not in caplog.text
+    train(learner, RECORDS)
+    run_peer(peer, RECORDS).loss.backward()
+    assert encoders.gradient_error(learner.model, peer) < tolerance
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])

@@ -1,6 +1,7 @@
 """The values of the GPU's path: stacked weights that are cast once a step, and a stand-in for Flash's kernel."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,19 +10,28 @@ import torch.nn.functional as F
 from mlm_pretrain.models.tuned import attention
 from mlm_pretrain.training import forward_choice
 from tests.causal import samples as causal
+from tests.models import encoders
 from tests.models import samples as masked
 from tests.models.samples import make_learner, train
 
 LENGTHS = [30, 8, 21, 13, 40, 5]
-FAMILIES = {"bert": masked, "roberta": masked, "gpt2": causal, "llama": causal}
+ENCODERS = SimpleNamespace(
+    **vars(masked) | {"save_peer": encoders.save_encoder, "gradient_error": encoders.gradient_error}
+)
+FAMILIES = {"bert": masked, "distilbert": ENCODERS, "modernbert": ENCODERS, "gpt2": causal, "llama": causal}
 
 
-def attend(query, key, value, q_bounds, k_bounds, longest_query, longest_key, rate, is_causal):
+def attend(query, key, value, q_bounds, k_bounds, longest_query, longest_key, rate, is_causal, window):
     queries, keys = (bounds.diff().tolist() for bounds in (q_bounds, k_bounds))
     assert (max(queries), max(keys)) == (longest_query, longest_key) and query.stride(-1) == 1
     records = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
     heads = ([rows.transpose(0, 1) for rows in record] for record in records)
-    return torch.cat([F.scaled_dot_product_attention(*one, is_causal=is_causal).transpose(0, 1) for one in heads])
+
+    def of_record(q, k, v):
+        near = None if window is None else torch.ones(q.shape[1], k.shape[1]).tril(window).triu(-window).bool()
+        return F.scaled_dot_product_attention(q, k, v, near, is_causal=is_causal).transpose(0, 1)
+
+    return torch.cat([of_record(*one) for one in heads])
 
 
 @pytest.fixture
@@ -29,15 +39,18 @@ def flash():
     """torch's own operator and derivative, with kernels for the CPU. Yields the rates that they were given."""
     rates = []
 
-    def forward(*call, **_):
+    def forward(*call, window_size_left=None, window_size_right=None):
+        assert window_size_left == window_size_right
         rates.append(call[7])
-        return attend(*call[:9]), *(torch.empty(0) for _ in range(4))
+        return attend(*call[:9], window_size_left), *(torch.empty(0) for _ in range(4))
 
-    def backward(upstream, query, key, value, out, sums, *call, **_):
+    def backward(upstream, query, key, value, out, sums, *call, window_size_left=None, **_):
         with torch._C._PreserveDispatchKeyGuard():  # A kernel is called with autograd off.
             torch._C._dispatch_tls_set_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality, False)
             inputs = tuple(rows.detach() for rows in (query, key, value))
-            return torch.autograd.functional.vjp(lambda *rows: attend(*rows, *call[:6]), inputs, upstream)[1]
+            return torch.autograd.functional.vjp(
+                lambda *rows: attend(*rows, *call[:6], window_size_left), inputs, upstream
+            )[1]
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
@@ -75,7 +88,7 @@ def test_the_gradient_matches_transformers(tmp_path, flash, family, precision, t
     assert ("variable-length" in learner.forward_name) == (1e-12 in flash) == (precision != "fp32")
 
 
-@pytest.mark.parametrize(("family", "fall_back"), [("bert", "padded"), ("gpt2", "causal")])
+@pytest.mark.parametrize(("family", "fall_back"), [("bert", "padded"), ("modernbert", "padded"), ("gpt2", "causal")])
 def test_without_the_private_kernel_attention_is_padded(tmp_path, caplog, family, fall_back):
     learner, error = learner_and_error(tmp_path, family, precision="bf16")
     assert "variable-length attention fails" in caplog.text
@@ -106,14 +119,16 @@ def test_one_of_a_stack_can_be_frozen_or_hooked(tmp_path, flash):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize(("family", "precision"), [*itertools.product(["bert", "llama"], ["fp32", "bf16"])])
+@pytest.mark.parametrize(
+    ("family", "precision"), [*itertools.product(["bert", "modernbert", "llama"], ["fp32", "bf16"])]
+)
 def test_a_layers_gradient_is_final_when_the_ranks_are_told_and_the_lower_ones_are_not(
     tmp_path, flash, family, precision, checkpointing
 ):
     FAMILIES[family].save_peer(tmp_path, family, num_hidden_layers=3)
     options = {"precision": precision, "activation_checkpointing": checkpointing}
     learner, seen = make_learner(tmp_path, batch_size=3, grad_accum=2, **options), []
-    pieces = learner._totals.in_order_of_completion(learner.model.network)
+    pieces = learner._totals.in_order_of_completion(learner.model.layers)
     prepared = learner.prepare(FAMILIES[family].make_records(LENGTHS), 0)
     learner._attempt(prepared, lambda: seen.append([piece.clone() for piece in pieces]))
     final = [[then.equal(now) for then, now in zip(call, pieces, strict=True)][:3] for call in seen]

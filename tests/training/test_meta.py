@@ -5,6 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mlm_pretrain.training.device import PRECISIONS
+from tests.models.encoders import save_encoder
 from tests.models.samples import VOCABULARY, make_learner, make_records, save_peer
 
 META = torch.device("meta")
@@ -87,3 +89,13 @@ def test_an_odd_vocabulary_is_multiplied_at_an_aligned_size(tmp_path, precision)
 def test_such_mistakes_would_be_noticed(mistake):
     with pytest.raises((RuntimeError, AssertionError)), Watcher():
         mistake(torch.ones(3, device=META))
+
+
+@pytest.mark.parametrize(("precision", "attention"), [("bf16", "variable-length"), ("fp32", "padded")])
+def test_modernbert_stays_on_the_device(tmp_path, precision, attention):
+    save_encoder(tmp_path, "modernbert")
+    learner = make_learner(tmp_path, META, precision=precision)
+    prepared = learner.prepare(make_records([30, 8, 21, 13]), 0)
+    with Watcher() as watcher:
+        learner.accumulate(prepared)
+    assert attention in learner.forward_name and watcher.product_types == {PRECISIONS[precision]}

@@ -30,7 +30,8 @@ class ReferenceBert(Forward):
         layout = batch.token_layout
         ids = layout.pad(batch.ids).masked_fill(~layout.real, self.network.pad_token_id)
         with self._autocast(ids):
-            logits = self.network([ids, torch.zeros_like(ids)], attention_mask=layout.real.long())[-1]
+            inputs = [ids, torch.zeros_like(ids)] if self.network.segment_vocab_size else [ids]
+            logits = self.network(inputs, attention_mask=layout.real.long())[-1]
         return batch.at_labels(logits)
 
 
@@ -54,8 +55,9 @@ class TunedBert(TunedForward):
 
     def _embed(self, words: Tensor, positions: Tensor) -> Tensor:
         tables = self.network.embeddings
-        hidden = words + tables.segment_embeddings.weight[0] + tables.position_embeddings(positions)
-        return self._drop(tables.layerNorm(hidden))
+        if self.network.segment_vocab_size:
+            words = words + tables.segment_embeddings.weight[0]
+        return self._drop(tables.layerNorm(words + tables.position_embeddings(positions)))
 
     def _layer(self, layer: Network, hidden: Tensor, batch: Batch) -> Tensor:
         attention, queries = layer.multiHeadAttention, batch.token_layout
@@ -71,10 +73,13 @@ class TunedBert(TunedForward):
 
     def _mix(self, layer: Network, hidden: Tensor, context: Tensor) -> Tensor:
         """All of a layer that comes after attention."""
-        hidden = layer.attnLayerNorm(hidden + self._drop(self._linear(layer.multiHeadAttention.o, context)))
+        hidden = layer.attnLayerNorm(hidden + self._attention_output(layer, context))
         feed = layer.feedForward
         inner = feed.intermediate_act_fn(self._linear(feed.intermediateDense, hidden))
         return layer.ffnLayerNorm(hidden + self._drop(self._linear(feed.outputDense, inner)))
+
+    def _attention_output(self, layer: Network, context: Tensor) -> Tensor:
+        return self._drop(self._linear(layer.multiHeadAttention.o, context))
 
     def _transform(self, hidden: Tensor) -> Tensor:
         network = self.network
@@ -86,7 +91,8 @@ class Bert(Architecture):
     reference, tuned = ReferenceBert, TunedBert
     # The pooler is never trained here, but fine-tuning expects to find one in the checkpoint.
     build_options: ClassVar = {"with_mlm": True, "with_pool": True, "layer_norm_mode": "torch_buildin"}
-    prefix, parts = "bert", ("embeddings.word_embeddings", "encoder", "embeddings", "pooler")
+    prefix = "bert"
+    parts: ClassVar[tuple[str, ...]] = ("embeddings.word_embeddings", "encoder", "embeddings", "pooler")
     head: ClassVar = {
         "mlmDense": "cls.predictions.transform.dense",
         "mlmLayerNorm": "cls.predictions.transform.LayerNorm",
@@ -107,7 +113,8 @@ class Bert(Architecture):
         return {"model": self.prefix, **asdict(self)}
 
     def adjust(self, network: Network, dropout: float | None) -> None:
-        network.pooler.requires_grad_(False)
+        if network.pooler:
+            network.pooler.requires_grad_(False)
         # bert4torch ignores the settings in these places.
         network.mlmLayerNorm.eps = self.layer_norm_eps
         network.mlmLayerNorm.norm_mode = "torch_buildin"

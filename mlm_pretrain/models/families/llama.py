@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.architecture import Values, derived
 from mlm_pretrain.models.decoder import Decoder, TunedDecoder
 from mlm_pretrain.models.forward import Network
+from mlm_pretrain.models.tuned.attention import rotate
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 
 
 class TunedLlama(TunedDecoder):
+    called = ("word_embeddings",)
+
     def _place(self, words: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         frequencies = self.network.decoderLayer[0].multiHeadAttention.relative_positions_encoding.inv_freq
         angles = positions[:, None, None] * frequencies
@@ -22,7 +24,7 @@ class TunedLlama(TunedDecoder):
 
     def _project(self, layer: Network, hidden: Tensor, places: tuple[Tensor, Tensor]) -> list[Tensor]:
         query, key, value = super()._project(layer, hidden, places)
-        query, key = _rotate(query, *places), _rotate(key, *places)
+        query, key = rotate(query, *places), rotate(key, *places)
         if (group := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         return [query, key, value]
@@ -32,11 +34,6 @@ class TunedLlama(TunedDecoder):
 
     def _norm(self, norm: Network, hidden: Tensor) -> Tensor:
         return F.rms_norm(hidden, norm.normalized_shape, norm.weight, norm.eps)
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

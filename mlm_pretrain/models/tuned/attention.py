@@ -39,12 +39,48 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, causal: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Layout,
+    keys: Layout,
+    rate: float,
+    causal: bool = False,
+    window: int | None = None,
 ) -> Tensor:
     """The kernel under `varlen_attention`, which also has dropout. It is private, so it needs the start-up check."""
     lengths = queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths)
-    context: Tensor = torch.ops.aten._flash_attention_forward(query, key, value, *lengths, rate, causal, False)[0]
-    return context
+    sides = {"window_size_left": window, "window_size_right": window}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, rate, causal, False, **sides)[0]
+
+
+def local_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, window: int
+) -> Tensor:
+    """Each token sees those of its record within `window` places, at a cost that grows with the number of tokens.
+
+    The packed rows are cut into blocks of that size, and each is given its own keys and its two neighbours'.
+    """
+    rows, size = len(query), max(window, 1)
+    spare = -rows % size
+    places = torch.arange(-size, rows + spare + size, dtype=torch.int32, device=query.device)
+    records = torch.searchsorted(keys.bounds, places, right=True).unfold(0, 3 * size, size)
+    offsets = torch.arange(3 * size, device=query.device)
+    near = (offsets[size:-size, None] - offsets).abs() <= window
+    mask = near & (records[:, size:-size, None] == records[:, None])
+
+    query = F.pad(query, (0, 0, 0, 0, 0, spare)).unflatten(0, (-1, size))
+    blocks = (F.pad(own, (0, 0, 0, 0, size, spare + size)).unflatten(0, (-1, size)) for own in (key, value))
+    key, value = (torch.cat([own[:-2], own[1:-1], own[2:]], dim=1) for own in blocks)
+    query, key, value = (own.transpose(1, 2) for own in (query, key, value))
+    context = F.scaled_dot_product_attention(query, key, value, attn_mask=mask[:, None], dropout_p=rate)
+    return context.transpose(1, 2).flatten(0, 1)[:rows]
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions, which pair the two halves of a head."""
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 def flash_fits(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:

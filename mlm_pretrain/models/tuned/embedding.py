@@ -14,8 +14,11 @@ def look_up(table: torch.nn.Embedding, ids: Tensor) -> Tensor:
 
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether someone, such as a callback, counts on seeing its calls or its gradients. torch has no public test."""
-    hooks = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
-    return any(hooks) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters())
+    return has_hooks(module) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
 
 
 def gradient_of(parameter: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned.attention import Attention
-from mlm_pretrain.models.tuned.embedding import is_hooked
+from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
 from mlm_pretrain.models.tuned.loss import head_cross_entropy_
 from mlm_pretrain.models.tuned.weights import WorkingWeights
 
@@ -20,7 +20,7 @@ Dropout = Callable[[Tensor, float], Tensor]
 
 
 class TunedForward(Forward):
-    """bert4torch's function of the same parameters, without the work that the loss never sees or a wait for the device.
+    """The reference's function of the same parameters, without work that the loss never sees or a wait for the device.
 
     Tokens are rows of one matrix, with no padding. The residual stream and the norms stay in fp32.
     With `stacking`, layers that have the same input are one product.
@@ -28,6 +28,8 @@ class TunedForward(Forward):
 
     # The methods that see only matrices and no lengths, so that one compilation serves every batch and layer.
     compilable: ClassVar[tuple[str, ...]]
+    # How the names end of the modules that it calls. Of the others it takes only the parameters.
+    called: ClassVar[tuple[str, ...]] = ("word_embeddings", "position_embeddings", "ayerNorm", "LayerNormFinal")
 
     def __init__(
         self,
@@ -46,6 +48,24 @@ class TunedForward(Forward):
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
         """Those that may work here, by name, fastest first."""
         raise NotImplementedError
+
+    @staticmethod
+    def probe_length(network: Network) -> int:
+        """Of a record that is long enough to show any fault to the start-up check."""
+        return 24
+
+    @staticmethod
+    def telling_gradients(network: Network) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """For that check: of the word embeddings, of a parameter near them, and of some queries and keys."""
+
+        def of(*parts: str) -> list[Tensor]:
+            return [gradient_of(p) for name, p in network.named_parameters() if any(part in name for part in parts)]
+
+        scoring = of(".q.weight", ".k.weight")
+        return of("word_embeddings")[0], of("position_emb", "attnLayerNorm")[0], scoring[:2] + scoring[-2:]
+
+    def calls(self, module: str) -> bool:
+        return module.endswith(self.called)
 
     def compiled(self) -> Self:
         for name in self.compilable:
@@ -82,7 +102,7 @@ class TunedForward(Forward):
             if done and hidden.requires_grad:
                 # Autograd takes its nodes latest first, so it has finished the layer when it comes to the input's.
                 hidden.register_hook(lambda _: done())
-            if self.network.gradient_checkpoint and self.network.training:
+            if getattr(self.network, "gradient_checkpoint", False) and self.network.training:
                 hidden = checkpoint(layer_pass, layer, hidden, *rest, use_reentrant=False)
             else:
                 hidden = layer_pass(layer, hidden, *rest)
