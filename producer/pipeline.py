@@ -15,6 +15,7 @@ from mlm_pretrain.config.produce import (
     RecordSettings,
     TokenizerSettings,
 )
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.copies import Seen, drop_copies, take_part
 from producer.cleaning.held_out import HeldOutFile
 from producer.publishing import resuming
@@ -24,7 +25,7 @@ from producer.publishing.shards import Publisher
 from producer.reading.problems import Stopped
 from producer.reading.reader import Reader
 from producer.reading.sections import Section
-from producer.reading.sources import sources_of
+from producer.reading.sources import Source, sources_of
 from producer.reading.watching import InputWatcher
 from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
@@ -79,6 +80,17 @@ def _all_records(work: Work, cutter: Cutter, sections: Sequence[Section]) -> lis
     return [*result.records, *full, *([cutter.record(tail)] if tail else [])]
 
 
+def _identity(
+    config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str, lowercase: bool
+) -> tuple[str, dict[str, Any]]:
+    """The name that the producer's state is kept under, and the settings that it must keep."""
+    fixed = {"tokenizer": tokenizer.fingerprint, "lowercase": lowercase, "objective": objective}
+    # A share that goes to the spool may come and go, since it is only ever of new text.
+    to_file = config.held_out if config.held_out_file else 0.0
+    fixed |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
+    return config.name or resuming.name_of(sources, fixed, config.seed, config.mask_rate), fixed
+
+
 def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dict[str, Any]:
     """Produce until the passes are done or `stop` is set, and return the summary."""
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
@@ -93,17 +105,19 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
             for source in sources:
                 source.copy_pipes(config.spool, stop)
         texts = sample(sources, config.seed, config.held_out, stop)
-        tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts)
+        tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts, config.max_length)
+        name, fixed = _identity(config, sources, tokenizer, objective.name, tokenizer.lowercase)
+        if config.lowercase == "auto" and not tokenizer.lowercase:  # The released pretrain.toml always lowercased.
+            earlier = _identity(config, sources, tokenizer, objective.name, lowercase=True)
+            if resuming.began_lowercased(config.spool, earlier[0], name):
+                tokenizer, (name, fixed) = Tokenizer.load(tokenizer.name, lowercase=True), earlier
+                tokenizer.warn_if_cased()
         cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
         work, unmasked = (
             CausalRecords(tokenizer) if objective.name == "causal" else MaskedRecords(tokenizer, segmenter, settings)
             for settings in (records, replace(records, mask="none"))
         )
-        fixed = {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, "objective": objective.name}
-        # A share that goes to the spool may come and go, since it is only ever of new text.
-        to_file, to_spool = (config.held_out, 0.0) if config.held_out_file else (0.0, config.held_out)
-        fixed |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
-        name = config.name or resuming.name_of(sources, fixed, config.seed, config.mask_rate)
+        to_spool = 0.0 if config.held_out_file else config.held_out
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with working(work, config.workers) as workers, resuming.own_state(config.spool, name, only_pipes) as state:
             sets = HeldOutSets(state, to_spool, partial(_all_records, unmasked, cutter), config.watch)
@@ -113,7 +127,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
                 accounts,
                 sets,
                 objective.name,
-                tokenizer.fingerprint,
+                tokenizer,
                 config.watch,
                 stop,
             )

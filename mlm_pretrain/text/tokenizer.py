@@ -1,47 +1,30 @@
-"""Load a tokenizer from any of the ways that models store one, and save it so that transformers reads the same."""
+"""A tokenizer and the roles of its special tokens, saved so that transformers reads the same."""
 
 import functools
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from mlm_pretrain.common import UserError, hub, log, user_path
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.fields import Lowercase
+from mlm_pretrain.text import classes, reading, roles
+from mlm_pretrain.text.backends import wordpiece
 
-_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "config.json",  # The producer looks there for the objective.
-]
-_USUAL_NAMES = {
-    "pad_token": ("[PAD]", "<pad>"),
-    "unk_token": ("[UNK]", "<unk>", "<|endoftext|>"),
-    "cls_token": ("[CLS]", "<s>"),
-    "sep_token": ("[SEP]", "</s>"),
-    "mask_token": ("[MASK]", "<mask>"),
-    "bos_token": ("[CLS]", "<s>", "<|endoftext|>"),  # Last, since RoBERTa has it too, as an unused leftover.
-    "eos_token": ("[SEP]", "</s>", "<|endoftext|>"),
-}
+__all__ = ["Tokenizer", "wordpiece"]
+
 _FOR_MASKING = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
-_KEPT_SETTINGS = ("model_max_length", "chat_template", "additional_special_tokens", "extra_special_tokens")
+_KEPT_SETTINGS = ("model_max_length", "chat_template", "split_special_tokens")
 
 
 class Tokenizer:
     """A `tokenizers.Tokenizer`, and the roles of its special tokens.
 
-    `settings` are those of a `tokenizer_config.json`. `lowercase` overrides what they and the backend say.
+    `settings` are those of a `tokenizer_config.json`. `lowercase` overrides what the backend says.
     A causal model's tokenizer may have no special token but the one that ends a text. Asking it for the id of
     another raises UserError.
     """
@@ -57,7 +40,7 @@ class Tokenizer:
         self.backend, self.name, self.folder, self._settings = backend, name, folder, dict(settings or {})
         backend.no_padding()
         backend.no_truncation()
-        self._roles = {role: token for role in _USUAL_NAMES if (token := self._token_for(role))}
+        self._roles = {role: token for role in roles.USUAL_NAMES if (token := self._token_for(role))}
         if "eos_token" not in self._roles:
             self.require_masking()
             self._roles["eos_token"] = self._roles["sep_token"]
@@ -68,8 +51,6 @@ class Tokenizer:
         self.ids_by_role = {role: self._id_for(role) for role in self._roles}
         self.eos_id, self.unk_id = self.ids_by_role["eos_token"], self.ids_by_role.get("unk_token")
         self.special_ids = frozenset(n for n, token in backend.get_added_tokens_decoder().items() if token.special)
-        if isinstance(backend.normalizer, normalizers.BertNormalizer):
-            _configure_bert(backend.normalizer, self._settings)
         if lowercase == "auto":
             lowercase = None if self.has_capitals else True
         if lowercase is not None and lowercase != self.lowercase:
@@ -78,20 +59,16 @@ class Tokenizer:
     @classmethod
     def load(cls, name_or_path: str, lowercase: Lowercase = None) -> "Tokenizer":
         """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
-        path = user_path(name_or_path)
-        file = path if path.is_file() else _main_file(hub.locate(str(name_or_path), _FILES), name_or_path)
-        try:
-            settings = _read_json(file.with_name("special_tokens_map.json"))
-            settings |= _read_json(file.with_name("tokenizer_config.json"))
-            if (template := file.with_name("chat_template.jinja")).is_file():
-                settings["chat_template"] = template.read_text(encoding="utf-8")
-            backend = _read_backend(file, settings)
-        except Exception as error:  # tokenizers raises nothing more exact.
-            raise UserError(
-                f"{file} and the files beside it are not a tokenizer ({error}). "
-                "Give --tokenizer a hub name, a model folder, a tokenizer.json or a vocab.txt."
-            ) from None
-        return cls(backend, settings, lowercase, str(name_or_path), file.parent)
+        stored = reading.read(name := str(name_or_path))
+        tokenizer = cls(stored.backend, stored.settings, lowercase, name, stored.folder)
+        for remark in stored.remarks:
+            _warn_once(remark)
+        if stored.lowercased_elsewhere and not isinstance(lowercase, bool) and not tokenizer.lowercase:
+            _warn_once(
+                f"{name} keeps capitals here, as its files suggest, but transformers lowercases unless it is told "
+                'not to. Set "do_lower_case" in its tokenizer_config.json, or give --lowercase or --no-lowercase.'
+            )
+        return tokenizer
 
     @property
     def pad_id(self) -> int:
@@ -125,7 +102,8 @@ class Tokenizer:
     @functools.cached_property
     def vocab_size(self) -> int:
         """Blank lines at the end of a `vocab.txt` do not count: no text has their ids."""
-        return int(max(number for token, number in self.backend.get_vocab().items() if token)) + 1
+        blank = " \t" if isinstance(self.backend.model, models.WordPiece) else ""
+        return int(max(number for token, number in self.backend.get_vocab().items() if token.strip(blank))) + 1
 
     @functools.cached_property
     def has_capitals(self) -> bool:
@@ -156,15 +134,19 @@ class Tokenizer:
 
     @functools.cached_property
     def plain(self) -> tokenizers.Tokenizer:
-        """A backend for corpora: `[MASK]` or `</s>` in a text stays text, and no special tokens are added."""
+        """A backend for corpora: `[MASK]` or `</s>` in a text stays text, and no special tokens are added.
+
+        A special token without such a role, like a user's `[URL]`, is found.
+        """
         plain = tokenizers.Tokenizer(self.backend.model)
         plain.normalizer, plain.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
         added = self.backend.get_added_tokens_decoder()
-        if added.keys() - self.special_ids:
-            plain.add_tokens([added[number] for number in sorted(added)])
+        as_text = self.special_ids if self._settings.get("split_special_tokens") else {*self.ids_by_role.values()}
+        if added.keys() - as_text:
+            plain.add_tokens([_copy(added[number], special=number in as_text) for number in sorted(added)])
         plain.encode_special_tokens = True
         # That setting is not enough for a SentencePiece model, which has them among its own pieces and finds them.
-        special = {added[number].content: number for number in self.special_ids}
+        special = {added[number].content: number for number in as_text}
         if any(number in plain.encode(token).ids for token, number in special.items() if number != self.unk_id):
             plain.model = _without(plain.model, special)
         return plain
@@ -173,29 +155,46 @@ class Tokenizer:
         """The ids of a text to fill in, between the start and end tokens. Here the mask token is special."""
         return [self.cls_id, *self.backend.encode(text, add_special_tokens=False).ids, self.sep_id]
 
-    def files(self) -> dict[str, bytes]:
-        """The tokenizer's part of a model folder, by file name."""
+    def files(self, *, token_types: bool = True) -> dict[str, bytes]:
+        """The tokenizer's part of a model folder, by file name. `token_types` is whether the model takes any."""
         # BERT has no tokens to begin and end a text, and Llama none to classify and separate. Only we pair them up.
         borrowed = ["bos_token", "eos_token"] if self.is_standard_bert else []
         borrowed += [] if "mask_token" in self._roles else ["cls_token", "sep_token"]
+        extras = {
+            "additional_special_tokens": roles.listed_extras(self._settings),
+            "extra_special_tokens": roles.named_extras(self._settings),
+        }
         settings: dict[str, Any] = {
             **{role: token for role, token in self._roles.items() if role not in borrowed or self._settings.get(role)},
             **{key: self._settings[key] for key in _KEPT_SETTINGS if self._settings.get(key)},
+            **{key: tokens for key, tokens in extras.items() if tokens},
             "do_lower_case": self.lowercase,
+            **self._class_settings(token_types),
         }
-        # The named classes of transformers rebuild the pipeline from their settings. The generic one takes it as it is.
-        if self.is_standard_bert:
-            settings["tokenizer_class"] = "BertTokenizer"
-            settings["strip_accents"] = self.backend.normalizer.strip_accents
-            settings["tokenize_chinese_chars"] = self.backend.normalizer.handle_chinese_chars
-        else:
-            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-            settings["model_input_names"] = ["input_ids", "attention_mask"]
         files = {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
         if isinstance(self.backend.model, models.WordPiece):
             tokens = (self.backend.id_to_token(number) or f"[absent{number}]" for number in range(self.vocab_size))
             files["vocab.txt"] = "".join(f"{token}\n" for token in tokens)
         return {name: text.encode() for name, text in files.items()}
+
+    def _class_settings(self, token_types: bool) -> dict[str, Any]:
+        """A named class rebuilds the pipeline from its settings, so it serves only where that gives this one."""
+        kind = classes.named(self._settings.get("tokenizer_class"))
+        current: dict[str, Any] = {"do_lower_case": self.lowercase}
+        saved = kind or classes.BERT
+        if isinstance(normalizer := self.backend.normalizer, normalizers.BertNormalizer):
+            current["strip_accents"] = normalizer.strip_accents
+            current["tokenize_chinese_chars"] = normalizer.handle_chinese_chars
+        options = saved.options_in(self._settings | current)
+        is_plain = not isinstance(self.backend.decoder, decoders.Sequence)
+        if saved.saved_by_name and is_plain and saved.reproduces(self.backend, options):
+            inputs = {} if token_types else {"model_input_names": ["input_ids", "attention_mask"]}
+            return {"tokenizer_class": f"{saved.name}Tokenizer", **options, **inputs}
+        types = ["token_type_ids"] if token_types and kind and kind.token_types else []
+        settings = {"tokenizer_class": classes.GENERIC, "model_input_names": ["input_ids", *types, "attention_mask"]}
+        # transformers 4 sets a lone ByteLevel's option to this one, or else to false.
+        spaced = getattr(self.backend.pre_tokenizer, "add_prefix_space", False)
+        return settings | ({"add_prefix_space": True} if spaced else {})
 
     @property
     def is_standard_bert(self) -> bool:
@@ -206,45 +205,27 @@ class Tokenizer:
         )
 
     def _token_for(self, role: str) -> str | None:
-        return next((n for n in _names_for(role, self._settings) if self.backend.token_to_id(n) is not None), None)
+        return next((n for n in roles.names_for(role, self._settings) if self.backend.token_to_id(n) is not None), None)
 
     def _id_for(self, role: str) -> int:
         if role not in self._roles:
             causal = "pass --objective causal" if "eos_token" in self._roles else "one with an eos_token, if causal"
+            names = " or ".join(roles.names_for(role, self._settings))
             raise UserError(
-                f"{self.name} has no {role.replace('_', ' ')} ({' or '.join(_names_for(role, self._settings))}), which "
+                f"{self.name} has no {role.replace('_', ' ')} ({names}), which "
                 f"a masked language model needs. Give --tokenizer one of the BERT, RoBERTa or XLM-R kind, or {causal}."
             )
         return cast(int, self.backend.token_to_id(self._roles[role]))
 
 
-def _names_for(role: str, settings: Mapping[str, Any]) -> list[str]:
-    declared = settings.get(role)
-    declared = declared.get("content") if isinstance(declared, dict) else declared
-    return list(dict.fromkeys(filter(None, [declared, *_USUAL_NAMES[role]])))
+@functools.cache
+def _warn_once(remark: str) -> None:
+    log.warning("%s", remark)
 
 
-def wordpiece(vocabulary: dict[str, int], lowercase: bool, unknown: str = "[UNK]") -> tokenizers.Tokenizer:
-    """BERT's pipeline around a vocabulary."""
-    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
-    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
-    if "[SEP]" in vocabulary and "[CLS]" in vocabulary:
-        ends = ("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"])
-        backend.post_processor = processors.BertProcessing(*ends)
-    return backend
-
-
-def _byte_level(vocabulary: Path, prefix_space: bool) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocabulary), str(vocabulary.with_name("merges.txt"))))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-    backend.decoder = decoders.ByteLevel()
-    end, start = backend.token_to_id("</s>"), backend.token_to_id("<s>")
-    if end is not None and start is not None:
-        ends = ("</s>", end), ("<s>", start)
-        backend.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=prefix_space)
-    return backend
+def _copy(token: AddedToken, *, special: bool) -> AddedToken:
+    options = {key: getattr(token, key) for key in ("single_word", "lstrip", "rstrip", "normalized")}
+    return AddedToken(token.content, special=special, **options)
 
 
 def _without(model: models.Model, tokens: Mapping[str, int]) -> models.Model:
@@ -261,46 +242,6 @@ def _without(model: models.Model, tokens: Mapping[str, int]) -> models.Model:
     if "merges" in values:
         values["merges"] = [pair for pair in values["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])]
     return tokenizers.Tokenizer.from_str(json.dumps(description)).model
-
-
-def _main_file(folder: Path, name: str) -> Path:
-    for file in (folder / "tokenizer.json", folder / "vocab.txt", folder / "vocab.json"):
-        if file.is_file():
-            return file
-    raise UserError(
-        f"{name} has no tokenizer.json, vocab.txt or vocab.json. Name a tokenizer with --tokenizer. "
-        "For a SentencePiece model alone, transformers' save_pretrained writes the tokenizer.json."
-    )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
-
-
-def _read_backend(file: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    if file.name == "vocab.json":
-        backend = _byte_level(file, bool(settings.get("add_prefix_space")))
-    elif file.suffix == ".json":
-        return tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-    else:
-        # Not `splitlines`: U+2028 is a token of bert-base-chinese.
-        tokens = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-        vocabulary = {token: number for number, token in enumerate(tokens)}
-        unknown = next((name for name in _names_for("unk_token", settings) if name in vocabulary), "[UNK]")
-        # Google's folders do not say whether they are cased, but their vocabularies show it.
-        cased = any(re.fullmatch("[A-Z][a-z]+", token) for token in tokens)
-        backend = wordpiece(vocabulary, not cased, unknown)
-    added = _read_json(file.with_name("added_tokens.json"))
-    backend.add_tokens(sorted(added, key=added.__getitem__))
-    return backend
-
-
-def _configure_bert(normalizer: normalizers.BertNormalizer, settings: Mapping[str, Any]) -> None:
-    """Let `tokenizer_config.json` win over `tokenizer.json`, as it does in transformers."""
-    names = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
-    for key, attribute in (names | {"tokenize_chinese_chars": "handle_chinese_chars"}).items():
-        if isinstance(settings.get(key), bool):
-            setattr(normalizer, attribute, settings[key])
 
 
 def _set_lowercase(backend: tokenizers.Tokenizer, lowercase: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from producer.publishing.shards import Publisher
-from producer.publishing.state import State, is_disk_full
+from producer.publishing.state import State, is_disk_full, stored_settings
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
 
@@ -25,6 +25,15 @@ def name_of(sources: Sequence[Source], *settings: Any) -> str:
     """Stored states are found by this hash, so what goes into it must never change."""
     inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
+
+
+def began_lowercased(spool: Path, name_if_so: str, name_if_not: str) -> bool:
+    """Whether this spool has the producer that lowercases, and not the one that keeps capitals."""
+    if not (folder := spool / PRODUCERS / name_if_so).is_dir():
+        return False
+    if name_if_so != name_if_not:
+        return not folder.with_name(name_if_not).is_dir()
+    return bool(stored_settings(folder).get("lowercase"))
 
 
 @contextmanager

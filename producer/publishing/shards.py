@@ -4,10 +4,12 @@ import secrets
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.spool.writer import ShardWriter, publish
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
@@ -32,7 +34,7 @@ class Publisher:
     accounts: Accounts
     held_out: HeldOutSets
     objective: str
-    fingerprint: str  # of the tokenizer
+    tokenizer: Tokenizer
     watch: bool
     stop: threading.Event
     _writer: ShardWriter | None = None
@@ -102,9 +104,10 @@ class Publisher:
         if stem:
             publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
 
-    def _manifest(self) -> dict[str, str]:
+    def _manifest(self) -> dict[str, Any]:
         origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.accounts.sources)
-        return {"objective": self.objective, "tokenizer_fingerprint": self.fingerprint, "source": origin[:120]}
+        of_tokenizer = {"tokenizer_fingerprint": self.tokenizer.fingerprint, "lowercase": self.tokenizer.lowercase}
+        return {"objective": self.objective, **of_tokenizer, "source": origin[:120]}
 
     def _fits(self, size: int, records: int, data: bytes) -> bool:
         """Whether a shard's four files together stay within the cap with this record."""

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from producer.records.mixing import Position
 
 FORMAT_VERSION = 1
 
+_FILE = "state.sqlite"
 _OF_STAGES = {"files": FILES, "seen": SEEN}  # Each stage keeps its own table, with rows by source and pass.
 _TABLES = {
     "facts": "(key TEXT PRIMARY KEY, value TEXT)",
@@ -27,11 +29,20 @@ def is_disk_full(error: Exception) -> bool:
     return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Without taking the state over. Whatever is wrong with it is for `State` to say."""
+    uri = (folder / _FILE).absolute().as_uri() + "?mode=rw"  # which makes no file, but can undo what a crash left
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as database:
+        for (value,) in database.execute("SELECT value FROM facts WHERE key = 'settings'"):
+            return dict(json.loads(value))
+    return {}
+
+
 class State(sqlite3.Connection):
     """An SQLite database, so that memory does not grow with the files or the documents that it lists."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / "state.sqlite"
+        path = folder / _FILE
         self.last_used = path.stat().st_mtime if path.exists() else 0.0
         super().__init__(path)
         self.folder = folder

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mlm_pretrain.common import UserError, files, hub, log, user_path
 from mlm_pretrain.config.families import as_size
@@ -20,36 +21,45 @@ from producer.reading.problems import Unreadable
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
 from producer.reading.streams import Stream
+from producer.records.positions import warn_of_length
 
 SAMPLE = 50_000_000  # characters
+_CONFIGS = ("config.json", "bert_config.json", "bert4torch_config.json")
 
 
-def tokenizer_and_objective(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tokenizer, Objective]:
+def tokenizer_and_objective(
+    settings: TokenizerSettings, texts: Iterable[str], max_length: int
+) -> tuple[Tokenizer, Objective]:
     name = settings.tokenizer or settings.model or ""
     if settings.train_tokenizer:
         folder = user_path(name).resolve()
         if (folder / "tokenizer.json").is_file():
             log.info("%s has a tokenizer already, so none is trained. Delete the folder to train a new one.", folder)
         else:
-            _train(folder, settings.train_tokenizer, bool(settings.lowercase), texts)
+            _train(folder, settings.train_tokenizer, settings.lowercase is True, texts)
     elif not settings.tokenizer and as_size(name):
         raise UserError(f"the model {name!r} is a size, and has no tokenizer of its own. Give --tokenizer.")
     tokenizer = Tokenizer.load(name, settings.lowercase)
-    objective = OBJECTIVES[settings.objective] if settings.objective else _objective_of_model(settings, tokenizer)
+    if settings.lowercase is True:
+        tokenizer.warn_if_cased()
+    config = _config_of_model(settings, tokenizer)
+    of_model = BY_MODEL_TYPE.get(str(config.get("model_type")), MLM)
+    objective = OBJECTIVES[settings.objective] if settings.objective else of_model
     objective.check(tokenizer)
+    warn_of_length(max_length, settings.model or name, config)
     return tokenizer, objective
 
 
-def _objective_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> Objective:
+def _config_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> dict[str, Any]:
     """As the trainer would find it: that of the settings file's model, or else of the model that has the tokenizer."""
     if settings.model and (size := as_size(settings.model)):
-        return BY_MODEL_TYPE[size[1]]
-    with suppress(UserError, OSError, ValueError, LookupError, TypeError):  # There need not be any model.
+        return {"model_type": size[1]}
+    with suppress(UserError, OSError, ValueError, TypeError):  # There need not be any model.
         named = settings.tokenizer and settings.model
-        if path := hub.locate(named, ["config.json"]) if named else tokenizer.folder:
-            file = path / "config.json" if path.is_dir() else path
-            return BY_MODEL_TYPE[json.loads(file.read_bytes())["model_type"]]
-    return MLM
+        if path := hub.locate(named, _CONFIGS) if named else tokenizer.folder:
+            for file in filter(Path.is_file, (path, *(path / name for name in _CONFIGS))):
+                return dict(json.loads(file.read_bytes()))
+    return {}
 
 
 def _train(folder: Path, size: int, lowercase: bool, texts: Iterable[str]) -> None:
