@@ -96,7 +96,9 @@ class Extend:
     choose: int | None = setting(
         None, "the most words to choose from --corpus (default: 1000, or none with --words)", metavar="N", least=1
     )
-    positions: int | None = setting(None, "the most tokens that the new model reads at once", metavar="N", least=3)
+    positions: int | None = setting(
+        None, "the most tokens that the new model reads at once", metavar="N", least=3, most=2**20
+    )
 
     def __post_init__(self) -> None:
         if not (self.words or self.corpus or self.positions):

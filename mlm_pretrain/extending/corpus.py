@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import models
 
+from mlm_pretrain.common import log
 from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.extending.vocabulary import HAN, UNSPACED, new_words, pieces_of
 from mlm_pretrain.models.model import Model
@@ -43,7 +45,8 @@ class Corpus:
 
     def tokens_under(self, model: Model) -> int:
         if not find_stems(self._path):
-            return sum(_count(ids, model.tokenizer) for ids in _read(self._path, model))
+            with _without_warnings():  # The first reading gave them.
+                return sum(_count(ids, model.tokenizer) for ids in _read(self._path, model))
         old, new = self._tokenizer.plain, model.tokenizer.plain  # Shards have no text but what their ids decode to.
         return self.tokens - sum(len(old.encode(text)) - len(new.encode(text)) for text in self._texts())
 
@@ -58,6 +61,15 @@ class Corpus:
 def _read(path: Path, model: Model) -> Iterator[NDArray[np.int32]]:
     for record in CorpusReader(model, model.max_length).read("--corpus", path):
         yield record.plain().ids.astype(np.int32)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled
 
 
 def _count(ids: NDArray[np.int32], tokenizer: Tokenizer) -> int:

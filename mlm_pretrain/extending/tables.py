@@ -1,6 +1,8 @@
 """Grow the weights that have a row for each token or each position, whatever the family calls them."""
 
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +37,10 @@ def _axes(model: Model, tensors: Tensors, size: str) -> dict[str, int]:
     """The tensors, and the axis of each, that get one more row when the config's `size` is one more."""
     change: dict[str, Any] = {size: getattr(model.architecture, size) + 1}
     architecture = replace(model.architecture, **change)
-    with torch.device("meta"):
-        larger = model_tensors(replace(model, architecture=architecture, network=build_network(architecture)))
+    with torch.device("meta"), redirect_stdout(io.StringIO()):  # bert4torch objects to that device, and goes on.
+        network = build_network(architecture)
+    # What a new network ties, and so saves once, a published one may have twice, as ALBERT has its head's bias.
+    larger = network.state_dict() | model_tensors(replace(model, architecture=architecture, network=network))
     return {
         name: axis
         for name, tensor in tensors.items()

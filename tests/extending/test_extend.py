@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.cli import main
 from mlm_pretrain.common import log
@@ -85,7 +86,7 @@ def ids_of(tokenizer, text):
 @torch.no_grad()
 def test_new_words_and_positions_leave_the_old_model_as_it_was(tmp_path, extend, name):
     before = write_model(tmp_path / "old", *MODELS[name])
-    assert "Added 4 words" in extend("--positions", 150, words=WORDS)
+    assert extend("--positions", 150, words=WORDS).startswith("Added 4 words")
     after, report = type(before).from_pretrained(tmp_path / "new", output_loading_info=True)
     old, new = (transformers.AutoTokenizer.from_pretrained(tmp_path / folder) for folder in ("old", "new"))
     assert not report["missing_keys"] and new.model_max_length == 150
@@ -114,6 +115,16 @@ def test_new_words_and_positions_leave_the_old_model_as_it_was(tmp_path, extend,
     tokens = TextTokenizer(ours.tokenizer, None)([Section(TEXT, 0, len(TEXT))])
     assert tokens.ids.tolist() == ids_of(new, TEXT)
     assert (tokens.levels[np.isin(tokens.ids, found[:3])] != INSIDE_WORD).all()
+
+
+def test_a_bias_that_the_file_has_twice_grows_in_both_places(tmp_path, extend):
+    write_model(tmp_path / "old", *MODELS["albert"])
+    tensors = load_file(file := tmp_path / "old/model.safetensors")
+    bias = tensors["predictions.decoder.bias"] = tensors["predictions.bias"] + 1
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    extend(words=["Xylowick"])
+    grown = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "new").get_output_embeddings().bias
+    assert torch.equal(grown[:-1], bias)
 
 
 def test_new_positions_repeat_the_old_ones_after_the_offset(tmp_path, extend):
