@@ -127,7 +127,7 @@ def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
 def _body(name: str, source: str, tokens: int) -> tuple[Any, dict[str, Tensor]]:
     """The network without a head, and copies of the weights that its file has."""
     body, report = AutoModel.from_pretrained(
-        source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        source, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
     )
     missing = report["missing_keys"]
     if body.config.is_encoder_decoder:
