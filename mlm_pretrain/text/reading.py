@@ -27,7 +27,7 @@ _FILES = (
 _SENTENCEPIECE = ("spm.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "tokenizer.model")
 _OWN_FILES = {models.WordPiece: ("vocab.txt",), models.BPE: ("vocab.json",), models.Unigram: _SENTENCEPIECE}
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_PROBE = "It's the Café of 2024, in 東京 (ﬁne)."
+_PROBE = "It's the Café of  2024, in 東京 (ﬁne)."
 _TO_KEEP_THE_FILE = f'To have both take the file as it is, set "tokenizer_class": "{GENERIC}" in tokenizer_config.json.'
 
 

@@ -114,9 +114,8 @@ class Tokenizer:
         """For a program that was told to lowercase."""
         if self.has_capitals:
             log.warning(
-                "text is lowercased, but the vocabulary of %s has capitals, which the model will then never see. "
-                'Unless you mean that, start anew with lowercase = "auto", or without --lowercase.',
-                self.name,
+                "text is lowercased, but the vocabulary has capitals, which the model will then never see. "
+                'Unless you mean that, start anew with lowercase = "auto", or without --lowercase.'
             )
 
     def added_beyond(self, size: int) -> list[str]:

@@ -19,8 +19,10 @@ from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.service import _load
 from mlm_pretrain.spool.format import Manifest
 from mlm_pretrain.text.masking import Masker
+from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.training.announcing import claim_warnings
 from tests.models.samples import VOCABULARY, assert_same_logits, save_peer, settings, start
+from tests.text.test_as_transformers import assert_same, bare
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17756393\n"
 OLD, NEW = "a" * 40, "b" * 40
@@ -126,6 +128,11 @@ def test_a_gated_model(hub):
     hub.gated = True
     with pytest.raises(UserError, match=r"some/model is gated.*HF_TOKEN"):
         start("some/model")
+
+
+def test_a_sentencepiece_model_is_fetched_if_there_is_nothing_else(hub, tmp_path):
+    hub.commits[NEW] = bare(tmp_path / "bare", "deberta-v2")
+    assert_same(Tokenizer.load("some/model"), AutoTokenizer.from_pretrained(tmp_path / "bare"))
 
 
 def test_an_interrupted_download_of_a_sharded_model_resumes(hub, folder, peer):
