@@ -69,11 +69,12 @@ def transformers_loss(model):
 def expert(config, options):
     """transformers with all that an expert adds. The head sees labelled positions only, and all is compiled.
 
-    It has the settings of the process that our trainer has, such as the allocator's, and no mask where none is needed.
+    On a CPU it has our settings of the process, such as the allocator's. It has no mask where none is needed.
     """
-    from mlm_pretrain.training.device import choose_device, tune
+    from mlm_pretrain.training.device import tune
 
-    tune(choose_device(options.device))
+    if options.device == "cpu":
+        tune(torch.device("cpu"))
     model, _, optimizer, schedule = transformers(config, options)
     if config.get("model_type") == "gpt2":
         forward = torch.compile(model)
@@ -83,7 +84,7 @@ def expert(config, options):
     head = torch.compile(lambda hidden, labels: F.cross_entropy(logits(hidden), labels), dynamic=True)
 
     def loss(ids, labels):
-        labelled = labels.flatten().nonzero()[:, 0]  # First, while a GPU has nothing to finish.
+        labelled = labels.flatten().nonzero()[:, 0]
         hidden = body(ids, None if ids.all() else (ids != 0).long()).last_hidden_state
         return head(hidden.flatten(0, 1)[labelled], labels.flatten()[labelled])
 

@@ -39,13 +39,13 @@ def parse_arguments():
     parser.add_argument("--steps", type=int, help="timed steps in a turn (default: 5 on a CPU, 30 on a GPU)")
     parser.add_argument("--warm-steps", type=int, help="steps before those (default: 3 on a CPU, 10 on a GPU)")
     parser.add_argument("--dropout", type=float, default=0.1, help="ModernBERT's default is its own, 0")
-    parser.add_argument("--batch-size", type=int, default=7)
-    parser.add_argument("--grad-accum", type=int, help="default: 1 on a CPU, 16 on a GPU")
+    parser.add_argument("--batch-size", type=int, help="default: 7 on a CPU, 112 on a GPU. Give the most that fit.")
+    parser.add_argument("--grad-accum", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="give our trainer --compile")
     parser.add_argument("--peak-tflops", type=float, help="the device's data-sheet rate, for MFU (default: measured)")
     options = parser.parse_args()
-    on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3, "grad_accum": 1}
-    on_gpu = {"size": "base", "precision": "bf16", "steps": 30, "warm_steps": 10, "grad_accum": 16}
+    on_cpu = {"size": "mini", "precision": "fp32", "steps": 5, "warm_steps": 3, "batch_size": 7}
+    on_gpu = {"size": "base", "precision": "bf16", "steps": 30, "warm_steps": 10, "batch_size": 112}
     parser.set_defaults(**on_cpu if options.device == "cpu" else on_gpu)
     if options.objective == "causal":  # Its records are full, and the stock trainer cannot learn them.
         if options.padded or ("stock" in options.peers and options.peers is not PEERS):

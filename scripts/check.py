@@ -24,15 +24,7 @@ def commands(arguments: list[str]) -> list[list[str]]:
                 ["-c", gpu],
                 ["-m", "pytest", "-m", "gpu", *rest],
                 GPU_BENCHMARK,
-                [
-                    *GPU_BENCHMARK,
-                    "--batch-size=112",
-                    "--grad-accum=1",
-                    "--compile",
-                    "--peers",
-                    "expert",
-                    "transformers",
-                ],
+                [*GPU_BENCHMARK, "--compile", "--peers", "expert"],
             ]
     return [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"], [*PYTEST, *arguments]]
 

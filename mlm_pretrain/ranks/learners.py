@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlm_pretrain.common import UserError
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.flat import Flat
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
 from mlm_pretrain.models.model import Model
@@ -19,6 +19,7 @@ from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.ranks.mail import Mail
 from mlm_pretrain.ranks.reduction import Reduction
 from mlm_pretrain.text.records import Record
+from mlm_pretrain.training.memory import release_failed_attempt
 from mlm_pretrain.training.step import Learner, Outcome, Prepared
 
 
@@ -94,6 +95,7 @@ class RankLearner(Learner):
         except UserError as error:
             self._refusal = str(error)
         if not self._is_whole:  # The others are waiting in the reduction, and a NaN tells them.
+            release_failed_attempt()
             self._totals.losses.fill_(torch.nan)
         reduction.finish()
 
@@ -102,10 +104,13 @@ class RankLearner(Learner):
             with together():
                 if self._refusal:
                     raise UserError(self._refusal)
-            whole = [True] * dist.get_world_size()
-            dist.all_gather_object(whole, self._is_whole)
-            if all(whole):  # Or else one ran out of memory, and all repeat the step.
+            finer = [""] * dist.get_world_size()
+            dist.all_gather_object(finer, "" if self._is_whole else str(self._cut))
+            if not any(finer):
                 break
+            for rank, cut in enumerate(finer):
+                if cut:
+                    log.info("rank %d ran out of memory, so the step is repeated with %s at a time", rank, cut)
         return outcome
 
     def load_state_tensors(self, tensors: dict[str, Tensor]) -> None:

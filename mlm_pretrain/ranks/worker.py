@@ -74,6 +74,7 @@ def _form_team(settings: DeviceSettings, stop: threading.Event, launcher: Launch
         if device.type == "cuda":
             torch.cuda.set_device(device)
     timeout = timedelta(seconds=settings.collective_timeout)
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Or each of its algorithms takes memory when first used.
     gradients = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     dist.all_reduce(torch.zeros(1, device=device), group=gradients)  # NCCL takes its memory now, while there is some.
     return Team(device, gradients, Mail(timeout, stop, launcher.is_gone))

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.batch import Batch, Layout
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.tuned.attention import flash_attention, is_flash
 from mlm_pretrain.models.tuned.embedding import gradient_of
 from mlm_pretrain.models.tuned.forward import TunedForward
 from mlm_pretrain.text.records import Record
@@ -50,6 +51,8 @@ class Check:
         """Its relative distance from the reference, or None if rounding explains that."""
         try:
             self._rehearse(forward)
+            if isinstance(forward, TunedForward) and is_flash(forward.attention):
+                _check_flash_dropout(self._probe.ids.device, forward.dtype)
             distances = self._distances(forward)
         finally:
             self._network.zero_grad()
@@ -77,8 +80,25 @@ class Check:
         # A new model attends almost evenly, so nothing else would show wrong queries or keys.
         words, lowest, scoring = self._tuned.telling_gradients(self._network)
         head, attention = gradient_of(forward.head.weight), torch.cat([gradient.flatten() for gradient in scoring])
+        linears = [
+            one for one in self._network.modules() if isinstance(one, torch.nn.Linear) and one is not forward.head
+        ]
+        biases = torch.cat([losses[:0], *(gradient_of(one.bias) for one in linears if one.bias is not None)])
         self._network.zero_grad()
-        return [losses, lowest, words[batch.ids], head[batch.labels], attention]
+        return [losses, lowest, words[batch.ids], head[batch.labels], biases, attention]
+
+
+def _check_flash_dropout(device: torch.device, dtype: torch.dtype) -> None:
+    """The private kernel must drop at the rate that it is given, and the same weights in the backward pass."""
+    size, rate = 64, 0.25
+    layout, even = Layout.of([size]).map(lambda tensor: tensor.to(device)), torch.zeros(size, 8, size).to(device, dtype)
+    value = (even + torch.eye(size).to(even)[:, None]).requires_grad_()  # The result is then the weights themselves.
+    weights = flash_attention(even, even, value, layout, layout, rate)
+    weights.backward(torch.ones_like(weights))
+    weights, gradient = weights.detach().float(), gradient_of(value)[..., 0].float()
+    misses = [(weights == 0).float().mean() - rate, weights.mean() * size - 1, _distance(gradient, weights.sum(0).T)]
+    if not torch.stack(misses).abs().max() < 0.02:
+        raise FloatingPointError("its dropout is wrong")
 
 
 @torch.no_grad()

@@ -12,11 +12,20 @@ _USABLE_SHARE = 0.8  # of a GPU's memory; the rest is for longer records and fra
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.distributed.DistError):  # The ranks are then out of step, whatever the cause.
+        return False
     # torch's CPU allocator and the CUDA libraries raise a plain RuntimeError.
     signs = ("can't allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
+
+
+def release_failed_attempt() -> None:
+    """Once the error is gone, whose traceback holds the tensors."""
+    with torch.enable_grad():
+        torch.zeros((), requires_grad=True).backward()  # Autograd keeps a failed pass's queue until the next.
+    torch.cuda.empty_cache()  # cuBLAS and NCCL cannot take memory from torch's cache.
 
 
 @contextmanager

@@ -17,13 +17,12 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training import device as devices
-from mlm_pretrain.training import spikes
+from mlm_pretrain.training import memory, spikes
 from mlm_pretrain.training.average import LIVE, Average, restore_live_weights
 from mlm_pretrain.training.check import BatchSize
 from mlm_pretrain.training.cut import Cut
 from mlm_pretrain.training.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.training.freezing import freeze
-from mlm_pretrain.training.memory import gpu_advice, gpu_peak, if_out_of_memory, is_out_of_memory, lack_of_memory
 from mlm_pretrain.training.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
 from mlm_pretrain.training.scorer import Score, Scorer
 from mlm_pretrain.training.spikes import Spikes
@@ -89,7 +88,7 @@ class Learner:
         self._average: Average | None = None
         self._spikes = Spikes() if optimizing.continual else None
         self._cut = Cut.first(optimizing.batch_size, hardware.micro_batch_tokens, device)
-        self._explaining_memory = partial(if_out_of_memory, lack_of_memory(optimizing, hardware, device))
+        self._explaining_memory = partial(memory.if_out_of_memory, memory.lack_of_memory(optimizing, hardware, device))
 
         devices.tune(device)
         with self._explaining_memory():
@@ -207,7 +206,8 @@ class Learner:
     def accumulate(self, prepared: Prepared) -> None:
         """Fill `totals` with the gradient of the mean loss over the step's labels, and with the records' losses."""
         while not self._attempt(prepared):
-            pass
+            memory.release_failed_attempt()
+            log.info("%s ran out of memory, so the step is repeated with %s at a time", self.device, self._cut)
 
     def _attempt(self, prepared: Prepared, on_layer_done: Callable[[], None] | None = None) -> bool:
         """False if memory ran out, and a finer cut is worth a try. `on_layer_done` goes to the last micro-batch."""
@@ -222,9 +222,8 @@ class Learner:
                     done = on_layer_done if number == len(batches) else None
                     losses = self._forward.backpropagate(batch.to(self.device), weight, done)
                 except (MemoryError, RuntimeError) as error:
-                    if not (is_out_of_memory(error) and (finer := self._cut.halved(batch.token_layout.lengths))):
+                    if not (memory.is_out_of_memory(error) and (finer := self._cut.halved(batch.token_layout.lengths))):
                         raise
-                    log.info("%s ran out of memory, so the step is repeated with %s at a time", self.device, finer)
                     self._cut = finer
                     return False
                 self._totals.losses.index_add_(0, slots.to(self.device, non_blocking=True), losses)
@@ -258,8 +257,10 @@ class Learner:
     def _advise(self) -> None:
         peak, resting = torch.cuda.max_memory_allocated(self.device), torch.cuda.memory_allocated(self.device)
         capacity = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        by_records = self._cut.records < math.inf
-        log.info(gpu_advice(self.optimizing, peak, resting, capacity) if by_records else gpu_peak(peak, capacity))
+        if self._cut.records < math.inf:
+            log.info(memory.gpu_advice(self.optimizing, peak, resting, capacity))
+        else:
+            log.info(memory.gpu_peak(peak, capacity))
 
     def state_tensors(self) -> dict[str, Tensor]:
         """All that an exact resume needs besides the weights. The tensors are live: copy them before the next step."""

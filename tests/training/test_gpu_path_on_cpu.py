@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from mlm_pretrain.models.tuned import attention
+from mlm_pretrain.models.tuned.weights import WorkingWeights
 from mlm_pretrain.training import forward_choice
 from tests.causal import samples as causal
 from tests.models import encoders
@@ -29,9 +30,11 @@ def attend(query, key, value, q_bounds, k_bounds, longest_query, longest_key, ra
 
     def of_record(q, k, v):
         near = None if window is None else torch.ones(q.shape[1], k.shape[1]).tril(window).triu(-window).bool()
-        return F.scaled_dot_product_attention(q, k, v, near, is_causal=is_causal).transpose(0, 1)
+        return F.scaled_dot_product_attention(q, k, v, near, rate, is_causal).transpose(0, 1)
 
-    return torch.cat([of_record(*one) for one in heads])
+    with torch.random.fork_rng():  # The backward pass draws the same.
+        torch.manual_seed(0)
+        return torch.cat([of_record(*one) for one in heads])
 
 
 @pytest.fixture
@@ -102,6 +105,29 @@ def test_a_private_kernel_whose_arguments_have_changed_is_not_used(tmp_path, fla
     monkeypatch.setattr("mlm_pretrain.models.families.bert.flash_attention", swapped)
     learner, error = learner_and_error(tmp_path, "bert", precision="bf16")
     assert "differs from bert4torch" in caplog.text and "padded" in learner.forward_name and error < 5e-2
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("fault", ["keeps at the rate", "drops others going back"])
+def test_a_private_kernel_whose_dropout_is_wrong_is_not_used(tmp_path, flash, monkeypatch, caplog, family, fault):
+    sound, calls = attend, itertools.count()
+
+    def wrong(*call):
+        rate = call[7] and (1 - call[7] if fault == "keeps at the rate" else call[7])
+        if fault == "drops others going back":
+            monkeypatch.setattr(torch, "manual_seed", lambda _: torch.default_generator.manual_seed(next(calls)))
+        return sound(*call[:7], rate, *call[8:])
+
+    FAMILIES[family].save_peer(tmp_path, family)
+    monkeypatch.setitem(globals(), "attend", wrong)
+    assert "variable-length" not in make_learner(tmp_path, precision="bf16").forward_name
+    assert "its dropout is wrong" in caplog.text
+
+
+def test_biases_that_get_no_gradient_are_found(tmp_path, flash, monkeypatch):
+    monkeypatch.setattr(WorkingWeights, "pass_on_biases", lambda self: None)
+    learner, error = learner_and_error(tmp_path, "bert", precision="fp32")
+    assert learner.forward_name == "bert4torch's forward pass" and error < 1e-4
 
 
 def test_one_of_a_stack_can_be_frozen_or_hooked(tmp_path, flash):

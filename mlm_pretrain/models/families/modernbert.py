@@ -18,6 +18,7 @@ from mlm_pretrain.models.tuned.attention import (
     Attention,
     flash_attention,
     flash_fits,
+    is_flash,
     local_attention,
     padded_attention,
     rotate,
@@ -68,7 +69,7 @@ class TunedModernbert(TunedForward):
                 labelled(query), key, value, batch.label_layout if is_last else tokens, tokens, rate
             )
         else:
-            attend = flash_attention if self.attention is flash_attention else local_attention
+            attend = flash_attention if is_flash(self.attention) else local_attention
             context = labelled(
                 attend(query, key, value, tokens, tokens, rate, window=self.network.config.sliding_window)
             )

@@ -54,6 +54,10 @@ def flash_attention(
     return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, rate, causal, False, **sides)[0]
 
 
+def is_flash(attention: Attention) -> bool:
+    return getattr(attention, "func", attention) is flash_attention
+
+
 def local_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, window: int
 ) -> Tensor:
