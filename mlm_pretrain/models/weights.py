@@ -49,7 +49,8 @@ def check_embeddings(name: str, rows: int, tokenizer: Tokenizer) -> None:
     if added := tokenizer.added_beyond(rows):
         remedy = (
             f"It was given {counted(len(added), 'more token')} ({some(added)}), and the model was not resized. "
-            f"`mlm-pretrain extend {name} --to NEW_FOLDER` grows the embeddings to fit the folder's tokenizer."
+            "List them in a file, and give the model with its original tokenizer to "
+            "`mlm-pretrain extend MODEL --to NEW_FOLDER --words FILE`, which grows the embeddings too."
         )
     elif (blank := tokenizer.backend.token_to_id("")) is not None and blank < tokenizer.vocab_size:
         remedy = f"Line {blank + 1} of its vocab.txt is blank, and shifts every later id. Remove it. Or else: {remedy}"
