@@ -27,9 +27,14 @@ def with_tokens(model: Model, tensors: Tensors, pieces: Mapping[int, list[int]])
 def with_positions(model: Model, tensors: Tensors, length: int) -> Tensors:
     """New positions repeat the old ones, as Longformer's began, so that neighbours still know each other."""
     grown, repeated = dict(tensors), torch.arange(model.max_length, length) % model.max_length
+    fixed = {name for name, parameter in model.network.named_parameters() if not parameter.requires_grad}
     for name, axis in _axes(model, tensors, "max_position_embeddings").items():
         old = tensors[name].movedim(axis, 0)
-        grown[name] = torch.cat([old, old[-model.max_length :][repeated]]).movedim(0, axis)
+        new = old[-model.max_length :][repeated]
+        if name in fixed:  # Training would never tell the repeats apart, so they come from the table's formula.
+            longer = replace(model.architecture, max_position_embeddings=len(old) + len(new))
+            new = build_network(longer).state_dict()[name].movedim(axis, 0)[len(old) :]
+        grown[name] = torch.cat([old, new]).movedim(0, axis)
     return grown
 
 

@@ -126,9 +126,9 @@ def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
 
 def _body(name: str, source: str, tokens: int) -> tuple[Any, dict[str, Tensor]]:
     """The network without a head, and copies of the weights that its file has."""
-    body, report = AutoModel.from_pretrained(
-        source, dtype=torch.float32, trust_remote_code=False, use_kernels=False, output_loading_info=True
-    )
+    repository, revision = hub.split(source)
+    options = {"revision": revision, "trust_remote_code": False, "use_kernels": False}  # Those too are the hub's code.
+    body, report = AutoModel.from_pretrained(repository, dtype=torch.float32, output_loading_info=True, **options)
     missing = report["missing_keys"]
     if body.config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a masked or a causal language model.")
@@ -144,7 +144,7 @@ def _tokenizer(name: str, source: str, task: Task) -> Any:
     try:
         ours = Tokenizer.load(source)
     except UserError as error:
-        raise UserError(f"{name} has no usable tokenizer. Put its tokenizer.json beside the weights.") from error
+        raise UserError(f"{name} has no usable tokenizer. {error}") from error
     if task.tagging and isinstance(ours.backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         ours.backend.pre_tokenizer.add_prefix_space = True  # Or each word would look like the end of the one before.
     with TemporaryDirectory() as folder:

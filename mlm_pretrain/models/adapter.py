@@ -3,6 +3,7 @@
 import copy
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import shlex
 import subprocess
@@ -23,7 +24,8 @@ from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.weights import some
 from mlm_pretrain.text.objectives import MLM, Objective
 
-_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers")
+_UNFIT = ("reformer",)  # It takes only records whose length is a multiple of its chunks'.
 _CHANGEABLE = ("vocab_size", "max_position_embeddings", "pad_token_id", "tie_word_embeddings")
 _OUTDATED = ("torch_dtype", "_name_or_path", "transformers_version")  # once it is trained here
 
@@ -86,24 +88,27 @@ class Adapted(Architecture):
 
     @classmethod
     def of(cls, stated: Values, source: object) -> Self:
-        """Raises LookupError if transformers has no masked model of that type."""
+        """Raises LookupError if transformers has no masked encoder of text of that type."""
         kind = stated["model_type"]
         if {"AutoModel", "AutoModelForMaskedLM"} & set(stated.get("auto_map") or ()):
             raise UserError(
-                f"{source}: this model needs its own Python code, which training never runs. Choose another."
+                f"{source} names the model's own Python code, which training never runs. Choose another model, or "
+                "remove auto_map if transformers has a class for this one."
             )
         with _transformers(kind) as transformers:
-            if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+            if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind in _UNFIT:
                 raise LookupError(kind)
             try:
                 config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
-                values = {key: getattr(config, key) for key in _SIZES}
             except Exception as error:  # Each config checks its values in its own way.
                 raise UserError(f"{source}: transformers refuses it ({cause_of(error)}). Correct it.") from None
+        if getattr(config, "is_encoder_decoder", False) or not all(hasattr(config, key) for key in _SIZES):
+            raise LookupError(kind)
         if getattr(config, "is_decoder", False):
             raise UserError(f"{source}: a {kind} model with is_decoder = True is not supported. Choose an encoder.")
-        values |= {key: value for key in _CHANGEABLE if (value := getattr(config, key, None)) is not None}
-        return cls(model_type=kind, stated=stated, intermediate_size=getattr(config, "intermediate_size", 0), **values)
+        values = {key: value for key in (*_SIZES, *_CHANGEABLE) if (value := getattr(config, key, None)) is not None}
+        values |= {key: getattr(config, key, 0) for key in ("num_attention_heads", "intermediate_size")}
+        return cls(model_type=kind, stated=stated, **values)
 
     @property
     def objective(self) -> Objective:
@@ -116,6 +121,10 @@ class Adapted(Architecture):
         return {}
 
     @property
+    def takes_token_types(self) -> bool:
+        return "token_type_ids" in inspect.signature(self._outline.forward).parameters
+
+    @property
     def first_position(self) -> int:
         table = getattr(getattr(self._outline.base_model, "embeddings", None), "position_embeddings", None)
         pad = getattr(table, "padding_idx", None)
@@ -125,7 +134,7 @@ class Adapted(Architecture):
         with _transformers(self.model_type) as transformers:
             try:
                 return transformers.AutoModelForMaskedLM.from_config(self._config(dropout), trust_remote_code=False)
-            except (ImportError, ValueError, AssertionError) as error:
+            except (ImportError, ValueError, KeyError, AssertionError) as error:
                 raise UserError(f"transformers cannot build this {self.model_type} model: {cause_of(error)}") from None
 
     def load(self, tensors: Tensors, dropout: float | None, source: str) -> tuple[Self, Network]:
@@ -151,6 +160,9 @@ class Adapted(Architecture):
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # It may be a mapped file.
             parameter.requires_grad_(self._outline.get_parameter(name).requires_grad)  # Loading thaws fixed tables.
         unused = {name.removeprefix(prefix): tensors[name] for name in report["unexpected_keys"] if name in tensors}
+        parts = tuple(f"{name}." for name, _ in network.base_model.named_children() if name != "pooler")
+        if left := sorted(name for name in unused if name.startswith(parts) and not name.endswith("_ids")):
+            log.warning("%s: the config has no place for %s, which training leaves out.", source, some(left))
         # It is never trained here, but fine-tuning expects to find it in the checkpoint.
         network.pooler_weights = {prefix + name: unused[name].float() for name in unused if name.startswith("pooler.")}
         return self, network

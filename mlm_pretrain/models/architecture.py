@@ -98,6 +98,10 @@ class Architecture:
         """Make a network that bert4torch has just built compute what transformers computes."""
 
     @property
+    def takes_token_types(self) -> bool:
+        return True
+
+    @property
     def first_position(self) -> int:
         return 0
 

@@ -20,7 +20,7 @@ _BERT4TORCH_KEYS = {
     "dropout_rate": "hidden_dropout_prob",
     "tie_emb_prj_weight": "tie_word_embeddings",
 }
-_SUPPORTED = f"The supported architectures are {', '.join(FAMILIES)}, and transformers' other masked models."
+_SUPPORTED = f"The supported architectures are {', '.join(FAMILIES)}, and transformers' other masked encoders."
 
 
 def of_size(size: str, vocab_size: int, model_type: str = "bert") -> Architecture:

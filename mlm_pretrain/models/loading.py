@@ -34,11 +34,11 @@ def start_model(settings: ModelSettings, dropout: float | None = None, seed: int
     if path and path.is_dir() and not settings.from_scratch:
         return _with_weights(name, _fetch_weights(name, path), architecture, tokenizer, dropout, seed)
 
+    architecture = replace(architecture, pad_token_id=_pad_id(tokenizer))
     # The default length cannot be told from no choice, so it never takes away positions that a config asks for.
     length = settings.max_length
     if length == ModelSettings.max_length:
         length = max(length, architecture.max_position_embeddings - architecture.first_position)
-    architecture = replace(architecture, pad_token_id=_pad_id(tokenizer))
     architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
     _check_vocabulary(name, architecture, tokenizer)
     return Model(build_network(architecture, dropout, seed), architecture, tokenizer, pretrained=False)
@@ -80,7 +80,7 @@ def _shape_in(settings: ModelSettings, path: Path) -> tuple[Architecture, Tokeni
         if settings.tokenizer:
             raise
         read_config(path, vocab_size=2**31)  # If this is no config at all, that is the thing to say.
-        raise UserError(f"{settings.model} has no usable tokenizer beside it. Add --tokenizer.") from error
+        raise UserError(f"{settings.model} has no usable tokenizer beside it. Add --tokenizer. {error}") from error
     return read_config(path, tokenizer.vocab_size), tokenizer
 
 

@@ -59,7 +59,13 @@ class Model:
             self.network.train(before)
 
     def move_to(self, device: torch.device) -> None:
-        self.network.to(device).tie_weights()  # A move to some devices makes new parameters.
+        """A move to some devices makes new parameters. What was tied is tied again, and nothing else is."""
+        first = {parameter: name for name, parameter in self.network.named_parameters()}
+        sources = {name: first[parameter] for name, parameter in self.network.named_parameters(remove_duplicate=False)}
+        self.network.to(device)
+        for name, source in sources.items():
+            module, _, attribute = name.rpartition(".")
+            setattr(self.network.get_submodule(module), attribute, self.network.get_parameter(source))
 
     def batch(self, records: Sequence[Record]) -> Batch:
         return Batch.of(records, self.architecture.positions)

@@ -77,7 +77,7 @@ def model_files(model: Model) -> dict[str, bytes]:
         **model.architecture.files(model.network),
     }
     files = {name: (json.dumps(config, indent=2) + "\n").encode() for name, config in configs.items()}
-    return model.kept_files | model.tokenizer.files() | files
+    return model.kept_files | model.tokenizer.files(token_types=model.architecture.takes_token_types) | files
 
 
 def model_tensors(model: Model) -> dict[str, Tensor]:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import BadShard, counted, formatting
+from mlm_pretrain.common import BadShard, counted, formatting, hub
+from mlm_pretrain.config.families import FAMILIES
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.reports.totals import by_source, mean_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress, step_folders
@@ -50,7 +51,7 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
     steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
     folder = run.checkpoints / f"step-{step}"  # A milestone does not say, so the settings must.
     averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else bool(settings.get("continual"))
-    masked = config["architectures"][0].endswith("ForMaskedLM")
+    masked = config["model_type"] not in FAMILIES or FAMILIES[config["model_type"]].objective == "mlm"
     library, task, uses = "transformers", "fill-mask" if masked else "text-generation", [_USE]
     if (model / "bert4torch_config.json").exists():
         uses.append(_USE_BERT4TORCH)
@@ -59,7 +60,7 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
     header = [f"library_name: {library}", f"pipeline_tag: {task}"]
     quoted = json.dumps(formatting.printable(name), ensure_ascii=False)
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
-        header.append(f"base_model: {json.dumps(settings['model'])}")
+        header.append(f"base_model: {json.dumps(hub.split(settings['model'])[0])}")
     auto_class, head = ("AutoModelForMaskedLM", ", with_mlm=True") if masked else ("AutoModelForCausalLM", "")
     sections = [
         "\n".join(["---", *header, "tags:", "- mlm-pretrain", "---"]),

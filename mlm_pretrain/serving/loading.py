@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from mlm_pretrain.common import UserError, cause_of, log
+from mlm_pretrain.common import UserError, cause_of, hub, log
 from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import low_memory, out_of_memory
 from mlm_pretrain.serving.causal import CausalModel
@@ -69,11 +69,13 @@ def _build_finite(name: str, folder: Path, device: torch.device, trust: bool, sm
 
 
 def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, trust: bool, small: bool) -> Model:
-    config = _config(name, folder, trust)
+    repository, revision = hub.split(name)
+    source = {"pretrained_model_name_or_path": repository, "revision": revision, "trust_remote_code": trust}
+    config = _config(source, folder)
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a causal or a masked language model.")
     masked = _is_masked(config)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(**source, config=config)
     # Without its files, a tokenizer comes back with only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer. Put the tokenizer's files beside the weights.")
@@ -81,9 +83,7 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
     options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Those are code from the hub.
-    network, report = auto.from_pretrained(
-        name, config=config, trust_remote_code=trust, output_loading_info=True, **options
-    )
+    network, report = auto.from_pretrained(**source, config=config, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
@@ -102,10 +102,10 @@ def copy_weights(network: torch.nn.Module, dtype: torch.dtype | None = None) -> 
             parameter.data = parameter.data.to(dtype=dtype, copy=True)
 
 
-def _config(name: str, folder: Path, trust: bool) -> Any:
+def _config(source: dict[str, Any], folder: Path) -> Any:
     path = find_config(folder)
     if path.name == "config.json" and "model_type" in json.loads(path.read_bytes()):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        return transformers.AutoConfig.from_pretrained(**source)
     return transformers.AutoConfig.for_model(**read_config(path).for_transformers())  # Google's, or bert4torch's.
 
 

@@ -22,6 +22,7 @@ from producer.records.segmenting import Segmenter
 from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 from tests.causal import samples as causal
 from tests.models import samples as masked
+from tests.models.encoders import save_encoder
 from tests.shards import write_shard
 from tests.text.samples import documents, save, toy_tokenizer
 
@@ -132,6 +133,14 @@ def test_new_positions_repeat_the_old_ones_after_the_offset(tmp_path, extend):
     extend("--positions", 2 * POSITIONS + 1)
     after = transformers.AutoModel.from_pretrained(tmp_path / "new").embeddings.position_embeddings.weight
     assert torch.equal(after, torch.cat([before, before[2:], before[2:3]]))
+
+
+def test_a_table_of_positions_that_is_never_trained_is_continued_by_its_formula(tmp_path, extend):
+    config = save_encoder(tmp_path / "old", "roformer", max_position_embeddings=POSITIONS).config
+    extend("--positions", 2 * POSITIONS)
+    config.max_position_embeddings *= 2
+    built, after = transformers.AutoModel.from_config(config), transformers.AutoModel.from_pretrained(tmp_path / "new")
+    assert torch.equal(*(one.encoder.embed_positions.weight[POSITIONS:] for one in (built, after)))
 
 
 def test_an_uncased_model_finds_a_word_in_any_case_and_can_be_extended_again(tmp_path, extend):

@@ -33,6 +33,8 @@ def save_encoder(folder, family, **settings):
         parameter.detach().add_(torch.randn_like(parameter), alpha=0.2)
     peer.save_pretrained(folder)
     write_vocabulary(folder, "roberta" if peer.config.pad_token_id else "bert")
+    if family == "roformer":  # Its own tokenizer is refused.
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
     return peer.eval()
 
 

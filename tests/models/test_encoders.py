@@ -1,6 +1,7 @@
 """The encoders beyond BERT, each against transformers: DistilBERT and ModernBERT, and others through the adapter."""
 
 import json
+import shlex
 import sys
 
 import pytest
@@ -156,6 +157,42 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, change, said):
         start(tmp_path)
 
 
+def test_weights_that_the_config_has_no_place_for_are_named(tmp_path, caplog):
+    peer = save_encoder(tmp_path, "electra")
+    peer.config.num_hidden_layers = 1
+    peer.config.save_pretrained(tmp_path)
+    start(tmp_path)
+    assert "the config has no place for encoder.layer.1." in caplog.text
+
+
+def test_of_two_different_biases_the_one_that_transformers_uses_is_trained(tmp_path):
+    """As in the published ALBERT."""
+    save_encoder(tmp_path, "albert")
+    rewrite(tmp_path, lambda tensors: tensors | {"predictions.decoder.bias": torch.randn(120)})
+    assert_step_matches(tmp_path, transformers.AutoModelForMaskedLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["bart", "reformer", "perceiver", "t5"])
+def test_what_is_no_encoder_of_any_text_is_refused(tmp_path, kind):
+    (write_vocabulary(tmp_path) / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(UserError, match=f"'{kind}' is not supported"):
+        start(tmp_path, from_scratch=True)
+
+
+def test_a_published_shape_takes_a_smaller_tokenizer_from_scratch(tmp_path):
+    save_encoder(tmp_path, "modernbert", pad_token_id=119)
+    model = start(tmp_path, from_scratch=True, tokenizer=str(write_vocabulary(tmp_path / "own", size=50)))
+    assert (model.vocab_size, model.network.config.pad_token_id) == (50, 0)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "distilbert", "electra"])
+def test_a_checkpoints_tokenizer_gives_only_what_its_model_takes(tmp_path, family):
+    save_encoder(tmp_path, family)
+    (saved := tmp_path / "saved").mkdir()
+    Snapshot.of(start(tmp_path)).write(saved)
+    assert ("token_type_ids" in transformers.AutoTokenizer.from_pretrained(saved)("w7")) == (family == "electra")
+
+
 def test_a_head_of_its_own_is_kept_though_the_config_calls_it_tied(tmp_path):
     peer = save_encoder(tmp_path, "modernbert", tie_word_embeddings=False)
     peer.config.tie_word_embeddings = True
@@ -179,9 +216,10 @@ def test_nor_are_kernels_from_the_hub(tmp_path):
     assert not make_learner(tmp_path).model.network.use_kernels
 
 
-def test_without_transformers_the_command_to_install_it_is_given(tmp_path, monkeypatch):
+def test_without_transformers_run_sh_is_asked_for_it_and_failing_that_the_user(tmp_path, monkeypatch):
     save_encoder(tmp_path, "modernbert")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delenv("MLM_PRETRAIN_INSTALL_ENCODERS", raising=False)
+    monkeypatch.setenv("MLM_PRETRAIN_INSTALL_ENCODERS", shlex.join(["touch", str(tmp_path / "was tried")]))
     with pytest.raises(UserError, match="pip install 'transformers>=5'"):
         start(tmp_path)
+    assert (tmp_path / "was tried").exists()

@@ -41,7 +41,9 @@ def test_the_other_ranks_freeze_what_the_first_does(processes, tmp_path):
 @pytest.mark.parametrize("family", ["bert", "modernbert", "electra"])
 def test_freeze_holds_the_lowest_parts_and_trains_the_rest_as_transformers_does(tmp_path, family, lowest):
     peer = save_peer(tmp_path) if family == "bert" else save_encoder(tmp_path, family)
-    held = re.compile(r"\.embeddings\." + {"embeddings": "", 1: r"|layers?\.0\.", 2: r"|layers?\.[01]\."}[lowest])
+    held = re.compile(
+        r"\.embeddings(_project)?\." + {"embeddings": "", 1: r"|layers?\.0\.", 2: r"|layers?\.[01]\."}[lowest]
+    )
     for name, parameter in peer.named_parameters():
         parameter.requires_grad_(not held.search(name))
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0, batch_size=3, freeze=lowest)
@@ -58,7 +60,7 @@ def test_freeze_holds_the_lowest_parts_and_trains_the_rest_as_transformers_does(
 @pytest.mark.parametrize("family", ["bert", "electra"])
 def test_frozen_layers_get_no_backward_pass(tmp_path, family, checkpointing):
     def products(layers, lowest):
-        (save_peer if family == "bert" else save_encoder)(tmp_path, family, num_hidden_layers=layers, embedding_size=32)
+        (save_peer if family == "bert" else save_encoder)(tmp_path, family, num_hidden_layers=layers)
         learner = make_learner(tmp_path, freeze=lowest, activation_checkpointing=checkpointing)
         with FlopCounterMode(display=False) as counter:
             train(learner, make_records([20] * 3))

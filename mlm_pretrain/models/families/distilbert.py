@@ -62,6 +62,10 @@ class Distilbert(Bert):
         del values["type_vocab_size"]
         return values
 
+    @property
+    def takes_token_types(self) -> bool:
+        return False
+
     def body_names(self, network: Network) -> dict[str, str]:
         names = super().body_names(network)
         for bert, own in _NAMES.items():

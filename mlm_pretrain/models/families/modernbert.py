@@ -33,6 +33,7 @@ class TunedModernbert(TunedForward):
     """Only labelled positions reach the head, so all after the last layer's attention is for them alone."""
 
     output, compilable = "decoder", ("_project", "_mix", "_transform")
+    called = ("tok_embeddings", "norm")
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
