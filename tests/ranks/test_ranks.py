@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+from safetensors.numpy import load_file
 
 from tests import faults
 from tests.ranks.launching import LOOPBACK, free_port, start_ranks, train_ranks
@@ -123,7 +124,11 @@ def test_a_rank_that_cannot_update_does_not_go_on_with_old_weights(job):
 def test_gradients_are_reduced_once_a_step(job, tmp_path):
     fill(job.spool, [24])
     train_ranks(job, 2, faults.note_reductions(tmp_path / "sizes"), only=0, batch_size=1, grad_accum=8)
-    assert sum(size > 1 for size in read_lines(tmp_path / "sizes")) == len(job.metrics) == 3
+    state = load_file(job.run / "latest/trainer/optimizer.safetensors")
+    gradients_and_losses = sum(tensor.size for name, tensor in state.items() if name.endswith("/exp_avg")) + 8
+    sizes = [size for size in read_lines(tmp_path / "sizes") if size > 1]
+    assert len(job.metrics) == 3 and sum(sizes) == 3 * gradients_and_losses
+    assert sizes == sizes[:3] * 3, "its one layer, what is below and what is above, and the same in every step"
 
 
 @pytest.mark.slow
