@@ -15,7 +15,6 @@ from mlm_pretrain.config.produce import (
     RecordSettings,
     TokenizerSettings,
 )
-from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.copies import Seen, drop_copies, take_part
 from producer.cleaning.held_out import HeldOutFile
 from producer.publishing import resuming
@@ -25,7 +24,7 @@ from producer.publishing.shards import Publisher
 from producer.reading.problems import Stopped
 from producer.reading.reader import Reader
 from producer.reading.sections import Section
-from producer.reading.sources import Source, sources_of
+from producer.reading.sources import sources_of
 from producer.reading.watching import InputWatcher
 from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
@@ -34,9 +33,6 @@ from producer.records.mixing import Feed, mixed
 from producer.records.segmenting import Segmenter
 from producer.records.vocabulary import sample, tokenizer_and_objective
 from producer.records.workers import Work, Workers, working
-
-# These cannot change while a producer goes on from where it was.
-_FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")
 
 
 def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Publisher) -> None:
@@ -80,17 +76,6 @@ def _all_records(work: Work, cutter: Cutter, sections: Sequence[Section]) -> lis
     return [*result.records, *full, *([cutter.record(tail)] if tail else [])]
 
 
-def _identity(
-    config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str, lowercase: bool
-) -> tuple[str, dict[str, Any]]:
-    """The name that the producer's state is kept under, and the settings that it must keep."""
-    fixed = {"tokenizer": tokenizer.fingerprint, "lowercase": lowercase, "objective": objective}
-    # A share that goes to the spool may come and go, since it is only ever of new text.
-    to_file = config.held_out if config.held_out_file else 0.0
-    fixed |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
-    return config.name or resuming.name_of(sources, fixed, config.seed, config.mask_rate), fixed
-
-
 def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dict[str, Any]:
     """Produce until the passes are done or `stop` is set, and return the summary."""
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
@@ -106,12 +91,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
                 source.copy_pipes(config.spool, stop)
         texts = sample(sources, config.seed, config.held_out, stop)
         tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts, config.max_length)
-        name, fixed = _identity(config, sources, tokenizer, objective.name, tokenizer.lowercase)
-        if config.lowercase == "auto" and not tokenizer.lowercase:  # The released pretrain.toml always lowercased.
-            earlier = _identity(config, sources, tokenizer, objective.name, lowercase=True)
-            if resuming.began_lowercased(config.spool, earlier[0], name):
-                tokenizer, (name, fixed) = Tokenizer.load(tokenizer.name, lowercase=True), earlier
-                tokenizer.warn_if_cased()
+        tokenizer, name, fixed = resuming.identify(config, sources, tokenizer, objective.name)
         cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
         work, unmasked = (
             CausalRecords(tokenizer) if objective.name == "causal" else MaskedRecords(tokenizer, segmenter, settings)

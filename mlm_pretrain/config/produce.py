@@ -44,6 +44,8 @@ class CleaningSettings(Group):
     """Which documents are left out."""
 
     deduplicate: bool = setting(False, "drop exact copies of a document")
+    clean: bool = setting(False, "drop near copies, junk, and whatever overlaps held-out text")
+    keep_out: tuple[Path, ...] = setting((), "drop documents that overlap this test file; repeatable", metavar="FILE")
     held_out: float = setting(
         0.0, "set up to this share of documents aside, for the trainer to score", metavar="SHARE", least=0, below=1
     )

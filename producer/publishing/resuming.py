@@ -12,6 +12,8 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
+from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State, is_disk_full, stored_settings
 from producer.reading.problems import Stopped
@@ -19,15 +21,39 @@ from producer.reading.sources import Source, label
 
 PRODUCERS = ".producers"
 RETRY_SECONDS = 10.0
+# These cannot change while a producer goes on from where it was.
+_FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")
 
 
-def name_of(sources: Sequence[Source], *settings: Any) -> str:
+def identify(
+    config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str
+) -> tuple[Tokenizer, str, dict[str, Any]]:
+    """The tokenizer to go on with, the name that the producer's state is kept under, and the settings to keep."""
+
+    def fixed(lowercase: bool) -> dict[str, Any]:
+        settings = {"tokenizer": tokenizer.fingerprint, "lowercase": lowercase, "objective": objective}
+        # A share that goes to the spool may come and go, since it is only ever of new text.
+        to_file = config.held_out if config.held_out_file else 0.0
+        return settings | {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
+
+    def name(lowercase: bool) -> str:
+        return config.name or _name_of(sources, fixed(lowercase), config.seed, config.mask_rate)
+
+    # The released pretrain.toml always lowercased.
+    may_lowercase = config.lowercase == "auto" and not tokenizer.lowercase
+    if may_lowercase and _began_lowercased(config.spool, name(True), name(False)):
+        tokenizer = Tokenizer.load(tokenizer.name, lowercase=True)
+        tokenizer.warn_if_cased()
+    return tokenizer, name(tokenizer.lowercase), fixed(tokenizer.lowercase)
+
+
+def _name_of(sources: Sequence[Source], *settings: Any) -> str:
     """Stored states are found by this hash, so what goes into it must never change."""
     inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
 
 
-def began_lowercased(spool: Path, name_if_so: str, name_if_not: str) -> bool:
+def _began_lowercased(spool: Path, name_if_so: str, name_if_not: str) -> bool:
     """Whether this spool has the producer that lowercases, and not the one that keeps capitals."""
     if not (folder := spool / PRODUCERS / name_if_so).is_dir():
         return False

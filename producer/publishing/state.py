@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import UserError, files, require_format
-from producer.cleaning.copies import SEEN
+from producer.cleaning.tables import TABLES
 from producer.reading.reader import FILES
 from producer.reading.sources import Source
 from producer.records.batching import Record
@@ -17,7 +17,7 @@ from producer.records.mixing import Position
 FORMAT_VERSION = 1
 
 _FILE = "state.sqlite"
-_OF_STAGES = {"files": FILES, "seen": SEEN}  # Each stage keeps its own table, with rows by source and pass.
+_OF_STAGES = {"files": FILES, **TABLES}  # Each stage keeps its own table, with rows by source and pass.
 _TABLES = {
     "facts": "(key TEXT PRIMARY KEY, value TEXT)",
     **_OF_STAGES,
