@@ -90,11 +90,11 @@ def stand_in(rank: int, folder: Path, port: int, continual: bool) -> None:
     torch.set_num_threads(1)
     layer, row, lead, seconds = torch.nn.Linear(8, 8), torch.ones(1, 8), Leader.step, []
 
-    def step(learner: Learner | None, prepared: Prepared, lr: float) -> Outcome:
+    def step(learner: Learner | None, prepared: Prepared | None, lr: float) -> Outcome:
         for _ in range(0 if rank else LAUNCHES):  # Rank 1 would have a core of its own.
             layer(row)
         time.sleep(DEVICE_SECONDS)
-        return Outcome(1.0, 1.0, True, [0.0] * prepared.records)
+        return Outcome(1.0, 1.0, True, [0.0] * prepared.records if prepared else [])
 
     def timed(take: Callable[..., Outcome], *arguments: object) -> Outcome:
         began = time.perf_counter()
@@ -103,7 +103,7 @@ def stand_in(rank: int, folder: Path, port: int, continual: bool) -> None:
         return outcome
 
     for _ in range(30):
-        timed(step, None, Prepared([], 0, 0, 0), 0)
+        timed(step, None, None, 0)
     Learner.step, Leader.step = step, lambda *arguments: timed(lead, *arguments)
     paths = {"spool": folder / "spool", "out": folder / "run", "tokenizer": str(folder.parent)}
     steps = {"batch_size": 112, "grad_accum": 2, "max_steps": STAND_IN_STEPS, "continual": continual}
