@@ -135,6 +135,8 @@ def _scalar(kind: type, value: Any, base: Path | None) -> Any:
     if kind in (str, Path):
         if not isinstance(value, str | Path) or value == "":
             return None
+        if kind is Path and "://" in str(value):
+            return Path(value)
         return str(value) if kind is str else (base or Path()) / user_path(value)
     try:
         number = float(value)

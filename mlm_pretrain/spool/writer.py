@@ -38,7 +38,13 @@ class ShardWriter:
         self.size += len(gap) + len(encoded)
 
     def finish(
-        self, *, objective: str, tokenizer_fingerprint: str, source: str | None = None, lowercase: bool | None = None
+        self,
+        *,
+        objective: str,
+        tokenizer_fingerprint: str,
+        source: str | None = None,
+        lowercase: bool | None = None,
+        **origin: object,
     ) -> None:
         """Write the index and the manifest, and make all four files durable."""
         self.close()
@@ -49,7 +55,7 @@ class ShardWriter:
         checksums = {DATA: self._checksum.hexdigest(), INDEX: hashlib.sha256(self._index).hexdigest()}
         values = {"filename": self.stem.name, "format_version": FORMAT_VERSION, "samples_num": self.records}
         values |= {"objective": objective, "tokenizer_fingerprint": tokenizer_fingerprint, "source": source}
-        values |= {"lowercase": lowercase, "sizes": sizes, "sha256": checksums}
+        values |= {"lowercase": lowercase, **origin, "sizes": sizes, "sha256": checksums}
         files.write(part(self.stem, MANIFEST), files.to_json(values))
         files.sync(self.stem.parent)
 

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.publishing import moving
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State, is_disk_full, stored_settings
 from producer.reading.problems import Stopped
@@ -36,11 +38,13 @@ def identify(
         to_file = config.held_out if config.held_out_file else 0.0
         return settings | {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
 
-    def name(lowercase: bool) -> str:
+    def name(lowercase: bool, sources: Sequence[Source] = sources) -> str:
         return config.name or _name_of(sources, fixed(lowercase), config.seed, config.mask_rate)
 
     # The released pretrain.toml always lowercased.
     may_lowercase = config.lowercase == "auto" and not tokenizer.lowercase
+    names = [partial(name, lowercase) for lowercase in (tokenizer.lowercase, True)[: 1 + may_lowercase]]
+    moving.follow(config.spool / PRODUCERS, sources, names)
     if may_lowercase and _began_lowercased(config.spool, name(True), name(False)):
         tokenizer = Tokenizer.load(tokenizer.name, lowercase=True)
         tokenizer.warn_if_cased()

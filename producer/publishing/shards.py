@@ -1,5 +1,7 @@
 """Fill shards, and publish each together with the position that it brings the producer to."""
 
+import itertools
+import json
 import secrets
 import threading
 from collections.abc import Iterable
@@ -15,12 +17,14 @@ from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
 from producer.publishing.state import State, is_disk_full
 from producer.reading.problems import Stopped
-from producer.reading.sources import label
+from producer.reading.sources import Source, label
 from producer.records.batching import Record
 from producer.records.mixing import Feed
 
 STAGED = "staged"
 _MANIFEST_BYTES = 1024
+_OF_THOSE_FOR_FILES = 400
+_FILES_NAMED = 20
 _MAX_INDEX_LINE = 36
 _DISK_CHECK_RECORDS = 1000
 
@@ -51,6 +55,9 @@ class Publisher:
                 self._pacer.wait_for_disk()
             writer = self._writer = self._writer or self._new_shard(record.data)
             writer.add(record.data)
+            if self._files.get(feed.source) is not feed.position.files:
+                self._files[feed.source] = feed.position.files
+                self._named.update(feed.position.files)
             feed.take()
             self.accounts.add_record(feed.source, record)
             if writer.records >= self.settings.shard_records:
@@ -62,7 +69,7 @@ class Publisher:
         """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
         writer, state, positions = self._writer, self.state, self.accounts.positions
         if writer:
-            writer.finish(**self._manifest())
+            writer.finish(**self._manifest(), **self._origins(writer))
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
@@ -109,16 +116,28 @@ class Publisher:
         of_tokenizer = {"tokenizer_fingerprint": self.tokenizer.fingerprint, "lowercase": self.tokenizer.lowercase}
         return {"objective": self.objective, **of_tokenizer, "source": origin[:120]}
 
+    def _origins(self, writer: ShardWriter) -> dict[str, Any]:
+        """The files that a shard's batches were read from, as many as there is room for."""
+        room = self._room(writer.size, writer.records) + _OF_THOSE_FOR_FILES
+        names = sorted(self._named)[:_FILES_NAMED]
+        sizes = itertools.accumulate(len(json.dumps(name)) + 8 for name in names)
+        names = [name for name, size in zip(names, sizes, strict=True) if size <= room]
+        return {"files": names} | ({"more_files": more} if (more := len(self._named) - len(names)) else {})
+
+    def _room(self, size: int, records: int) -> float:
+        """What a shard's four files together leave of the cap."""
+        return self.settings.shard_megabytes * 1e6 - size - 2 * _MAX_INDEX_LINE * records - _MANIFEST_BYTES
+
     def _fits(self, size: int, records: int, data: bytes) -> bool:
-        """Whether a shard's four files together stay within the cap with this record."""
-        index = 2 * _MAX_INDEX_LINE * (records + 1)
-        return size + -size % 512 + len(data) + index + _MANIFEST_BYTES <= self.settings.shard_megabytes * 1e6
+        return self._room(size + -size % 512 + len(data), records + 1) >= 0
 
     def _new_shard(self, first: bytes) -> ShardWriter:
         if not self._fits(0, 0, first):
             cap = self.settings.shard_megabytes
             raise UserError(f"--shard-megabytes {cap:g} has no room for one record. Raise it.")
         files.make_folder(self.state.folder / STAGED)
+        self._named: set[str] = set()
+        self._files: dict[Source, list[str]] = {}  # of each source's latest batch
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
         stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"
         return ShardWriter(self.state.folder / STAGED / stem)

@@ -9,17 +9,20 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, require_format
 from producer.cleaning.tables import TABLES
-from producer.reading.reader import FILES
+from producer.reading.catalogue import INDEXES, TEXTS
+from producer.reading.first_format import FILES
+from producer.reading.marks import MARKS
 from producer.reading.sources import Source
 from producer.records.batching import Record
 from producer.records.mixing import Position
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FILE = "state.sqlite"
-_OF_STAGES = {"files": FILES, **TABLES}  # Each stage keeps its own table, with rows by source and pass.
+_OF_STAGES = {"files": FILES, "marks": MARKS, **TABLES}  # Each stage keeps its own table, with rows by source and pass.
 _TABLES = {
     "facts": "(key TEXT PRIMARY KEY, value TEXT)",
+    "texts": TEXTS,
     **_OF_STAGES,
     "pending": "(source TEXT, position INT, data BLOB, tokens INT, unknown INT, PRIMARY KEY (source, position))",
 }
@@ -29,10 +32,14 @@ def is_disk_full(error: Exception) -> bool:
     return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
+def peek(folder: Path) -> closing[sqlite3.Connection]:
     """Without taking the state over. Whatever is wrong with it is for `State` to say."""
     uri = (folder / _FILE).absolute().as_uri() + "?mode=rw"  # which makes no file, but can undo what a crash left
-    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as database:
+    return closing(sqlite3.connect(uri, uri=True))
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    with suppress(sqlite3.Error), peek(folder) as database:
         for (value,) in database.execute("SELECT value FROM facts WHERE key = 'settings'"):
             return dict(json.loads(value))
     return {}
@@ -54,7 +61,8 @@ class State(sqlite3.Connection):
             require_format(self.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
             for name, columns in _TABLES.items():
                 self.execute(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
-            self.execute("CREATE INDEX IF NOT EXISTS by_inode ON files (source, pass, inode)")
+            for number, index in enumerate(INDEXES):
+                self.execute(f"CREATE INDEX IF NOT EXISTS index_{number} ON {index}")
             self.set("format_version", FORMAT_VERSION)
             self.commit()
         except sqlite3.DatabaseError as error:
@@ -81,12 +89,18 @@ class State(sqlite3.Connection):
 
     def recall_passes(self, source: Source, made: int) -> None:
         """Repeats are forgotten once they are made. Have each of the first so many stand where the first pass does."""
-        of_pass = "FROM files WHERE source = :source AND pass = "
-        self.executemany(
-            f"INSERT INTO files SELECT source, :pass, path, inode, mark {of_pass} 0 "
-            f"AND NOT EXISTS (SELECT 1 {of_pass} :pass)",
-            ({"source": source.key, "pass": number} for number in range(1, made)),
-        )
+        for table, columns in (("files", "path, inode, mark"), ("marks", "text, cursor, done")):
+            of_pass = f"FROM {table} WHERE source = :source AND pass = "
+            self.executemany(
+                f"INSERT INTO {table} SELECT source, :pass, {columns} {of_pass} 0 "
+                f"AND NOT EXISTS (SELECT 1 {of_pass} :pass)",
+                ({"source": source.key, "pass": number} for number in range(1, made)),
+            )
+
+    def rename_source(self, old: Source, new: Source) -> None:
+        for name in _TABLES.keys() - {"facts"}:
+            self.execute(f"UPDATE {name} SET source = ? WHERE source = ?", (new.key, old.key))
+        self.execute("UPDATE facts SET key = ? WHERE key = ?", (f"source {new.key}", f"source {old.key}"))
 
     def positions(self, sources: Sequence[Source]) -> dict[Source, Position]:
         positions = {source: self._position(source) for source in sources}

@@ -1,8 +1,6 @@
 """Go over a source's files, pass after pass, and read what each pass has not had yet."""
 
 import functools
-import json
-import os
 import sqlite3
 import sys
 import threading
@@ -14,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlm_pretrain.common import log
-from producer.reading import documents
+from producer.reading import documents, first_format
+from producer.reading.catalogue import Catalogue, Text
+from producer.reading.contents import Contents, Prefix, TrackedStream, Truncated
 from producer.reading.documents import Cursor
-from producer.reading.lines import Place
+from producer.reading.identity import Changed, Identities
+from producer.reading.marks import Mark, Marks
 from producer.reading.problems import Rewritten, Unreadable
 from producer.reading.rejections import Rejections
 from producer.reading.sections import Section
-from producer.reading.sources import Signature, Source
-from producer.reading.streams import Stream
+from producer.reading.sources import Signature, Source, label
 
-FILES = "(source TEXT, pass INT, path BLOB, inode TEXT, mark TEXT, PRIMARY KEY (source, pass, path, inode))"
 KEPT = "documents"
-_PIPE = Signature(inode=0, size=0, modified=0)  # Whatever comes through a pipe is new, so its marks are never used.
+_LISTINGS = 3  # in one pass, if files are rotated under it. What is left then waits for the next look, or run.
 
 
 @dataclass(slots=True)
@@ -50,16 +48,8 @@ class Bookmark(NamedTuple):
     pass_number: int
     progress: float
     is_whole: bool  # Nothing of this pass had been read before.
+    files: list[str]  # that were read since the bookmark before
     save: Callable[[], object]
-
-
-class Mark(NamedTuple):
-    """How far one pass has come in one file."""
-
-    path: Path
-    signature: Signature
-    cursor: Cursor
-    done: bool  # Nothing is left while the signature stays the same.
 
 
 @dataclass
@@ -76,96 +66,114 @@ class Reader:
     finished: Callable[[Path], bool]
     stop: threading.Event
     old_until: float = 0.0
-    _failed: dict[Path, tuple[int, Signature]] = field(default_factory=dict)
-    _reached: dict[tuple[Path, int], tuple[int, int]] = field(default_factory=dict)  # ahead of the saved marks
+
+    def __post_init__(self) -> None:
+        self._catalogue, self._marks = Catalogue(self.db, self.source.key), Marks(self.db, self.source.key)
+        self._contents = Contents(self.source, self.stop)
+        self._identities = Identities(
+            self._catalogue, self._marks, self._contents, self.finished, self.rejections.forget
+        )
+        self._failed: dict[Path, tuple[int, Signature]] = {}  # Only the next run need try these again.
+        self._pipes_read: set[Path] = set()
 
     def read(self, number: int) -> Iterator[Passage]:
-        files = list(self.source.files(self.rejections.file).items())
-        files = [files[index] for index in np.random.default_rng([*self.seed, 0, number]).permutation(len(files))]
-        total, before = max(1, sum(signature.size for _, signature in files)), 0
-        self._number, self._is_whole = number, True
-        self._new_marks: dict[Path, tuple[Signature, Cursor, bool]] = {}
-        passes = self.db.execute("SELECT DISTINCT pass FROM files WHERE source = ?", [self.source.key]).fetchall()
-        for path, signature in [*files, *((pipe, _PIPE) for pipe in self.source.pipes)]:
-            marks = [] if signature is _PIPE else self._saved_marks(path, signature.inode, number)
-            self._is_whole &= not marks
-            if not self._is_done(path, signature, marks):
-                self._cursor, finished = Cursor(), self.finished(path)
-                self._known = self._furthest(path, signature, [other for (other,) in passes])
-                for section, cursor in self._resume(path, signature, marks):
-                    self._cursor = cursor
-                    self._new_marks[path] = signature, cursor, False
-                    self._progress = (before + min(self._stream.position, signature.size)) / total
-                    yield Passage(section, is_new=cursor.reach > self._known)
-                self._reached[path, signature.inode] = self._cursor.reach
-                self._new_marks[path] = signature, self._cursor, finished and path not in self._failed
-            before += signature.size
+        self._number, self._is_whole, self._progress = number, True, 0.0
+        self._done = self._marks.done(number)
+        self._ahead: dict[int, Mark] = {}  # of this reading, saved or not
+        self._unsaved: dict[int, Mark] = {}
+        self._paths: dict[Path, None] = {}
+        self._open: tuple[Text, TrackedStream] | None = None
+        for _ in range(_LISTINGS):
+            self._changed = False
+            yield from self._read_files()
+            if not self._changed:
+                break
+        yield from self._read_pipes()
         self._progress = 1.0
 
     def bookmark(self) -> Bookmark:
         """The place after the passage that was read last. Saving it notes what was read since the one before."""
-        rows = [
-            (self.source.key, self._number, os.fsencode(path), str(mark[0].inode), json.dumps(mark))
-            for path, mark in self._new_marks.items()
-        ]
-        self._new_marks.clear()
-        save = functools.partial(self.db.executemany, "REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
-        return Bookmark(self._number, self._progress, self._is_whole, save)
+        self._note_prefix()
+        save = functools.partial(self._marks.save, self._number, self._unsaved)
+        files, self._unsaved, self._paths = [*map(label, self._paths)], {}, {}
+        return Bookmark(self._number, self._progress, self._is_whole, files, save)
 
-    def _furthest(self, path: Path, signature: Signature, passes: list[int]) -> tuple[int, int]:
-        """How far any pass has come in a file. One that arrives during a later pass is first read by that."""
-        reached = self._reached.get((path, signature.inode), Cursor().reach)
-        if signature is _PIPE:
-            return reached
-        with suppress(OSError):
-            if self.old_until and path.stat().st_ctime <= self.old_until:
-                return sys.maxsize, 0
-        marks = (mark for number in passes for mark in self._saved_marks(path, signature.inode, number))
-        return max([reached, *(mark.cursor.reach for mark in marks if mark.signature.inode == signature.inode)])
+    def _read_files(self) -> Iterator[Passage]:
+        listing = self.source.files(self.rejections.file)
+        first_format.take_over(self.db, self._catalogue, self._marks, self._contents, listing)
+        self._identities.sort_out(listing)
+        files = list(listing.items())
+        total, before = max(1, sum(signature.size for _, signature in files)), 0
+        for index in np.random.default_rng([*self.seed, 0, self._number]).permutation(len(files)).tolist():
+            path, signature = files[index]
+            text = self._identities.known(path, signature)
+            self._is_whole &= not (text and text.number in self._done)
+            if not (text and self._done.get(text.number) == signature.version):
+                for passage, position in self._read_file(path, signature):
+                    self._progress = (before + min(position, signature.size)) / total
+                    yield passage
+            before += signature.size
 
-    def _saved_marks(self, path: Path, inode: int, number: int) -> list[Mark]:
-        """The marks that may be this file's, since it may have been renamed or replaced. The furthest is first."""
-        select = "SELECT path, mark FROM files WHERE source = :source AND pass = :pass AND "
-        marks = []
-        for name, text in self.db.execute(
-            f"{select} path = :path UNION ALL {select} inode = :inode AND path != :path",
-            {"source": self.source.key, "pass": number, "path": os.fsencode(path), "inode": str(inode)},
-        ):
-            signature, (place, *rest), done = json.loads(text)
-            marks.append(Mark(Path(os.fsdecode(name)), Signature(*signature), Cursor(Place(*place), *rest), done))
-        return sorted(marks, key=lambda mark: mark.cursor.reach, reverse=True)
-
-    def _is_done(self, path: Path, signature: Signature, marks: list[Mark]) -> bool:
-        failed = self._failed.get(path) == (self._number, signature)  # Only the next run need try it again.
-        # Under another name it may be another file: inodes are used again, and archives give their files one time.
-        return failed or any(mark.done and (mark.path, mark.signature) == (path, signature) for mark in marks)
-
-    def _resume(self, path: Path, signature: Signature, marks: list[Mark]) -> Iterator[tuple[Section, Cursor]]:
-        """Go on from the furthest mark that fits the file."""
-        marks = [mark for mark in marks if mark.cursor != Cursor()]
-        self._failed.pop(path, None)
+    def _read_file(self, path: Path, listed: Signature) -> Iterator[tuple[Passage, int]]:
+        """With the position in the file as it is stored."""
+        if self._failed.get(path) == (self._number, listed):
+            return
+        text, finished = None, self.finished(path)
         try:
-            for mark in marks:
-                with suppress(Rewritten):
-                    yield from self._read_from(path, mark.cursor)
-                    return
-            if any(mark.path == path for mark in marks):
-                if not self.finished(path):
-                    self._cursor = marks[0].cursor  # It may be a copy in progress, which will have the old text again.
-                    return
-                log.warning("%s no longer holds what was read from it, so all of it is taken as new", path)
-                self.rejections.forget(path)
-            if marks and not self._number:  # They were of other text.
-                self._known = Cursor().reach
-            yield from self._read_from(path, Cursor())
+            if not (text := self._identities.text_in(path, listed)):
+                return
+            number, version = text.number, text.signature.version
+            cursor = self._ahead[number].cursor if number in self._ahead else self._marks.cursor(number, self._number)
+            known = (sys.maxsize, 0) if self._is_old(path) else self._marks.furthest(number).reach
+            for section, cursor in self._sections(path, text, cursor):  # noqa: B020
+                self._ahead[number] = self._unsaved[number] = Mark(cursor)
+                if is_new := cursor.reach > known:
+                    self._marks.reached[number] = cursor
+                yield Passage(section, is_new), self._stream.position
+            at_end = self._stream.can_jump and cursor.place.offset == text.signature.size
+            self._done[number] = version if finished or at_end else None
+            self._ahead[number] = self._unsaved[number] = Mark(cursor, self._done[number])
+        except (Changed, Truncated):
+            self._changed = True
+        except Rewritten:
+            self._changed, self._open = True, None
+            if text:  # It has changed, though its signature may not have.
+                self._catalogue.doubt(text)
         except (Unreadable, OSError) as error:
             if self.finished(path):
                 self.rejections.file(path, error)
-                self._failed[path] = self._number, signature
+                self._failed[path] = self._number, listed
 
-    def _read_from(self, path: Path, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
-        self._cursor = start
+    def _read_pipes(self) -> Iterator[Passage]:
+        """Whatever comes through a pipe is new to each run, so it has no marks."""
+        for pipe in self.source.pipes:
+            try:
+                for section, _ in self._sections(pipe, None, Cursor()):
+                    yield Passage(section, is_new=pipe not in self._pipes_read)
+            except (Unreadable, OSError) as error:
+                self.rejections.file(pipe, error)
+            self._pipes_read.add(pipe)
+
+    def _sections(self, path: Path, text: Text | None, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
         reject, finished = self.rejections.of_lines(path), functools.partial(self.finished, path)
         with self.source.open(path) as file:
-            self._stream = Stream(file, self.stop)
-            yield from documents.read(self._stream, path.name, self.source.reading, start, reject, finished)
+            stream = self._stream = TrackedStream(file, self.stop, text.prefix if text else Prefix())
+            stream.can_jump &= stream.prefix.length >= start.place.offset  # or the checksum would have a gap
+            self._open = (text, stream) if text else None
+            try:
+                for found in documents.read(stream, path.name, self.source.reading, start, reject, finished):
+                    self._paths[path] = None
+                    yield found
+            except (Unreadable, OSError):
+                self._note_prefix()
+                raise
+            self._note_prefix()
+
+    def _note_prefix(self) -> None:
+        if self._open:
+            self._catalogue.extend(self._open[0], self._open[1].prefix)
+
+    def _is_old(self, path: Path) -> bool:
+        with suppress(OSError):
+            return bool(self.old_until) and path.stat().st_ctime <= self.old_until
+        return False

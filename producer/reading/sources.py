@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
+from producer.reading import remote
 from producer.reading.documents import Reading
 from producer.reading.streams import Stream
 
@@ -35,8 +36,13 @@ class Signature(NamedTuple):
     def of(cls, status: os.stat_result) -> "Signature":
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
+    @property
+    def version(self) -> str:
+        """What of it a copy with `cp -a` keeps."""
+        return f"{self.size} {self.modified}"
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(eq=False)
 class Source:
     """The inputs that share a weight. Outside a mixture there is one."""
 
@@ -46,6 +52,8 @@ class Source:
     weight: float
     excluded: frozenset[Path]  # What the producer itself writes must not come back as input.
     copies: dict[Path, BinaryIO] = dataclasses.field(default_factory=dict)  # of pipes
+    # A watcher's listing, and what it could not read. It spares each pass the scan.
+    watched: Callable[[], tuple[dict[Path, Signature], dict[Path, OSError]]] | None = None
 
     @property
     def key(self) -> str:
@@ -61,33 +69,66 @@ class Source:
         return [path for path in self.inputs if is_pipe(path)]
 
     @property
+    def local(self) -> list[Path]:
+        return [path for path in self.inputs if not is_pipe(path) and not remote.is_url(path)]
+
+    @property
     def only_pipes(self) -> bool:
         return len(self.pipes) == len(self.inputs)
 
     def files(self, unreadable: Callable[[Path, OSError], None] = lambda *_: None) -> dict[Path, Signature]:
+        if not self.watched:
+            return self.scan(unreadable)
+        found, errors = self.watched()
+        for path, error in errors.items():
+            unreadable(path, error)
+        return found
+
+    def scan(self, unreadable: Callable[[Path, OSError], None]) -> dict[Path, Signature]:
         """Each regular file once, however many names it has, sorted by path."""
-        found: dict[tuple[int, int], tuple[Path, Signature]] = {}
+        found: dict[object, tuple[Path, Signature]] = {}
         folders: set[tuple[int, int]] = set()
         own = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.excluded))}
-        waiting = [match for path in self.inputs if not is_pipe(path) for match in _matches(path, self.excluded)]
+        waiting = [match for path in self.local for match in _matches(path, self.excluded)]
         while waiting:
             path = waiting.pop()
             try:
-                status = path.stat()
+                status = os.stat(path)
                 identity = status.st_dev, status.st_ino
                 if identity in own:  # Not by path, since a link may lead there.
                     continue
                 if stat.S_ISREG(status.st_mode):
                     entry = path, Signature.of(status)
-                    found[identity] = min(entry, found.get(identity, entry))
+                    found[identity] = min(entry, found[identity]) if identity in found else entry
                 elif stat.S_ISDIR(status.st_mode) and identity not in folders:
                     folders.add(identity)
-                    waiting += sorted(_entries(path))
+                    waiting += (path / name for name in sorted(os.listdir(path)) if is_input(name))
             except OSError as error:
                 unreadable(Path(error.filename), error)
-        return dict(sorted(found.values()))
+        for url in filter(remote.is_url, self.inputs):
+            try:
+                found |= {path: (path, Signature(0, *facts)) for path, *facts in remote.files(url, is_input)}
+            except OSError as error:
+                unreadable(url, error)
+        return dict(sorted(found.values(), key=lambda entry: entry[0].parts))
+
+    def signature(self, path: Path, listed: Signature) -> Signature | None:
+        """As it is now, or None if the file is gone. A remote file is taken to be as it was listed."""
+        try:
+            return listed if remote.is_url(path) else Signature.of(os.stat(path))
+        except OSError:
+            return None
+
+    def moved(self, root: Path, to: Path) -> "Source":
+        inputs = tuple(
+            sorted(to / path.relative_to(root) if path.is_relative_to(root) else path for path in self.inputs)
+        )
+        name = _name_of(inputs) if self.name == _name_of(self.inputs) else self.name
+        return dataclasses.replace(self, name=name, inputs=inputs)
 
     def open(self, path: Path) -> BinaryIO:
+        if remote.is_url(path):
+            return remote.open_file(path)
         if path in self.copies:
             os.lseek(self.copies[path].fileno(), 0, os.SEEK_SET)
             return open(self.copies[path].fileno(), "rb", buffering=0, closefd=False)
@@ -107,8 +148,13 @@ def is_pipe(path: Path) -> bool:
     return path == STDIN or path.is_fifo() or path.is_char_device()
 
 
+def is_input(name: str) -> bool:
+    """Of what a folder holds."""
+    return not name.startswith(".") and not name.endswith(_UNFINISHED)
+
+
 def label(path: Path) -> str:
-    return "standard input" if path == STDIN else str(path)
+    return "standard input" if path == STDIN else remote.url(path) if remote.is_url(path) else str(path)
 
 
 def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) -> list[Source]:
@@ -124,7 +170,7 @@ def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) ->
         keys = (field.name for field in dataclasses.fields(Reading))
         reading = Reading(**{key: getattr(source, key) or getattr(settings, key) for key in keys})
         reading = dataclasses.replace(reading, encoding=_codec(reading.encoding))
-        name = source.name or ("" if settings.inputs else " ".join(map(label, inputs)))
+        name = source.name or ("" if settings.inputs else _name_of(inputs))
         if any(other.name == name for other in sources):
             raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")
         sources.append(Source(name, inputs, reading, source.weight / total, excluded))
@@ -137,7 +183,7 @@ def _real(path: Path) -> Path:
 
 def _absolute(path: Path) -> Path:
     """A link to a file keeps its name, which tells the format. In the hub's cache, its target's name is a hash."""
-    if is_pipe(path):
+    if is_pipe(path) or remote.is_url(path):
         return path
     return _real(path.parent) / path.name if path.suffix and path.is_file() else _real(path)
 
@@ -145,10 +191,14 @@ def _absolute(path: Path) -> Path:
 def _check(path: Path, excluded: frozenset[Path], watch: bool) -> None:
     if _real(path) in excluded:
         raise UserError(f"{path} is an input, and also the spool or another of the producer's files. Keep them apart.")
-    if is_pipe(path):
+    if remote.is_url(path):
+        remote.check(path, watch)
+    elif is_pipe(path):
         if watch:
             raise UserError(f"--watch cannot follow {label(path)}. Append the text to a file, and watch that.")
     elif not any(_matches(path, excluded)) and not (watch and glob.has_magic(str(path))):
+        if ":/" in str(path):
+            raise UserError(f"{path}: no such file or folder. Of URLs, only s3://, gs:// and hf:// can be read.")
         raise UserError(f"{path}: no such file or folder. Check the path.")
 
 
@@ -175,5 +225,5 @@ def _matches(path: Path, excluded: frozenset[Path]) -> Iterator[Path]:
             yield root / name
 
 
-def _entries(folder: Path) -> Iterator[Path]:
-    return (path for path in folder.iterdir() if not path.name.startswith(".") and not path.name.endswith(_UNFINISHED))
+def _name_of(inputs: Iterable[Path]) -> str:
+    return " ".join(map(label, inputs))

@@ -1,61 +1,132 @@
-"""For --watch: say when the inputs are worth another look. It polls, which works on any file system."""
+"""For --watch: keep a listing of the inputs, and say when they are worth another look.
+
+watchdog tells of changes at once. A scan backs it up, since network file systems and linked folders send no events.
+"""
 
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
 
 from mlm_pretrain.common import log
 from producer.reading.problems import Stopped
-from producer.reading.sources import Signature, Source
+from producer.reading.sources import Signature, Source, is_input
 
 SETTLE_SECONDS = 5.0  # Writers pause in the middle of a line, so this is the least wait for the rest of one.
-_POLL_SECONDS = 0.25
+SCAN_SECONDS, REMOTE_SCAN_SECONDS = 1.0, 30.0  # at least, between scans that no event has asked for
+_TICK_SECONDS = 0.1
+_ABSENT = Signature(0, 0, 0)
+_CHANGES: list[type[events.FileSystemEvent]] = [  # not reads, which we make ourselves
+    *(events.FileCreatedEvent, events.FileModifiedEvent, events.FileMovedEvent, events.FileDeletedEvent),
+    *(events.DirCreatedEvent, events.DirMovedEvent, events.DirDeletedEvent),
+]
 
 
-class InputWatcher:
+class InputWatcher(events.FileSystemEventHandler):
     """Each look ends in a short record, so a trickle of text is left to gather until it is `enough` bytes."""
 
     def __init__(self, sources: Sequence[Source], quiet_seconds: float, enough: int, stop: threading.Event) -> None:
-        self._sources, self._quiet, self._enough, self._stop = sources, quiet_seconds, enough, stop
+        self._quiet, self._enough, self._stop = quiet_seconds, enough, stop
         self._settle = max(quiet_seconds, SETTLE_SECONDS)
-        self._files: dict[Path, tuple[Signature, float]] = {}  # with the time of the last change, on our own clock
-        self._changed = self._next_scan = time.monotonic()
-        self._grown = self._enough
-        self._scan()
+        self._listings: dict[Source, dict[Path, Signature]] = {source: {} for source in sources}
+        self._unreadable: dict[Source, dict[Path, OSError]] = {}
+        self._since: dict[Path, float] = {}  # each file's last change, on our own clock
+        self._touched: set[str] = set()  # by events, in another thread
+        self._own = tuple(f"{path}{os.sep}" for source in sources for path in source.excluded)
+        self._changed, self._grown = time.monotonic(), enough
+        self._scanned = self._scan_took = 0.0
+        self._scan_wanted = True
+
+    def on_any_event(self, event: events.FileSystemEvent) -> None:
+        for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
+            if not f"{path}{os.sep}".startswith(self._own):
+                self._touched.add(path)
 
     def finished(self, path: Path) -> bool:
         """Whether a file has stayed unchanged for so long that its end can be taken as it is."""
-        if time.monotonic() >= self._next_scan:  # Endless passes never come back to `looks`.
-            self._scan()
-        signature, since = self._files.get(path, (None, time.monotonic()))
-        try:
-            return time.monotonic() - since >= self._settle and Signature.of(os.stat(path)) == signature
-        except OSError:
+        self._refresh()  # Endless passes never come back to `looks`.
+        if time.monotonic() - self._since.get(path, time.monotonic()) < self._settle:
             return False
+        listed = ((source, listing[path]) for source, listing in self._listings.items() if path in listing)
+        return any(source.signature(path, signature) == signature for source, signature in listed)
 
     def looks(self) -> Iterator[bool]:
         """Yield when it is time to read, and whether all is quiet, so that a partly filled shard should go out."""
-        log.info("watching for new files and appended lines")
-        looked = 0.0
-        while True:
-            now = time.monotonic()
-            quiet = any(looked < self._changed + seconds <= now for seconds in (self._quiet, self._settle))
-            if quiet or self._grown >= self._enough:
-                looked, self._grown = now, 0
-                yield quiet
-            if self._stop.wait(self._next_scan - time.monotonic()):
-                raise Stopped
+        observer, looked = Observer(), 0.0
+        observer.start()
+        try:
+            for folder, recursive in self._folders().items():
+                try:
+                    observer.schedule(self, str(folder), recursive=recursive, event_filter=_CHANGES)
+                except OSError as error:
+                    log.warning("cannot watch %s (%s), so changes are found by scanning alone", folder, error)
+            for source in self._listings:
+                source.watched = partial(self._listing, source)
+            self._refresh()
+            log.info("watching for new files and appended lines")
+            while True:
+                now = time.monotonic()
+                quiet = any(looked < self._changed + seconds <= now for seconds in (self._quiet, self._settle))
+                if quiet or self._grown >= self._enough:
+                    looked, self._grown = now, 0
+                    yield quiet
+                if self._stop.wait(_TICK_SECONDS):
+                    raise Stopped
+                self._refresh()
+        finally:
+            observer.stop()
+
+    def _folders(self) -> dict[Path, bool]:
+        """Those to watch, and whether to any depth. A file is watched through its folder, as it may be replaced."""
+        folders: dict[Path, bool] = {}
+        for path in (path for source in self._listings for path in source.local):
+            folder = next(filter(os.path.isdir, (path, *path.parents)))
+            folders[folder] = folders.get(folder) or not (path.is_file() and path.parent == folder)
+        return folders
+
+    def _listing(self, source: Source) -> tuple[dict[Path, Signature], dict[Path, OSError]]:
+        self._refresh(at_once=True)
+        return dict(self._listings[source]), self._unreadable[source]
+
+    def _refresh(self, *, at_once: bool = False) -> None:
+        """A file that grows costs one `stat`. Any other change asks for a scan, which a large tree gets less often."""
+        for _ in range(len(self._touched)):
+            path = Path(self._touched.pop())
+            having = [source for source, listing in self._listings.items() if path in listing]
+            for source in having:
+                listing = self._listings[source]
+                new = source.signature(path, listing[path])
+                if new and new.inode == listing[path].inode and new.size >= listing[path].size:
+                    self._note(path, listing[path], new)
+                    listing[path] = new
+                else:
+                    self._scan_wanted = True
+            self._scan_wanted |= not having and is_input(path.name)
+        remote = any(len(source.local) < len(source.inputs) for source in self._listings)
+        pause = max(REMOTE_SCAN_SECONDS if remote else SCAN_SECONDS, 50 * self._scan_took)
+        if self._scan_wanted:
+            pause = 0 if at_once else 3 * self._scan_took
+        if time.monotonic() >= self._scanned + pause:
             self._scan()
 
     def _scan(self) -> None:
-        before, self._files, now = self._files, {}, time.monotonic()
-        for source in self._sources:
-            for path, signature in source.files().items():
-                old, since = before.get(path, (Signature(0, 0, 0), now))
-                if old != signature:
-                    since = self._changed = now
-                    self._grown += abs(signature.size - old.size)
-                self._files[path] = signature, since
-        self._next_scan = now + max(_POLL_SECONDS, 50 * (time.monotonic() - now))  # A large tree is polled less often.
+        began, self._scan_wanted = time.monotonic(), False
+        for source, before in self._listings.items():
+            self._unreadable[source] = {}
+            self._listings[source] = source.scan(self._unreadable[source].__setitem__)
+            for path, signature in self._listings[source].items():
+                self._note(path, before.pop(path, _ABSENT), signature)
+            for path in before:
+                self._since.pop(path, None)
+        self._scanned = time.monotonic()
+        self._scan_took = self._scanned - began
+
+    def _note(self, path: Path, old: Signature, new: Signature) -> None:
+        if old != new:
+            self._since[path] = self._changed = time.monotonic()
+            self._grown += abs(new.size - old.size)

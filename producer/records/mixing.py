@@ -26,6 +26,7 @@ class Position:
     measured: bool = False  # The first pass has ended, so its tokens and records are known.
     tail: list[int] = field(default_factory=list)  # causal tokens that do not fill a record yet
     due: int = 0  # the next records that hold something of the passes that were asked for
+    files: list[str] = field(default_factory=list)  # that the pending records were made of
     pending: list[Record] = field(default_factory=list)  # made, and in no shard yet; the next one is last
 
 
@@ -100,6 +101,7 @@ class Feed:
         tokens = len(result.uncut) + sum(record.tokens for record in result.records)
         if batch.sections:
             position.pending, position.batches, position.pass_number = records, position.batches + 1, number
+            position.files = batch.end.files
             if number < self._owed:
                 position.due = len(records) + bool(position.tail)
         position.has_text |= bool(tokens) or (number == 0 and batch.fates.total() > batch.fates[KEPT])

@@ -275,3 +275,29 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, processes, command):
     assert "100%|" in os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
+
+
+def test_events_alone_bring_new_files_and_a_scan_alone_does_too(tmp_path, processes, command):
+    for number, change in enumerate(["w.SCAN_SECONDS = 1e9", "w.InputWatcher.on_any_event = lambda *_: None"]):
+        folder, spool = write(tmp_path / f"texts{number}/a.txt", "Ba.\n").parent, tmp_path / f"spool{number}"
+        code = f"import sys, producer.reading.watching as w, producer.cli as c; {change}; sys.exit(c.main())"
+        arguments = [*command[len(PRODUCER) :], "--spool", spool, folder, "--watch", "--quiet-seconds", 0]
+        process = processes.start(sys.executable, "-c", code, *arguments)
+        process.wait_for("published")
+        write(folder / "deep/down/b.txt", "Ki mo.\n")
+        process.wait_for("found the new file")
+        append(folder / "deep/down/b.txt", "Da.\n")
+        process.wait_for(lambda spool=spool: tokens_in(read_records(spool)) == tokens_of(["Ba.", "Ki mo.", "Da."]))
+
+
+def test_a_manifest_names_the_files_that_its_text_came_from(tmp_path, produce, monkeypatch):
+    monkeypatch.setattr("producer.records.batching.BATCH", 1)
+    words = {write(tmp_path / f"texts/{n}.txt", word[0] * 99): word[0] for n, word in enumerate(CHINESE[:4])}
+    for stem in stems(produce(tmp_path / "texts", "--shard-records", 3).spool):
+        inside = [str(path) for path, word in words.items() if tokens_of([word]) <= tokens_in(read_shard(stem))]
+        assert json.loads(stem.with_suffix(".json").read_text())["files"] == inside
+    for number in range(30):
+        write(tmp_path / f"many/{number}.txt", "Ba.")
+    [stem] = stems(produce(tmp_path / "many").spool)
+    manifest = json.loads(stem.with_suffix(".json").read_text())
+    assert (len(manifest["files"]), manifest["more_files"]) == (20, 10)

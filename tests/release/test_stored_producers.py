@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import shutil
 import signal
 from pathlib import Path
 
@@ -117,3 +118,24 @@ def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(sam
         return {"summary": version.run(*words).json, "shards": shards()}
 
     assert same(scenario)["summary"]["documents"] == 5 * len(new)
+
+
+@pytest.mark.parametrize("change", ["copied", "rotated", "rotated after the upgrade"])
+def test_what_the_release_took_is_known_in_other_files(released, today, models, change):
+    old, unread, new = (texts.documents(3000, seed=seed) for seed in range(3))
+    texts.write(Path("a/texts/app.log"), plain(old))
+    texts.write(Path("a/texts/rows.jsonl.gz"), gzip.compress(jsonl(old).encode()))
+
+    def produce(version, folder):
+        settings = settings_for(models, spool=f"{folder}/spool", passes=2)
+        return version.run("produce", f"{folder}/texts", *flags(**settings)).json["documents"]
+
+    produce(released, "a")
+    if change == "copied":
+        shutil.copytree("a", "b")
+        texts.write(Path("b/texts/app.log"), plain(old) + plain(unread) + plain(new))
+    else:
+        assert change == "rotated" or produce(today, "a") == 0
+        texts.write(Path("a/texts/app.log.1.gz"), gzip.compress((plain(old) + plain(unread)).encode()))
+        texts.write(Path("a/texts/app.log"), plain(new))
+    assert produce(today, "b" if change == "copied" else "a") == 2 * (len(unread) + len(new))

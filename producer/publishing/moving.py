@@ -1,0 +1,98 @@
+"""A producer's name follows from the paths of its inputs. Find its state again when they have moved."""
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mlm_pretrain.common import UserError, files, locks, log
+from producer.publishing.state import State, peek
+from producer.reading.contents import Contents
+from producer.reading.documents import Cursor
+from producer.reading.marks import as_cursor
+from producer.reading.problems import Unreadable
+from producer.reading.sources import Signature, Source
+
+Namer = Callable[[Sequence[Source]], str]
+
+_WITNESSES = 9
+_QUERIES = (
+    "SELECT source, path, json_extract(mark, '$[0]'), json_extract(mark, '$[1]') FROM files ORDER BY rowid DESC",
+    "SELECT texts.source, path, signature, cursor FROM texts JOIN marks ON text = id WHERE path NOT NULL "
+    "ORDER BY id DESC",
+)
+
+
+class _Witness(NamedTuple):
+    """A file that a producer has read."""
+
+    source: str
+    path: Path
+    signature: Signature
+    cursor: Cursor
+
+
+def follow(producers: Path, sources: Sequence[Source], namers: Sequence[Namer]) -> None:
+    """Take over a state that had the same settings, and the same files in another place."""
+    own = [folder for name in namers if (folder := producers / name(sources)).is_dir()]
+    for folder in own or sorted(producers.glob("*")):
+        witnesses = _witnesses(folder)
+        if own and {witness.source for witness in witnesses} <= {source.key for source in sources}:
+            return
+        for old_root, new_root in _moves(witnesses, sources):
+            before = [source.moved(new_root, old_root) for source in sources]
+            name = next((name for name in namers if name(before) == folder.name), None)
+            now = {old.key: new for old, new in zip(before, sources, strict=True)}
+            if name and _were_moved(witnesses, now, old_root, new_root):
+                with suppress(UserError, sqlite3.IntegrityError), locks.hold(folder / "lock", "it is running"):
+                    with closing(State(folder)) as state, state:
+                        for old, new in zip(before, sources, strict=True):
+                            state.rename_source(old, new)
+                    if not own:
+                        files.rename(folder, producers / name(sources))
+                    log.info("the inputs are those that were in %s", old_root)
+                return
+
+
+def _witnesses(folder: Path) -> list[_Witness]:
+    found: dict[bytes, _Witness] = {}
+    for query in _QUERIES:
+        with suppress(sqlite3.Error), peek(folder) as database:
+            for source, path, signature, cursor in database.execute(f"{query} LIMIT {10 * _WITNESSES}"):
+                facts = Signature(*json.loads(signature)), as_cursor(json.loads(cursor))
+                found[path] = _Witness(source, Path(os.fsdecode(path)), *facts)
+    return [witness for witness in found.values() if witness.cursor != Cursor()]
+
+
+def _moves(witnesses: Sequence[_Witness], sources: Sequence[Source]) -> Iterator[tuple[Path, Path]]:
+    """Pairs of a place in the old paths and one in the new, under which some file is found again, widest first."""
+    new_roots = dict.fromkeys(root for source in sources for path in source.local[:1] for root in (path, *path.parents))
+    tried = set()
+    for path in (witness.path for witness in witnesses[:_WITNESSES]):
+        for old in reversed((path, *path.parents)):
+            for new in new_roots:
+                if old != new and (old, new) not in tried and os.path.isfile(new / path.relative_to(old)):
+                    tried.add((old, new))
+                    yield old, new
+
+
+def _were_moved(witnesses: Sequence[_Witness], sources: dict[str, Source], old_root: Path, new_root: Path) -> bool:
+    """Most must be. Two corpora may have the same README, and logs may have been rotated since."""
+    votes: list[bool] = []
+    for witness in witnesses:
+        if len(votes) < _WITNESSES and witness.source in sources and witness.path.is_relative_to(old_root):
+            path = new_root / witness.path.relative_to(old_root)
+            if os.path.exists(path) or os.path.exists(witness.path):
+                votes.append(_holds(sources[witness.source], path, witness))
+    return 2 * sum(votes) > len(votes)
+
+
+def _holds(source: Source, path: Path, witness: _Witness) -> bool:
+    with suppress(Unreadable, OSError):
+        unchanged = Signature.of(path.stat()).version == witness.signature.version
+        return unchanged or Contents(source, threading.Event()).fits(path, witness.cursor)
+    return False

@@ -1,0 +1,104 @@
+"""Tell what a file begins with, whatever its name and its compression."""
+
+import io
+import os
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from producer.reading import documents
+from producer.reading.documents import Cursor
+from producer.reading.problems import Rewritten, Unreadable
+from producer.reading.sources import Source
+from producer.reading.streams import Stream
+
+BEGINNING = 1 << 16  # bytes
+_TAIL = 256
+
+
+class Prefix(NamedTuple):
+    """So many of a file's first bytes, decompressed, and their checksum."""
+
+    length: int = 0
+    checksum: int = 0
+
+    @classmethod
+    def of(cls, data: bytes) -> "Prefix":
+        return cls(len(data), zlib.crc32(data))
+
+    def extended(self, chunk: bytes, offset: int) -> "Prefix":
+        if not offset <= self.length < offset + len(chunk):
+            return self
+        return Prefix(offset + len(chunk), zlib.crc32(chunk[self.length - offset :], self.checksum))
+
+
+def keys(beginning: bytes) -> list[int]:
+    """One for its first 1, 2, 4 ... bytes. A file is listed under its last key, which any longer copy has too."""
+    return [1 << n << 32 | zlib.crc32(beginning[: 1 << n]) for n in range(len(beginning).bit_length())]
+
+
+class Truncated(Unreadable):
+    """The file was emptied while it was open, as logrotate's `copytruncate` does."""
+
+
+class TrackedStream(Stream):
+    """Extends `prefix` by whatever is read beyond it."""
+
+    def __init__(self, file: BinaryIO, stop: threading.Event, prefix: Prefix) -> None:
+        super().__init__(file, stop)
+        self.prefix, self._offset, self._tail = prefix, 0, b""
+        self._may_be_emptied = self.can_jump and isinstance(file, io.FileIO)
+
+    def jump(self, offset: int) -> None:
+        super().jump(offset)
+        self._offset, self._tail = offset, b""
+
+    def chunks(self) -> Iterator[bytes]:
+        for chunk in super().chunks():
+            self._check_tail()
+            self.prefix = self.prefix.extended(chunk, self._offset)
+            self._offset, self._tail = self._offset + len(chunk), (self._tail + chunk[-_TAIL:])[-_TAIL:]
+            yield chunk
+        self._check_tail()
+
+    def _check_tail(self) -> None:
+        size = len(self._tail)
+        if self._may_be_emptied and os.pread(self.file.fileno(), size, self._offset - size) != self._tail:
+            raise Truncated("damaged_file", "it was emptied while it was read.")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Looks into a source's files. Each method may raise `Unreadable` or `OSError`."""
+
+    source: Source
+    stop: threading.Event
+
+    def beginning(self, path: Path) -> bytes:
+        data = b""
+        with self.source.open(path) as file, suppress(Unreadable):  # Reading it will say what is wrong.
+            for chunk in Stream(file, self.stop).chunks():
+                if len(data := data + chunk) >= BEGINNING:
+                    break
+        return data[:BEGINNING]
+
+    def begins_with(self, path: Path, prefix: Prefix) -> bool:
+        found = Prefix()
+        with self.source.open(path) as file:
+            for chunk in Stream(file, self.stop).chunks():
+                found = found.extended(chunk[: prefix.length - found.length], found.length)
+                if found.length == prefix.length:
+                    break
+        return found == prefix
+
+    def fits(self, path: Path, cursor: Cursor) -> bool:
+        """A cursor checks all the text before it in a format without lines, but otherwise only both its ends."""
+        with self.source.open(path) as file, suppress(Rewritten):
+            stream = Stream(file, self.stop)
+            next(documents.read(stream, path.name, self.source.reading, cursor, lambda *_: None), None)
+            return True
+        return False

@@ -1,0 +1,84 @@
+"""Take over the marks of a state in format 1, which went by path and inode, as their files are met."""
+
+import json
+import os
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from producer.reading.catalogue import Catalogue
+from producer.reading.contents import Contents
+from producer.reading.documents import Cursor
+from producer.reading.marks import Mark, Marks, as_cursor
+from producer.reading.problems import Unreadable
+from producer.reading.sources import Signature
+
+FILES = "(source TEXT, pass INT, path BLOB, inode TEXT, mark TEXT, PRIMARY KEY (source, pass, path, inode))"
+_GUESSES = 20
+
+
+class OldMark(NamedTuple):
+    row: int
+    pass_number: int
+    path: Path
+    signature: Signature
+    cursor: Cursor
+    done: bool
+
+
+def old_marks(db: sqlite3.Connection, source: str) -> Iterator[OldMark]:
+    for row, number, path, mark in db.execute("SELECT rowid, pass, path, mark FROM files WHERE source = ?", [source]):
+        signature, cursor, done = json.loads(mark)
+        yield OldMark(row, number, Path(os.fsdecode(path)), Signature(*signature), as_cursor(cursor), done)
+
+
+def take_over(
+    db: sqlite3.Connection, catalogue: Catalogue, marks: Marks, contents: Contents, files: Mapping[Path, Signature]
+) -> None:
+    """The marks of files that are not there stay as they are, since an input may come back."""
+    unknown = [path for path in files if path not in catalogue.at]
+    left = set(old_marks(db, contents.source.key)) if unknown else set()
+    if not left:
+        return
+    by: dict[object, list[OldMark]] = defaultdict(list)
+    for mark in sorted(left, key=lambda mark: (-mark.signature.modified, mark.row)):
+        for key in (mark.path, mark.signature.inode, mark.path.name, (mark.path.name, mark.signature.version)):
+            by[key].append(mark)
+
+    def fits(mark: OldMark, path: Path) -> bool:
+        if (mark.path.name, mark.signature.version) == (path.name, files[path].version) and mark.done:
+            return True
+        with suppress(Unreadable, OSError):
+            return mark.cursor != Cursor() and contents.fits(path, mark.cursor)
+        return False
+
+    def adopt(path: Path, candidates: list[OldMark]) -> bool:
+        if not (fitting := [mark for mark in left.intersection(candidates) if fits(mark, path)]):
+            return False
+        with suppress(OSError):
+            text = catalogue.add(path, files[path], contents.beginning(path))
+            for mark in sorted(fitting, key=lambda mark: (mark.cursor.reach, mark.signature == files[path])):
+                done = mark.signature.version if mark.done else None
+                marks.save(mark.pass_number, {text.number: Mark(mark.cursor, done)})
+            db.executemany("DELETE FROM files WHERE rowid = ?", ([mark.row] for mark in fitting))
+            left.difference_update(fitting)
+        return True
+
+    def originals(candidates: list[OldMark]) -> list[Path]:
+        return list(dict.fromkeys(mark.path for mark in candidates if mark in left))[:_GUESSES]
+
+    first_time = not catalogue.texts
+    unknown = [path for path in unknown if not adopt(path, by[path] + by[files[path].inode])]
+    if first_time:  # These marks say nothing of where else their text may be, so the likely places are tried.
+        unknown = [
+            path
+            for path in unknown
+            if not any(adopt(path, by[old]) for old in originals(by[path.name, files[path].version]))
+        ]
+        newest = originals(sorted(left, key=lambda mark: (-mark.signature.modified, mark.row)))
+        for path in unknown:
+            guesses = dict.fromkeys([*originals(by[path.name]), *newest])
+            any(adopt(path, by[old]) for old in guesses)

@@ -1,0 +1,186 @@
+"""Whatever happens to the files, each line is taken once."""
+
+import gzip
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from producer.reading import identity
+from tests.producer.shards import append, jsonl, read_records, stems, tokens_in, tokens_of, write
+from tests.producer.test_resuming import GROWING
+from tests.text.samples import documents
+
+LINES = documents(60, 3)
+
+
+def lines(start, end, texts=LINES):
+    return "".join(f"{text}\n" for text in texts[start:end])
+
+
+def copytruncate(log, to="app.log.1"):
+    shutil.copyfile(log, log.with_name(to))
+    os.truncate(log, 0)
+    return log.with_name(to)
+
+
+def rename(log, to="app.log.1"):
+    old = log.rename(log.with_name(to))
+    log.touch()
+    return old
+
+
+def compress(path):
+    write(path.with_name(f"{path.name}.gz"), gzip.compress(path.read_bytes()))
+    path.unlink()
+
+
+def copy_all(folder, to):
+    subprocess.run(["cp", "-a", folder, to], check=True)
+
+
+@pytest.mark.parametrize("rotate", [copytruncate, rename])
+@pytest.mark.parametrize("compressed", ["never", "at once", "later"])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_rotated_logs(tmp_path, produce, rotate, compressed, passes):
+    log, spool = write(tmp_path / "logs/app.log", ""), tmp_path / "spool"
+    for day in range(3):
+        append(log, lines(20 * day, 20 * day + 12))
+        produce(log.parent, "--passes", passes, spool=spool)
+        append(log, lines(20 * day + 12, 20 * day + 20))  # which the producer has not seen yet
+        old = rotate(log, f"app.log.{day}")
+        if compressed == "later":
+            produce(log.parent, "--passes", passes, spool=spool)
+        if compressed != "never":
+            compress(old)
+    result = produce(log.parent, "--passes", passes, spool=spool)
+    assert tokens_in(result.records) == tokens_of(LINES * passes) and "warning" not in result.log
+
+
+def test_a_copy_that_turns_up_after_its_original_was_read_as_new(tmp_path, produce):
+    log = write(tmp_path / "logs/app.log", lines(0, 10))
+    spool = produce(log.parent).spool
+    write(log, lines(20, 30))
+    assert "no longer holds" in produce(log.parent, spool=spool).log
+    write(log.with_name("late"), lines(0, 20))
+    assert tokens_in(produce(log.parent, spool=spool).records) == tokens_of(LINES[:30])
+
+
+def test_a_log_that_is_emptied_and_refilled_while_it_is_open(tmp_path, processes, command):
+    old, new = documents(5000, 1), documents(5000, 2)
+    log = write(tmp_path / "logs/app.log", lines(0, None, old))
+    assert log.stat().st_size > 1 << 20
+    process = processes.start(*command, log.parent, "--max-ready", 1, "--shard-records", 100, "--workers", 1)
+    process.wait_for("paused")
+    copytruncate(log)
+    append(log, lines(0, None, new))
+    (taken := tmp_path / "taken").mkdir()
+
+    def take_shards():
+        ended = process.poll() is not None
+        for stem in stems(tmp_path / "spool"):
+            for suffix in (".dat", ".dir", ".bak", ".json"):
+                stem.with_suffix(suffix).rename(taken / (stem.name + suffix))
+        return ended
+
+    process.wait_for(take_shards)
+    process.finish()
+    assert tokens_in(read_records(taken)) == tokens_of(old + new)
+
+
+@pytest.mark.parametrize("original", ["stays", "is deleted", "is overwritten"])
+def test_files_that_only_begin_and_end_alike_both_stay_whole(tmp_path, produce, original):
+    start, end = documents(500, 4), documents(9, 5)
+    first, second = ([*start, middle, *end] for middle in ("Ba da.", "Ki mo."))
+    path = write(tmp_path / "texts/a.txt", lines(0, None, first))
+    assert path.stat().st_size > 1 << 16
+    spool = produce(path.parent).spool
+    if original == "is deleted":
+        path.unlink()
+    write(path if original == "is overwritten" else path.with_name("b.txt"), lines(0, None, second))
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(first + second)
+
+
+def test_a_file_continues_only_one_that_is_gone_and_only_one_file_does(tmp_path, produce):
+    path = write(tmp_path / "texts/a.txt", lines(0, 10))
+    spool = produce(path.parent).spool
+    write(path.with_name("b.txt"), lines(0, 20))
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(LINES[:10] + LINES[:20])
+    write(path.with_name("c.txt"), lines(0, 12))
+    write(path.with_name("d.txt"), lines(0, 12))
+    path.unlink()
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(LINES[:20] + LINES[:12] * 2)
+
+
+def test_a_long_file_that_grows_is_not_read_again_and_is_still_known_later(tmp_path, produce, monkeypatch):
+    old = documents(2000, 1)
+    log = write(tmp_path / "logs/app.log", lines(0, None, old))
+    spool = produce(log.parent).spool
+    append(log, lines(0, 10))
+    with monkeypatch.context() as patch:
+        patch.setattr(identity, "WHOLLY_CHECKED", 1000)
+        patch.delattr(identity.Contents, "begins_with")
+        produce(log.parent, spool=spool)
+    append(log, lines(10, 20))
+    compress(log)
+    assert tokens_in(produce(log.parent, spool=spool).records) == tokens_of(old + LINES[:20])
+
+
+@pytest.mark.parametrize("how", ["cp -a", "mv", "cp"])
+@pytest.mark.parametrize("named", [[], ["--name", "news"]])
+def test_a_corpus_and_spool_on_another_disk(tmp_path, produce, how, named):
+    old, new = tmp_path / "old", tmp_path / "disk/new"
+    texts = {name: documents(5, seed) for seed, name in enumerate(GROWING)}
+    for name, render in GROWING.items():
+        write(old / "texts" / name, render(texts[name]))
+    produce(old / "texts", *named, spool=old / "spool")
+    new.parent.mkdir()
+    {"cp -a": copy_all, "mv": shutil.move, "cp": lambda *paths: subprocess.run(["cp", "-r", *paths])}[how](old, new)
+    assert produce(new / "texts", *named, spool=new / "spool").summary["records"] == 0
+    append(new / "texts/a.jsonl", jsonl(LINES))
+    everything = [text for some in (*texts.values(), LINES) for text in some]
+    assert tokens_in(produce(new / "texts", *named, spool=new / "spool").records) == tokens_of(everything)
+
+
+@pytest.mark.parametrize("named", [[], ["--name", "mix"]])
+def test_a_mixture_whose_sources_are_called_by_their_paths_can_move(tmp_path, produce, named):
+    for number, name in enumerate("ab"):
+        write(tmp_path / "old" / name / "texts.jsonl", jsonl(documents(20, number)))
+    write(tmp_path / "old/mix.toml", "".join(f'[[produce.sources]]\ninputs = "{name}"\nweight = 1\n' for name in "ab"))
+    produce("--config", tmp_path / "old/mix.toml", *named, spool=tmp_path / "old/spool")
+    copy_all(tmp_path / "old", tmp_path / "new")
+    assert produce("--config", tmp_path / "new/mix.toml", *named, spool=tmp_path / "new/spool").summary["records"] == 0
+
+
+def test_another_corpus_or_other_settings_do_not_take_a_producer_over(tmp_path, produce):
+    for number, name in enumerate("ab"):
+        write(tmp_path / name / "README.txt", "Ba da.")
+        write(tmp_path / name / "texts.jsonl", jsonl(documents(20, number)))
+    spool = produce(tmp_path / "a").spool
+    assert produce(tmp_path / "b", spool=spool).summary["documents"] == 21
+    copy_all(tmp_path / "a", tmp_path / "c")
+    assert produce(tmp_path / "c", "--seed", 1, spool=spool).summary["documents"] == 21
+    assert produce(tmp_path / "a", spool=spool).summary["documents"] == 0
+
+
+def test_a_copy_in_progress_waits_under_watch(tmp_path, processes, command):
+    log, spool = write(tmp_path / "logs/app.log", lines(0, 20)), tmp_path / "spool"
+    process = processes.start(*command, log.parent, "--watch", "--quiet-seconds", 0.1)
+
+    def published(texts):
+        process.wait_for(lambda: tokens_in(read_records(spool)).total() >= tokens_of(texts).total())
+        assert tokens_in(read_records(spool)) == tokens_of(texts)
+
+    published(LINES[:20])
+    copy = write(log.with_name("app.log.1"), lines(0, 3))
+    write(log.with_name("other.log"), lines(40, 45))
+    published(LINES[:20] + LINES[40:45])
+    assert f"found the new file {log.with_name('other.log')}" in process.log
+    append(log, lines(20, 30))
+    append(copy, lines(3, 30))
+    write(log, lines(30, 40))
+    published(LINES[:45])
+    compress(copy)
+    append(log, lines(45, 60))
+    published(LINES)
