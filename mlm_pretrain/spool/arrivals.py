@@ -1,6 +1,9 @@
 """Sort the files in the spool's root into whole shards, shards that are still arriving, and strangers."""
 
+import math
 import time
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from mlm_pretrain.spool.reader import Shard
 
 _TEXT = (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz", ".zst")
 _NAMED = 5
+_SHARDS_A_LOOK = 25  # A scan of more ready shards than this is shared among several looks.
 
 
 @dataclass
@@ -20,12 +24,24 @@ class _Candidate:
 
 
 class Arrivals:
-    """What the latest `scan` saw. It moves nothing."""
+    """What the latest `scan` saw, less the shards that have left since. It moves nothing."""
 
     def __init__(self, spool: Path) -> None:
         self._spool = spool
         self._candidates: dict[str, _Candidate] = {}
+        self._ready: list[str] = []
+        self._unready: dict[str, _Candidate] = {}
+        self._looks, self._scanned_at = 0, -math.inf
         self.names: set[str] = set()
+
+    def look(self, poll_seconds: float, settle_seconds: float) -> bool:
+        """Scan, unless there is a long queue and that would cost every claim its length. Say whether it did."""
+        self._looks += 1
+        is_due = self._looks > len(self._ready) // _SHARDS_A_LOOK or time.monotonic() - self._scanned_at >= poll_seconds
+        # Only a fresh look may find that a shard has stopped arriving.
+        if is_due := is_due or any(seconds >= settle_seconds for seconds in self.incomplete().values()):
+            self.scan()
+        return is_due
 
     def scan(self) -> None:
         self.names = files.patiently(lambda: format.file_names(self._spool))
@@ -36,27 +52,30 @@ class Arrivals:
             for stem in format.candidates(self.names)
         }
         self._candidates = {stem: candidate for stem, candidate in looked.items() if candidate}
+        self._ready = [stem for stem, candidate in self._candidates.items() if not candidate.problem]
+        self._unready = {stem: candidate for stem, candidate in self._candidates.items() if candidate.problem}
+        self._looks, self._scanned_at = 0, time.monotonic()
 
-    def ready(self) -> list[str]:
+    def ready(self) -> Sequence[str]:
         """The stems of whole shards, sorted."""
-        return [stem for stem, candidate in self._candidates.items() if not candidate.problem]
+        return self._ready
 
     def incomplete(self) -> dict[str, float]:
         """For how many seconds each shard that is not whole has stayed unchanged."""
         now = time.monotonic()  # Our own clock, since copies keep old times.
-        return {stem: now - found.unchanged_since for stem, found in self._candidates.items() if found.problem}
+        return {stem: now - found.unchanged_since for stem, found in self._unready.items()}
 
-    def is_still_whole(self, stem: str) -> bool:
-        """Look again at a ready shard, which someone may be copying over by now."""
-        if candidate := self._look(stem):
-            self._candidates[stem] = candidate
-            return not candidate.problem
-        del self._candidates[stem]
-        return False
+    def pick(self, stem: str) -> bool:
+        """Take a shard off the ready ones, and say if it is still whole: someone may be copying over it by now."""
+        candidate = self._look(stem)
+        del self._ready[bisect_left(self._ready, stem)], self._candidates[stem]
+        if candidate and candidate.problem:
+            self._candidates[stem] = self._unready[stem] = candidate
+        return bool(candidate and not candidate.problem)
 
     def remarks(self) -> list[str]:
         """Why the files that are here are not being trained."""
-        problems = [(stem, found.problem) for stem, found in self._candidates.items() if found.problem]
+        problems = [(stem, found.problem) for stem, found in self._unready.items()]
         return [f"{stem} is not whole yet: {why}" for stem, why in problems[:_NAMED]] + self.remarks_on_strangers()
 
     def remarks_on_strangers(self) -> list[str]:

@@ -154,6 +154,7 @@ class Supply:
         try:
             if self._interrupted:
                 self._claims.repair()
+                self._arrivals.scan()  # The shard that could not move is ready again.
                 self._held = deque(number for number in self._claims.numbers() if number > self._last_checked)
             seconds = self._move()
         except OSError as error:
@@ -176,19 +177,20 @@ class Supply:
         if self._held:
             self._check(self._held.popleft())
             return None
-        self._arrivals.scan()
-        self._remove_late_backups()
+        if is_fresh := self._arrivals.look(self._settings.poll_seconds, self._settings.settle_seconds):
+            self._remove_late_backups()
         incomplete = self._arrivals.incomplete()
-        settled = [name for name, seconds in incomplete.items() if seconds >= self._settings.settle_seconds]
-        ready = self._arrivals.ready()
-        self._ready = len(ready)
-        self._found_nothing = self._found_nothing and not (ready or settled)
-        if not self._paused and (name := settled[0] if settled else self._choose(ready) if wanted else None):
+        settled = [name for name, age in incomplete.items() if is_fresh and age >= self._settings.settle_seconds]
+        self._ready = len(self._arrivals.ready())
+        self._found_nothing = self._found_nothing and not (self._ready or settled)
+        if not self._paused and (name := settled[0] if settled else self._choose() if wanted else None):
             if self._claims.take(name, self._number):
                 self._tidy_after_claim(name)
                 self._check(self._number)
             return None
         if not self._arrivals.ready():
+            if not is_fresh:  # Other trainers have taken all that we knew of.
+                return None
             self.remarks = self._arrivals.remarks()
             with self._lock:
                 self._found_nothing = True
@@ -196,10 +198,10 @@ class Supply:
         due = [] if self._paused else [self._settings.settle_seconds - seconds for seconds in incomplete.values()]
         return min([self._settings.poll_seconds, *due])
 
-    def _choose(self, ready: list[str]) -> str | None:
-        while ready:
-            name = ready.pop(random.Random(f"{self._seed}:{self._number}").randrange(len(ready)))
-            if self._arrivals.is_still_whole(name):
+    def _choose(self) -> str | None:
+        while ready := self._arrivals.ready():
+            name = ready[random.Random(f"{self._seed}:{self._number}").randrange(len(ready))]
+            if self._arrivals.pick(name):
                 return name
         return None
 
