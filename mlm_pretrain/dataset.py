@@ -148,8 +148,8 @@ class StepStream(Generic[Batches]):
                 dataset.close()
             else:
                 self._datasets[claim.number] = dataset
-            source, sha256 = claim.shard.manifest.source, claim.contents.sha256
-            portions.append(Portion(claim.number, claim.name, source, sha256, len(taken), *_sizes(taken), retires))
+            shard = claim.number, claim.name, claim.shard.manifest.source, claim.contents.sha256
+            portions.append(Portion(*shard, len(taken), *_sizes(taken), retires, claim.shard.manifest.origin))
             plain += unmasked
             new += taken
         old = self._rehearsal.beside(plain, self._position, self._label)

@@ -37,7 +37,7 @@ from mlm_pretrain.models.model import Model
 from mlm_pretrain.ranks.launcher import is_worker
 from mlm_pretrain.ranks.worker import work
 from mlm_pretrain.reports.verdict import closing_words
-from mlm_pretrain.run import recovery, setback
+from mlm_pretrain.run import recovery, rewinds, setback
 from mlm_pretrain.run.activity import Activity, Diverged
 from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
@@ -214,6 +214,7 @@ def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
     checkpoint = Checkpoints(parts.run).recover()
     step = checkpoint.progress.step if checkpoint else 0
     log.warning("%s. Going back to step %d.", ruin, step)
+    rewinds.record(parts.run, rewinds.entry("ruin", ruin.step, step, str(ruin)))
     verdict = setback.blame(parts.run, parts.claims, ruin, step, parts.config.lr or 0.0)
     progress = _return_to(checkpoint, parts)
     if verdict:

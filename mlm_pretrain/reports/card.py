@@ -3,21 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import BadShard, counted, formatting, hub
+from mlm_pretrain.common import counted, formatting, hub
 from mlm_pretrain.config.families import FAMILIES
 from mlm_pretrain.config.train import OptimizingSettings
-from mlm_pretrain.reports.totals import by_source, mean_loss
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress, step_folders
+from mlm_pretrain.reports.totals import by_source, in_steps, mean_loss
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
+from mlm_pretrain.run.evaluations import Evaluations
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.scores import Scores
-from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.format import Manifest
+from mlm_pretrain.run.underway import partly_trained
 
 _MOST_SOURCES = 30
 
@@ -48,7 +49,9 @@ vectors: train it on pairs of texts again before you rely on them, and compute a
 def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float = 0.0) -> str:
     """It tells of the run up to `step`, however far that has come since. `model` is the folder that it is for."""
     settings, config = read_json(run.settings) or {}, json.loads((model / "config.json").read_bytes())
-    steps = [line for line in Journal(run.metrics).read() if line["step"] <= step]
+    sums = Counter[str]()
+    for line in _up_to(step, run.metrics):
+        sums.update({key: line.get(key, 0) for key in ("samples", "tokens", "replayed", "replayed_tokens")})
     folder = run.checkpoints / f"step-{step}"  # A milestone does not say, so the settings must.
     averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else bool(settings.get("continual"))
     masked = config["model_type"] not in FAMILIES or FAMILIES[config["model_type"]].objective == "mlm"
@@ -67,9 +70,9 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
         f"# {_text(name)}",
         f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
         "## Training",
-        _table(["", ""], _training(settings, steps, step, blend, averaged=averaged)),
+        _table(["", ""], _training(run, settings, sums, step, blend, averaged=averaged)),
         "## Data",
-        _table(["Source", "Shards", "Records", "Tokens"], _data(run, settings, steps, step)),
+        _table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
         "## Held-out loss",
         _held_out(run, step),
         "## Use",
@@ -78,8 +81,12 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
     return "\n\n".join(sections) + "\n"
 
 
+def _up_to(step: int, journal: Path) -> Iterator[Line]:
+    return takewhile(lambda line: line["step"] <= step, Journal(journal).forwards())
+
+
 def _training(
-    settings: dict[str, Any], steps: Sequence[Line], step: int, blend: float, *, averaged: bool
+    run: RunFolder, settings: dict[str, Any], sums: Counter[str], step: int, blend: float, *, averaged: bool
 ) -> Iterator[list[str]]:
     model = formatting.short_paths(settings["model"])
     if settings["weights"]:
@@ -90,53 +97,50 @@ def _training(
     size = f"{cut.step_in_words} records" if cut.grad_accum == "auto" else counted(cut.step_size, "record")
     of = f" of {settings['max_steps']:,}" if settings["max_steps"] else ""
     yield ["Steps", f"{step:,}{of}, with {size} a step"]
-    yield ["Tokens", f"{sum(line['tokens'] for line in steps):,}"]
+    yield ["Tokens", f"{sums['tokens']:,}"]
     rate = f"peak learning rate {settings['lr']:g}, {counted(settings['warmup_steps'], 'step')} of warm-up"
     yield ["Recipe", f"{settings['recipe']}: {rate}, {settings['schedule']} schedule, seed {settings['seed']}"]
-    if replayed := sum(line.get("replayed", 0) for line in steps):
+    if replayed := sums["replayed"]:
         yield ["Old text", f"{counted(replayed, 'record')} came from replay or the anchor, and are not under Data"]
     if averaged:
         yield ["Weights", "a running average over the last steps"]
     if blend:
         yield ["Blend", f"{blend:.0%} of the base model's weights, which the losses here do not include"]
-    if last := steps[-100:]:
+    if last := [*islice(dropwhile(lambda line: line["step"] > step, Journal(run.metrics).backwards()), 100)]:
         yield [
             "Training loss",
             f"{formatting.loss(mean_loss(last))} over the last {counted(len(last), 'step')}",
         ]
 
 
-def _data(run: RunFolder, settings: dict[str, Any], steps: Sequence[Line], step: int) -> Iterator[list[str]]:
-    trained = [line for line in Journal(run.ledger).read() if line["outcome"] == "trained"]
-    shards = [line for line in trained if line["last_step"] <= step]
-    part = {key: sum(s[key] for s in steps) - sum(s[key] for s in shards) for key in ("samples", "tokens")}
-    part["tokens"] -= sum(line.get("replayed_tokens", 0) for line in steps)
-    if part["samples"] > 0:  # The shards that the step ended in. How it divides among several is not recorded.
-        named = [line["source"] for line in trained if line["first_step"] <= step < line["last_step"]]
-        named += _claimed_sources(settings, run, step, {line["claim"] for line in trained})
-        source = " and ".join(dict.fromkeys(filter(None, named))) or None
-        shards.append(part | {"source": source, "loss": None})
-        shards += [{"source": source, "loss": None, "samples": 0, "tokens": 0}] * (len(named) - 1)
-    sources = by_source(shards)
+def _data(run: RunFolder, sums: Counter[str], step: int) -> Iterator[list[str]]:
+    sources = by_source(_shards(run, sums, step))
     for total in sources[:_MOST_SOURCES]:
         source = formatting.short_paths(total["source"] or "not named")
         yield [source, *(f"{total[key]:,}" for key in ("shards", "samples", "tokens"))]
     if rest := sources[_MOST_SOURCES:]:
-        sums = (f"{sum(total[key] for total in rest):,}" for key in ("shards", "samples", "tokens"))
-        yield [counted(len(rest), "other source"), *sums]
+        figures = (f"{sum(total[key] for total in rest):,}" for key in ("shards", "samples", "tokens"))
+        yield [counted(len(rest), "other source"), *figures]
 
 
-def _claimed_sources(settings: dict[str, Any], run: RunFolder, step: int, retired: set[int]) -> Iterator[str | None]:
-    """Of the shards that were begun by `step` and have not retired, and so are not in the ledger."""
-    claims = Claims(Path(settings["spool"]), settings["run_id"])
-    with suppress(OSError, ValueError, IndexError, BadShard):  # They may have been released, or the spool be elsewhere.
-        for number, tally in read_progress(step_folders(run.checkpoints)[-1]).open.items():
-            if tally.first_step <= step and number not in retired:
-                yield Manifest.read(claims.stem(number)).source
+def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
+    """Those that retired by `step`, and then those that it ended in. How it divides among these is not recorded."""
+    part = {"samples": sums["samples"], "tokens": sums["tokens"] - sums["replayed_tokens"]}
+    begun = {shard["claim"]: shard["source"] for shard in partly_trained(run) if shard["first_step"] <= step}
+    for line in Journal(run.ledger).forwards('"outcome": "trained"'):
+        if line["last_step"] <= step:
+            part = {key: left - in_steps(line, key) for key, left in part.items()}
+            yield line
+        elif line["first_step"] <= step:
+            begun[line["claim"]] = line["source"]
+    if part["samples"] > 0:
+        source = " and ".join(dict.fromkeys(filter(None, begun.values()))) or None
+        yield part | {"source": source, "loss": None}
+        yield from [{"source": source, "loss": None, "samples": 0, "tokens": 0}] * (len(begun) - 1)
 
 
 def _held_out(run: RunFolder, step: int) -> str:
-    sets = Scores([line for line in Journal(run.evaluations).read() if line["step"] <= step]).sets
+    sets = Scores(Evaluations(run).abridge(_up_to(step, run.evaluations))).sets
     if not sets:
         return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []

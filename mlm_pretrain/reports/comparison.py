@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.common import formatting
 from mlm_pretrain.reports.status import Status, read_status, remarks
+from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.journal import Journal
-from mlm_pretrain.run.scores import Scores
 
 _UNALIKE = ("format_version", "fingerprints", "run_id", "out", "spool")  # Any two runs may differ in these.
 
@@ -21,7 +20,7 @@ class Column(NamedTuple):
 
     @classmethod
     def read(cls, name: str, run: RunFolder) -> "Column":
-        sets = {line["digest"]: line["name"] for *_, line in Scores(Journal(run.evaluations).read()).sets.values()}
+        sets = {line["digest"]: line["name"] for *_, line in read_scores(run).sets.values()}
         return cls(name, read_status(run), read_json(run.settings) or {}, sets)
 
 

@@ -1,4 +1,4 @@
-"""Whether a run is alive, and how it is doing. Only the end of its metrics is parsed, so a long run answers fast."""
+"""Whether a run is alive, and how it is doing. A long run answers fast, from its journals' summaries and ends."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,12 @@ from mlm_pretrain.reports.verdict import Verdict, judge, remark_on_warm_up
 from mlm_pretrain.run import pulse
 from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.checkpoints import step_folders, step_of
+from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.indexed import Ledger, Metrics
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.run.underway import partly_trained
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
@@ -38,9 +40,12 @@ class Status:
     last_step: int | None
     step_age_seconds: float | None
     loss: float | None
+    loss_step: int | None
     mean_loss: float | None
+    mean_loss_steps: int
     lr: float | None
     held_out: dict[str, Line]
+    pace_steps: int
     tokens_per_second: float | None
     seconds_left: float | None
     wait_share: float | None
@@ -48,12 +53,14 @@ class Status:
     shards_ready: int | None
     shards_claimed: int | None
     shards_trained: int
+    shards_partly_trained: int
     shards_quarantined: int
     flagged: list[Line]
     checkpoint_step: int | None
     checkpoint_age_seconds: float | None
     best_step: int | None
     steps_skipped: int
+    rewinds: int
     verdict: Verdict
     warm_up: str | None
 
@@ -78,28 +85,34 @@ def read_status(run: RunFolder) -> Status:
     if settings.get("max_hours"):
         left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
     checkpoint_step, checkpoint_time = _newest_checkpoint(run)
-    scores = Scores(Journal(run.evaluations).read())
+    learned = next((line for line in reversed(recent) if line["loss"] is not None), {})
+    scores, (skipped,) = read_scores(run), Metrics(run.metrics).totals("skipped")
     return Status(
         state=state,
         error=error,
         step=step,
         last_step=last_step,
         step_age_seconds=_age(newest["time"]),
-        loss=next((line["loss"] for line in reversed(recent) if line["loss"] is not None), None),
+        loss=learned.get("loss"),
+        loss_step=learned.get("step"),
         mean_loss=mean_loss(recent[-_LOSS_STEPS:]),
+        mean_loss_steps=min(len(recent), _LOSS_STEPS),
         lr=newest["lr"],
         held_out={name: _trend(lines) for name, lines in scores.sets.items()},
+        pace_steps=len(recent),
         tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
         seconds_left=None if state in _TROUBLE else min(left, default=None),
         wait_share=share,
         producer_is_bottleneck=state == "waiting" or starved,
         shards_ready=ready,
         shards_claimed=claimed,
+        shards_partly_trained=len(partly_trained(run)),
         **_in_ledger(run),
         checkpoint_step=checkpoint_step,
         checkpoint_age_seconds=_age(checkpoint_time),
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
-        steps_skipped=Journal(run.metrics).count('"skipped": ['),
+        steps_skipped=int(skipped),
+        rewinds=len(Journal(run.rewinds).read()),
         verdict=judge(scores, settings),
         warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
@@ -146,15 +159,15 @@ def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:
 
 
 def _in_ledger(run: RunFolder) -> dict[str, Any]:
-    """Only flagged lines are parsed. A name cannot imitate a key, since its quotes are escaped."""
-    ledger = Journal(run.ledger)
+    ledger = Ledger(run.ledger)
+    trained, quarantined = map(int, ledger.totals("trained", "quarantined"))
     return {
-        "shards_trained": ledger.count('"outcome": "trained"'),
-        "shards_quarantined": ledger.count('"outcome": "quarantined"'),
+        "shards_trained": trained,
+        "shards_quarantined": quarantined,
         "flagged": [
             {key: line[key] for key in ("name", "source", "first_step", "last_step", "loss")}
             | {"reason": line["flagged"]}
-            for line in ledger.read(containing='"flagged": "')
+            for line in ledger.flagged()
         ],
     }
 
@@ -182,20 +195,25 @@ def describe(status: Status, name: object) -> Iterator[str]:
 def _facts(status: Status) -> Iterator[tuple[str, str]]:
     if status.step_age_seconds is not None:
         yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
-        over = counted(min(status.step, _LOSS_STEPS), "step")
-        yield "loss", f"{formatting.loss(status.loss)}, and {formatting.loss(status.mean_loss)} over the last {over}"
+    if status.loss_step is not None:
+        mean = f", and a mean of {formatting.loss(status.mean_loss)} over {_last(status.mean_loss_steps, status.step)}"
+        yield "loss", f"{formatting.loss(status.loss)} at step {status.loss_step:,}" + mean * (status.step > 1)
     for name, trend in status.held_out.items():
         then = f", from {formatting.loss(trend['first_loss'])} at step {trend['first_step']:,}"
         now = f"{name}: {formatting.loss(trend['loss'])} at step {trend['step']:,}"
         yield "held out", now + then * (trend["step"] != trend["first_step"])
     if status.tokens_per_second is not None:
-        yield "speed", f"{status.tokens_per_second:,.0f} tokens/s, waiting for data {status.wait_share:.0%} of the time"
+        speed = f"{status.tokens_per_second:,.0f} tokens/s over {_last(status.pace_steps, status.step)}"
+        yield "speed", f"{speed}, waiting for data {status.wait_share:.0%} of the time"
     if status.steps_skipped:
         yield "skipped", f"{counted(status.steps_skipped, 'step')}, for a gradient that was a spike or not finite"
+    if status.rewinds:
+        yield "went back", f"{counted(status.rewinds, 'time')} to an earlier checkpoint; the report says why"
     if status.seconds_left:
-        yield "time left", formatting.duration(status.seconds_left)
+        yield "time left", formatting.duration(status.seconds_left) + ", once it resumes" * (status.state == "stopped")
     spool = "" if status.shards_ready is None else f"{status.shards_ready:,} ready, {status.shards_claimed:,} claimed, "
-    yield "shards", f"{spool}{status.shards_trained:,} trained, {status.shards_quarantined:,} quarantined"
+    partly = f"{status.shards_partly_trained:,} partly trained, " * bool(status.shards_partly_trained)
+    yield "shards", f"{spool}{partly}{status.shards_trained:,} trained, {status.shards_quarantined:,} quarantined"
     if status.checkpoint_age_seconds is None:
         yield "checkpoint", "none yet"
     else:
@@ -208,6 +226,10 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "flagged", f"{counted(earlier, 'earlier shard')}, which --json lists, and:"
     for shard in status.flagged[-_FLAGS_SHOWN:]:
         yield "flagged", f"{shard['name']}, up to step {shard['last_step']:,}: {shard['reason']}"
+
+
+def _last(steps: int, of: int) -> str:
+    return f"the last {steps:,} steps" if steps < of else f"all {of:,} steps" if of > 1 else "one step"
 
 
 def remarks(status: Status) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The sums that people ask of a run's history."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from mlm_pretrain.run.journal import Line
@@ -13,14 +13,22 @@ def mean_loss(lines: Iterable[Line]) -> float | None:
     return sum(line["loss"] * line["labels"] for line in learned) / labels if labels else None
 
 
+def in_steps(shard: Line, key: str) -> int:
+    """A shard's `samples` or `tokens`, without those whose steps were taken back."""
+    return int(shard[key] - shard.get(f"undone_{key}", 0))
+
+
 def by_source(shards: Iterable[Line]) -> list[Line]:
-    """What the trained shards of each source add up to, from the most tokens to the fewest."""
-    groups = defaultdict(list)
+    """What the shards of each source add up to, from the most tokens to the fewest."""
+    groups = defaultdict[str | None, Counter[str]](Counter)
     for shard in shards:
-        groups[shard["source"]].append(shard)
+        sums = groups[shard["source"]]
+        sums.update({key: in_steps(shard, key) for key in ("samples", "tokens")}, shards=1)
+        if shard["loss"] is not None:
+            sums.update(labels=shard["labels"], loss=shard["loss"] * shard["labels"])
     totals = [
-        {"source": source, "shards": len(group), "loss": mean_loss(group)}
-        | {key: sum(shard[key] for shard in group) for key in ("samples", "tokens")}
-        for source, group in groups.items()
+        {"source": source, "shards": sums["shards"], "loss": sums["loss"] / sums["labels"] if sums["labels"] else None}
+        | {key: sums[key] for key in ("samples", "tokens")}
+        for source, sums in groups.items()
     ]
     return sorted(totals, key=lambda total: -total["tokens"])

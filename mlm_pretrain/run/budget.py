@@ -39,12 +39,12 @@ class Budget:
         self._settings, self._run, self._history, self._continual = settings, run, history, continual
         self._eval_every_steps = eval_every_steps
         self._end, self._warned = stored_end(run, asdict(settings), step), False
-        self._tokens, self._working, self._waiting = 0, 0.0, 0.0
-        for line in history.metrics.backwards() if settings.max_hours or settings.max_tokens else ():
-            self.count(line)
-        self._noted_at = -_NOTE_SECONDS
+        self._tokens = seconds = waited = 0.0
+        if settings.max_hours or settings.max_tokens:
+            self._tokens, seconds, waited = history.metrics.totals("tokens", "seconds", "wait_seconds")
+        self._working, self._noted_at = seconds - waited, -_NOTE_SECONDS
         noted = (read_json(run.budget) or {}).get("seconds", 0.0)
-        self._began = started - max(noted, self._working + self._waiting)
+        self._began = started - max(noted, seconds)
 
     @property
     def cause(self) -> str | None:
@@ -54,7 +54,6 @@ class Budget:
     def count(self, metrics: Line) -> None:
         self._tokens += metrics["tokens"]
         self._working += metrics["seconds"] - metrics["wait_seconds"]
-        self._waiting += metrics["wait_seconds"]
         if self._settings.patience and not self._history.scores.sets and not self._warned:
             self._warned = True
             log.warning("--patience has nothing to go by yet. Give the producer --held-out 0.05, or --eval-data.")

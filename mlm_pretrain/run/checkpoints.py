@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError, files, log, require_format
-from mlm_pretrain.run import sample
+from mlm_pretrain.run import rewinds, sample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import Progress
@@ -53,6 +53,9 @@ class Checkpoints:
             for later, damage in damaged.items():
                 log.warning("%s is damaged: %s. Falling back to %s.", later, damage, folder.name)
                 self._move(later, self._run.damaged / later.name)
+            if newest := next(iter(damaged), None):
+                reason = f"the checkpoint of step {step_of(newest)} was damaged: {damaged[newest]}"
+                rewinds.record(self._run, rewinds.entry("damage", step_of(newest), step_of(folder), reason))
             self._point(self._run.latest, folder)
             return Checkpoint(folder, read_progress(folder))
         if damaged:

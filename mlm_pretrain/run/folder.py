@@ -19,6 +19,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.ledger = self.path / "shards.jsonl"
         self.evaluations = self.path / "eval.jsonl"
+        self.rewinds = self.path / "rewinds.jsonl"
+        self.underway = self.path / ".underway"
         self.activity = self.path / "activity.json"
         self.tensorboard = self.path / "tensorboard"
         self.finish = self.path / "finish.json"

@@ -1,25 +1,28 @@
 """The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
-from collections.abc import Callable, Collection, Sequence
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.run import outliers
+from mlm_pretrain.run.evaluations import Evaluations
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.indexed import Ledger, Metrics
+from mlm_pretrain.run.journal import Line
 from mlm_pretrain.run.progress import Portion, Progress, Tally
 from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.run.underway import Underway
 
 
 class History:
     def __init__(self, run: RunFolder, on_quarantine: Callable[[Line], None] = lambda note: None) -> None:
         self._on_quarantine = on_quarantine
-        self.metrics = Journal(run.metrics)
-        self.ledger = Journal(run.ledger)
-        self.evaluations = Journal(run.evaluations)
-        self._scored = self.evaluations.read()
-        self.scores = Scores(self._scored)
+        self.metrics, self.ledger, self.evaluations = Metrics(run.metrics), Ledger(run.ledger), Evaluations(run)
+        self._underway = Underway(run)
+        self._score(self.evaluations.abridged())
 
     def record_step(
         self, before: Progress, portions: Sequence[Portion], metrics: Line, record_losses: Sequence[float] | None
@@ -44,15 +47,16 @@ class History:
                 tallies[portion.claim] = tally
         records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
         next_claim = max(before.next_claim, *(portion.claim + 1 for portion in portions))
-        return Progress(step, records, next_claim, tallies, before.replay)
+        after = Progress(step, records, next_claim, tallies, before.replay)
+        self._underway.note(after, portions)
+        return after
 
     def record_evaluation(self, lines: Sequence[Line]) -> None:
         self.evaluations.append(*lines)
-        self._scored += lines
-        self.scores = Scores(self._scored)
+        self._score(self.evaluations.abridge(lines, after=self._scored))
 
     def record_quarantined(self, note: Line) -> None:
-        if not self.ledger.mentions(note["id"]):
+        if not self.ledger.mentions(f'"id": "{note["id"]}"'):
             log.warning("quarantined %s: %s", note["name"], note["reason"])
             self.ledger.append({"name": note["name"], "claim": note["claim"], "outcome": "quarantined"} | note)
             if "trained" in note:
@@ -62,19 +66,32 @@ class History:
 
     def quarantines(self, ids: Sequence[str]) -> list[Line]:
         """The lines of those that are this run's."""
-        return [line for one in ids for line in self.ledger.read(containing=str(one)) if line.get("id") == one]
+        return [line for one in ids for line in self.ledger.having(f'"id": {json.dumps(one)}') if line["id"] == one]
 
     def trained_before(self, ids: Sequence[str]) -> list[tuple[int, int]]:
         """A shard's claim at each of these quarantines, and the records that had been trained under it."""
         return [(line["claim"], line["trained"]) for line in self.quarantines(ids) if "trained" in line]
 
-    def record_acquitted(self, ids: Collection[str]) -> None:
-        acquitted = {"outcome": "acquitted"}
-        self.ledger.rewind(lambda _: False, lambda line: line | acquitted if line.get("id") in ids else line)
+    def record_acquitted(self, ids: Sequence[str]) -> None:
+        left = [line["id"] for line in self.quarantines(ids)]
+
+        def revise(line: Line) -> Line:
+            if line.get("id") not in left:
+                return line
+            left.remove(line["id"])
+            return line | {"outcome": "acquitted"}
+
+        self.ledger.rewind(lambda _: not left, revise)
 
     def sync(self) -> None:
         for journal in (self.metrics, self.ledger, self.evaluations):
             journal.sync()
+
+    def summarize(self, step: int) -> None:
+        """Up to a step that has a checkpoint, since no resume changes those lines."""
+        self.ledger.summarize(partial(_has_retired_by, step))
+        for journal in (self.metrics, self.evaluations):
+            journal.summarize(lambda line: line["step"] <= step)
 
     def rewind(self, to: Progress, held: Collection[int], *, undo: bool = False) -> None:
         """Forget what came after a checkpoint, as it will happen again, given the claims that are still `held`.
@@ -94,13 +111,15 @@ class History:
             lost.append(line["samples"] - tally.samples)
             if undo:
                 line |= {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None}
+            line |= {"undone_samples": lost[-1], "undone_tokens": line["tokens"] - tally.tokens}
             return line | {"first_step": tally.first_step, "last_step": to.step, "lost": tally.lost + lost[-1]}
 
         for journal in (self.metrics, self.evaluations):
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
-        self._scored = [line for line in self._scored if line["step"] <= to.step]
-        self.scores = Scores(self._scored)
-        self.ledger.rewind(lambda line: line["outcome"] == "trained" and line["last_step"] <= to.step, revise)
+        if self._scored and self._scored[-1]["step"] > to.step:
+            self._score(self.evaluations.abridged())
+        self.ledger.rewind(partial(_has_retired_by, to.step), revise)
+        self._underway.note(to, gone=to.open.keys() - held)
         if lost and not undo:
             log.warning(
                 "%s cannot be replayed: they were in %s deleted after step %d. The ledger counts them as lost.",
@@ -114,8 +133,15 @@ class History:
         trained = (line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained")
         return max(islice(trained, 1000), default=0)
 
+    def trained_after(self, step: int) -> Iterator[Line]:
+        later = takewhile(lambda line: not _has_retired_by(step, line), self.ledger.backwards())
+        return (line for line in later if line["outcome"] == "trained")
+
+    def _score(self, lines: list[Line]) -> None:
+        self._scored, self.scores = lines, Scores(lines)
+
     def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
-        if self.ledger.mentions(shard.sha256):
+        if self.ledger.mentions(f'"sha256": "{shard.sha256}"'):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
         loss, flagged = tally.mean_loss, None
         if loss is not None:
@@ -137,5 +163,10 @@ class History:
                 "last_step": step,
                 "source": shard.source,
                 "sha256": shard.sha256,
+                **shard.origin,
             }
         )
+
+
+def _has_retired_by(step: int, line: Line) -> bool:
+    return bool(line["outcome"] == "trained" and line["last_step"] <= step)

@@ -2,8 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import files
@@ -15,67 +18,76 @@ _BLOCK = 1 << 16
 
 
 class Journal(GrowingFile):
-    """Other processes may read it at any time."""
+    """Other processes may read it at any time. A line that a crash has torn is passed over.
+
+    It is read, not mapped: if a resume cut the file meanwhile, a map would end another process in SIGBUS.
+    """
 
     def append(self, *lines: Line) -> None:
-        self.extend(b"".join(map(_encode, lines)))
-
-    def mentions(self, text: str) -> bool:
-        with self._lock:
-            return text.encode() in self._unwritten or self.count(text) > 0
-
-    def count(self, text: str) -> int:
-        """How often the file has `text`. Nothing is parsed."""
-        return sum(block.count(text.encode()) for _, block in self._blocks())
-
-    def backwards(self, containing: str = "") -> Iterator[Line]:
-        """The whole lines, from the newest."""
-        return (line for line, _ in self._lines(containing.encode()))
+        self.extend(b"".join(map(encode, lines)))
 
     def read(self, containing: str = "") -> list[Line]:
-        return [*self.backwards(containing)][::-1]
+        return list(self.forwards(containing))
+
+    def forwards(self, containing: str = "", start: int = 0, end: int = sys.maxsize) -> Iterator[Line]:
+        """Only those that have the text are parsed."""
+        blocks = (block for _, block in self.blocks(start, end))
+        return decode(text for block in blocks for text in _having(containing.encode(), block))
+
+    def backwards(self) -> Iterator[Line]:
+        return (line for line, _ in self._from_the_end())
 
     def first(self) -> Line | None:
         with suppress(OSError, ValueError), self.path.open("rb") as file:
             return dict(json.loads(file.readline()))
         return None
 
+    def blocks(self, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[int, bytes]]:
+        """Runs of whole lines, with their offsets. `start` and `end` lie between lines."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(start)
+            while block := file.read(min(_BLOCK, max(0, end - start))):
+                if not block.endswith(b"\n") and not (block := block + file.readline()).endswith(b"\n"):
+                    yield start, block[: block.rfind(b"\n") + 1]
+                    return
+                yield start, block
+                start += len(block)
+
     def rewind(self, is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]) -> None:
-        """Revise, or drop, each line after the last that `is_settled`. Only those are read, however long the file."""
+        """Revise, or drop, each line after the last that `is_settled`. Only those are parsed, however long the file."""
         if not self.path.exists():
             return
         with self._lock, self.path.open("rb") as file:
             lines, end = [], 0
-            for line, line_end in self._lines():
+            for line, line_end in self._from_the_end():
                 if is_settled(line):
                     end = line_end
                     break
-                lines.append(_encode(revised) if (revised := revise(line)) else b"")
+                if revised := revise(line):
+                    lines.append(encode(revised))
             kept = b"".join(reversed(lines))
             file.seek(end)
-            if not (tail := file.read()).startswith(kept):
-                files.replace(self.path, self.path.read_bytes()[:end] + kept)
-            elif tail != kept:
+            if (tail := file.read(len(kept) + 1)) == kept:
+                return
+            self._before_changing(end)
+            if tail.startswith(kept):
                 files.truncate(self.path, end + len(kept))
+            else:
+                rewrite(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
 
-    def _lines(self, containing: bytes = b"") -> Iterator[tuple[Line, int]]:
-        """From the newest, each with the offset of its end. Any that a crash has torn is passed over."""
-        for start, block in self._blocks():
+    def _before_changing(self, offset: int) -> None:
+        """What lies beyond `offset` is about to be cut off or revised."""
+
+    def _from_the_end(self) -> Iterator[tuple[Line, int]]:
+        """Each line with the offset of its end."""
+        for start, block in self._blocks_from_the_end():
             end = start + len(block)
             for text in reversed(block.split(b"\n")[:-1]):
-                try:
-                    line = json.loads(text.decode()) if containing in text else None
-                except ValueError:
-                    line = None
-                if isinstance(line, dict):
+                for line in decode([text]):
                     yield line, end
                 end -= len(text) + 1
 
-    def _blocks(self) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole lines with their offsets, from the end.
-
-        They are read, not mapped: if a resume cut the file meanwhile, a map would end another process in SIGBUS.
-        """
+    def _blocks_from_the_end(self) -> Iterator[tuple[int, bytes]]:
         with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
             end, size = file.seek(0, os.SEEK_END), _BLOCK
             while end:
@@ -89,5 +101,36 @@ class Journal(GrowingFile):
                     end = start + first
 
 
-def _encode(line: Line) -> bytes:
+def encode(line: Line) -> bytes:
     return json.dumps(line, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace") + b"\n"
+
+
+def decode(texts: Iterable[bytes]) -> Iterator[Line]:
+    for text in texts:
+        try:
+            line = json.loads(text.decode())
+        except ValueError:
+            continue
+        if isinstance(line, dict):
+            yield line
+
+
+def rewrite(path: Path, parts: Iterable[bytes]) -> None:
+    """As `files.replace`, for contents that are too long to hold in memory."""
+    aside = path.with_name(f".{path.name}.tmp")
+    try:
+        with aside.open("wb") as file:
+            file.writelines(parts)
+        files.sync(aside)
+        files.rename(aside, path)
+    except OSError:
+        aside.unlink(missing_ok=True)
+        raise
+
+
+def _having(text: bytes, block: bytes) -> Iterator[bytes]:
+    """The lines of a block that have the text."""
+    end = 0
+    while end < len(block) and (found := block.find(text, end)) >= 0:
+        end = block.index(b"\n", found) + 1
+        yield block[block.rfind(b"\n", 0, found) + 1 : end]

@@ -86,3 +86,4 @@ class Portion(NamedTuple):
     tokens: int
     labels: int
     retires: bool  # whether it has the shard's last record
+    origin: Mapping[str, Any] = {}  # as its manifest has it

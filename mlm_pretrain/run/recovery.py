@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from mlm_pretrain.common import files, log
-from mlm_pretrain.run import setback
+from mlm_pretrain.run import rewinds, setback
 from mlm_pretrain.run.checkpoints import Checkpoint
-from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
@@ -32,8 +32,11 @@ def return_to(run: RunFolder, checkpoint: Checkpoint | None, history: History, c
     claims.discard(progress.has_retired)
     claims.restore(progress.has_retired)
     claims.begun, claims.begun_by_step = {number: progress.offset(number) for number in progress.open}, progress.step
-    history.rewind(progress, claims.numbers(), undo=run.rewinding.exists())
-    if run.rewinding.exists():
+    rewinding = read_json(run.rewinding)
+    history.rewind(progress, claims.numbers(), undo=bool(rewinding))
+    if rewinding:
+        if line := rewinding.get("line"):
+            rewinds.record(run, line)
         files.remove(run.rewinding)
         files.sync(run.path)
     for gone in sorted(progress.open.keys() - claims.numbers()):

@@ -1,10 +1,11 @@
 """`rewind`: make an earlier checkpoint the newest."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, formatting
-from mlm_pretrain.run import recovery
+from mlm_pretrain.run import recovery, rewinds
 from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
@@ -22,9 +23,12 @@ def rewind(path: Path, step: int) -> str:
         target = _checkpoint_of(run, step)
         undone = _trained_since(target, newest, history, claims)
 
-        write_json(run.rewinding, {"step": step})  # From here on, any start finishes it.
+        line = rewinds.entry("rewind", newest.step, step, "it was rewound by hand") if step < newest.step else None
+        write_json(run.rewinding, {"step": step, "line": line})  # From here on, any start finishes it.
         recovery.return_to(run, checkpoints.recover(), history, claims)
         checkpoints.mark_best(history.scores.steps_by_merit)
+        with suppress(OSError):  # The next trainer tries again.
+            history.summarize(step)
         if run.replay.exists():
             Sample(run.replay, target.replay)  # Opening it cuts it back.
         return "\n".join(_account(path, run, step, undone, claims.numbers()))
@@ -44,8 +48,7 @@ def _checkpoint_of(run: RunFolder, step: int) -> Progress:
 
 def _trained_since(target: Progress, newest: Progress, history: History, claims: Claims) -> list[tuple[int, str, int]]:
     """Each claim's number and name, and its records that were trained after `target`."""
-    later = [line for line in history.ledger.read() if line["outcome"] == "trained" and line["last_step"] > target.step]
-    shards = [(line["claim"], line["name"], line["samples"]) for line in later]
+    shards = [(line["claim"], line["name"], line["samples"]) for line in history.trained_after(target.step)]
     shards += [(number, claims.stem(number).name, tally.samples) for number, tally in newest.open.items()]
     return [(n, name, count - target.offset(n)) for n, name, count in sorted(shards) if count > target.offset(n)]
 

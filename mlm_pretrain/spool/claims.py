@@ -15,7 +15,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import BadShard, files, locks, require_format
+from mlm_pretrain.common import BadShard, counted, files, formatting, locks, require_format
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.format import part
 from mlm_pretrain.spool.writer import publish
@@ -88,7 +88,7 @@ class Claims:
         return [other for other in self.of_all_runs(self.spool) if other.folder != self.folder]
 
     def numbers(self) -> list[int]:
-        return _numbers(self.folder)
+        return sorted(_numbers(self.folder))
 
     def stem(self, number: int) -> Path:
         # The longest, since the data of a one-file shelve may be named `corpus.json` too.
@@ -110,10 +110,11 @@ class Claims:
     def quarantine(self, number: int, reason: str, *, screened: bool = False, quarantine_id: str = "") -> None:
         """A shard that is `screened` as junk will pass the screen if it comes back."""
         note = {"id": quarantine_id or secrets.token_hex(8), "name": self.stem(number).name, "claim": number}
-        samples = 0
+        manifest = format.Manifest(samples_num=0)
         with suppress(BadShard, OSError):
-            samples = format.Manifest.read(self.stem(number)).samples_num
-        note |= {"samples": samples, "reason": reason} | ({"screened": True} if screened else {})
+            manifest = format.Manifest.read(self.stem(number))
+        note |= {"samples": manifest.samples_num, "reason": reason} | ({"screened": True} if screened else {})
+        note |= manifest.origin
         if trained := self.begun.get(number):
             note |= {"trained": trained, "step": self.begun_by_step}
         self._send(number, format.QUARANTINE, note)
@@ -141,7 +142,7 @@ class Claims:
 
     def restore(self, has_retired: Callable[[int], bool]) -> None:
         """Take archived shards back, for a run that has fallen back to a checkpoint before them."""
-        for again in filterfalse(has_retired, _numbers(self._archive)):
+        for again in sorted(filterfalse(has_retired, _numbers(self._archive))):
             files.rename(self._archive / self._claim(again).name, self._claim(again))
 
     def repair(self) -> None:
@@ -198,7 +199,7 @@ class Claims:
         target, note = self.spool / plan["folder"] / plan["stem"], plan["note"]
         files.make_folder(target.parent)
         if note:
-            text = f"{note['name']}: {note['reason']}\n{_mark(claim / plan['name'], note)}\n"
+            text = f"{note['name']}: {note['reason']}\n{_mark(claim / plan['name'], note)}\n{_origin(note)}"
             files.write(part(target, format.REASON), text.encode(errors="backslashreplace"))
             self._on_quarantine(note | {"stem": plan["stem"]})
         publish(claim / plan["name"], target)
@@ -229,8 +230,13 @@ def _mark(stem: Path, note: QuarantineNote) -> str:
     return f"{advice} {note['trained']:,} of its records are trained already. {then}."
 
 
-def _numbers(folder: Path) -> list[int]:
-    try:
-        return sorted(int(name) for name in os.listdir(folder) if name.isdecimal())
-    except FileNotFoundError:
-        return []
+def _origin(note: QuarantineNote) -> str:
+    if "files" not in note:
+        return ""
+    more = [f"and {counted(note['more_files'], 'more file')}"] if "more_files" in note else []
+    return "Its text came from:\n" + "".join(f"  {formatting.printable(line)}\n" for line in (*note["files"], *more))
+
+
+def _numbers(folder: Path) -> Iterator[int]:
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        yield from (int(entry.name) for entry in entries if entry.name.isdecimal())

@@ -26,6 +26,7 @@ MAX_MANIFEST_BYTES = 1 << 20
 MAX_INDEX_BYTES = 256 << 20
 MAX_RECORDS = 5_000_000
 MAX_RECORD_BYTES = 4 << 20
+MAX_FILES, _LONGEST_PATH = 20, 1000  # that a manifest names
 
 
 def part(stem: Path, suffix: str) -> Path:
@@ -95,6 +96,7 @@ class Manifest:
     sha256: dict[str, str] = field(default_factory=dict)
     screened: bool = False  # It was stopped as junk once. If it is here again, somebody wants it trained.
     quarantines: list[str] = field(default_factory=list)  # the ids of ledger lines that say how much was trained
+    origin: dict[str, Any] = field(default_factory=dict)  # `files` that its text came from, and a count of `more_files`
 
     @classmethod
     def read(cls, stem: Path) -> "Manifest":
@@ -115,7 +117,7 @@ class Manifest:
         for key, value in given.items():
             if not isinstance(value, kinds[key]):
                 raise BadShard(f"the manifest's {key} is {value!r:.40}, not a {kinds[key].__name__}. Correct it.")
-        return cls(count, **given)
+        return cls(count, **given, origin=_origin(values))
 
 
 def mark_quarantined(stem: Path, quarantine_id: str, *, screened: bool) -> None:
@@ -124,6 +126,15 @@ def mark_quarantined(stem: Path, quarantine_id: str, *, screened: bool) -> None:
     ids = dict.fromkeys([*(values.get("quarantines") or ()), quarantine_id])
     marks = {"quarantines": list(ids), "screened": screened or bool(values.get("screened"))}
     files.replace(part(stem, MANIFEST), files.to_json(values | marks))
+
+
+def _origin(values: dict[str, Any]) -> dict[str, Any]:
+    """Other producers may mean something else by these keys, which is no fault of the shard."""
+    listed, more = values.get("files"), values.get("more_files")
+    if not isinstance(listed, list) or not (paths := [path for path in listed if isinstance(path, str)]):
+        return {}
+    more = len(paths[MAX_FILES:]) + (more if type(more) is int and 0 < more < 2**53 else 0)
+    return {"files": [path[-_LONGEST_PATH:] for path in paths[:MAX_FILES]]} | ({"more_files": more} if more else {})
 
 
 def _read_object(path: Path) -> dict[str, Any]:

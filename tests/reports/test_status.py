@@ -36,9 +36,10 @@ def test_a_run_through_its_states(job, tmp_path):
     trainer.signal_group(signal.SIGKILL)
     trainer.wait()
     assert status_of(job)["state"] == "crashed" and "resumes from step 12" in words_of(job)
+    assert status_of(job)["seconds_left"] is None and "time left" not in words_of(job)
 
     job.train(max_steps=14)
-    assert status_of(job)["state"] == "stopped"
+    assert status_of(job)["state"] == "stopped" and ", once it resumes" in words_of(job)
     fill(job.spool, [8], first=100)
     job.train(max_steps=14)
     status = status_of(job)
@@ -72,6 +73,7 @@ def test_the_figures(job, tmp_path):
         "old": {"step": 5, "loss": scores[-1]["loss"], "first_step": 0, "first_loss": scores[0]["loss"]}
     }
     assert 7500 <= status["checkpoint_age_seconds"] < 7800
+    assert f"{steps[-1]['loss']:.4f} at step 5, and a mean of {expected['mean_loss']:.4f} over all 5" in words_of(job)
     assert "2 ready, 0 claimed, 3 trained, 1 quarantined" in (words := words_of(job)) and "step 5, 2 h " in words
 
     shutil.rmtree(job.spool)  # As on another machine.
@@ -104,7 +106,7 @@ def test_a_crash_counts_the_steps_done_and_a_refusal_is_a_stop_with_its_reason(j
 
     job.train(faults.poison_steps(range(2, 50)), status=2)
     status = status_of(job)
-    assert (status["state"], status["loss"]) == ("stopped", job.metrics[0]["loss"])
+    assert (status["state"], status["loss"], status["loss_step"]) == ("stopped", job.metrics[0]["loss"], 1)
     assert "10 steps in a row" in status["error"] and status["error"] in words_of(job)
 
 
@@ -140,6 +142,7 @@ def test_a_long_run_needs_nothing_heavy_and_a_slow_producer_shows_between_waits(
     expected = {"step": 12_500, "tokens_per_second": 5000, "wait_share": 0.25, "seconds_left": 12_500}
     expected |= {"shards_trained": 1250, "producer_is_bottleneck": True}
     assert json.loads(done.out).items() >= expected.items()
+    assert "over the last 100 steps" in (words := words_of(job)) and "tokens/s over the last 1,000 steps" in words
 
     write_shard(job.spool / "caught up", [record(0)])
     assert not status_of(job)["producer_is_bottleneck"]

@@ -25,7 +25,7 @@ def test_lines_come_back_whole_wherever_the_blocks_end(tmp_path, lines, unfinish
     with mock.patch.object(journal, "_BLOCK", block):
         assert Journal(path).read() == whole
         assert Journal(path).read(containing="北") == [line for line in whole if "北" in line["name"]]
-        assert Journal(path).count("北") == sum(line["name"].count("北") for line in whole)
+        assert [*Journal(path).backwards()] == whole[::-1]
         keep %= len(whole) + 1
         places = iter(range(len(whole), 0, -1))
         Journal(path).rewind(lambda _: next(places) <= keep, lambda _: None)
@@ -45,4 +45,4 @@ def test_a_reader_survives_a_resume_that_cuts_the_file(tmp_path):
 def test_a_missing_file_has_no_lines_and_is_not_made(tmp_path):
     missing = Journal(tmp_path / "a.jsonl")
     missing.rewind(lambda _: False, lambda line: line)
-    assert (missing.read(), missing.mentions("a"), missing.path.exists()) == ([], False, False)
+    assert (missing.read(), [*missing.backwards()], missing.path.exists()) == ([], [], False)

@@ -1,0 +1,74 @@
+"""The shards that are partly trained, which the ledger does not have yet."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mlm_pretrain.common import BadShard
+from mlm_pretrain.run.checkpoints import read_progress
+from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.journal import Journal, Line, encode
+from mlm_pretrain.run.progress import Portion, Progress
+from mlm_pretrain.spool.claims import Claims
+from mlm_pretrain.spool.format import Manifest
+
+Names = Mapping[int, tuple[str, str | None]]  # each claim's name and source
+
+
+class Underway:
+    """Keeps a note of them, for others to read. Nothing rests on it, so it is never flushed."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._path = run.underway
+        self._shards: list[Line] = (Journal(self._path).first() or {}).get("shards", [])
+
+    def note(self, progress: Progress, portions: Sequence[Portion] = (), gone: Collection[int] = ()) -> None:
+        if not progress.open and not self._shards:
+            return
+        names = {shard["claim"]: (shard["name"], shard["source"]) for shard in self._shards}
+        names |= {portion.claim: (portion.name, portion.source) for portion in portions}
+        self._shards = [shard for shard in _lines(progress, names) if shard["claim"] not in gone]
+        # Only its first line counts: to cut or replace the file would make ext4 write it out at every step.
+        with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(encode({"step": progress.step, "shards": self._shards}))
+
+
+def partly_trained(run: RunFolder) -> list[Line]:
+    """Lines like the ledger's, of what has been trained of each by the last step."""
+    earliest = _last_step(run) - run.has_trainer()  # It writes the step's line first.
+    if note := Journal(run.underway).first():
+        shards = note["shards"] if earliest <= note["step"] <= _last_step(run) else []
+    else:
+        shards = _of_last_checkpoint(run)
+    return [shard if shard["name"] else shard | _in_spool(run, shard["claim"]) for shard in shards]
+
+
+def _lines(progress: Progress, names: Names) -> list[Line]:
+    return [
+        dict(zip(("name", "source"), names.get(number, (None, None)), strict=True))
+        | {"claim": number, "outcome": "partly trained", "samples": tally.samples, "tokens": tally.tokens}
+        | {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None, "lost": tally.lost}
+        | {"first_step": tally.first_step, "last_step": progress.step}
+        for number, tally in sorted(progress.open.items())
+    ]
+
+
+def _last_step(run: RunFolder) -> int:
+    return int(next(Journal(run.metrics).backwards(), {"step": 0})["step"])
+
+
+def _of_last_checkpoint(run: RunFolder) -> list[Line]:
+    """An earlier release left no note."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return _lines(read_progress(run.checkpoints / f"step-{_last_step(run)}"), {})
+    return []
+
+
+def _in_spool(run: RunFolder, claim: int) -> Line:
+    """Its name and source, unless it has been released or the spool is elsewhere."""
+    settings = read_json(run.settings) or {}
+    with suppress(OSError, ValueError, KeyError, BadShard):
+        stem = Claims(Path(settings["spool"]), settings["run_id"]).stem(claim)
+        return {"name": stem.name, "source": Manifest.read(stem).source}
+    return {}
