@@ -1,6 +1,7 @@
 """Training from Python."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,9 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     """
     if not log.hasHandlers():
         program.set_up_log()
-    with stop_requests() as stop:  # Before the seconds that torch takes to import.
+    run = RunFolder(config.out)
+    # Both come before the seconds that torch takes to import, in which `stop`, `status` and `report` must find the run.
+    with stop_requests() as stop, nullcontext() if launcher.is_worker() else run.locked("starter"):
         if not launcher.is_worker() and (ranks := launcher.count_ranks(config.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
@@ -34,4 +37,4 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
             status = run_trainer(config, callbacks, stop)
     if status:
         raise SystemExit(status)
-    return RunFolder(config.out).latest
+    return run.latest

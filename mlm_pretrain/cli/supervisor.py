@@ -40,7 +40,7 @@ def supervise(
     for number in stop_signals():
         signal.signal(number, pass_on)
     crashes = 0
-    with closing(Notifier(notify, run)) as notifier, run.locked(supervisor=True):
+    with closing(Notifier(notify, run)) as notifier, run.locked("supervisor"):
         while not stopping():
             before = run.latest.resolve()
             child = subprocess.Popen(command)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from mlm_pretrain.common import UserError, files, locks, require_format
 
 FORMAT_VERSION = 2  # A file says 1 unless it has what version 1 could not say, such as --continual.
+
+Role = Literal["supervisor", "starter", "trainer"]  # The starter becomes the trainer, or launches its ranks.
 
 
 class RunFolder:
@@ -39,8 +41,7 @@ class RunFolder:
         self.best = self.path / "best"
         self.holding = self.path / ".holding"  # there from before the first claim until after the last
         self.pulse = self.path / ".pulse"
-        self._trainer_lock = self.path / ".trainer.lock"
-        self._supervisor_lock = self.path / ".supervisor.lock"
+        self._locks = {role: self.path / f".{role}.lock" for role in get_args(Role)}
         self._stop_lock = self.path / ".stop.lock"
 
     @classmethod
@@ -51,25 +52,25 @@ class RunFolder:
         return run
 
     @contextmanager
-    def locked(self, *, supervisor: bool = False) -> Iterator[None]:
-        """Be the run's one trainer, or its one supervisor."""
+    def locked(self, role: Role = "trainer") -> Iterator[None]:
+        """Be the only one that has this role in the run."""
         files.make_folder(self.path)
         refusal = (
             f"{self.path} is in use by another trainer. End that one with `mlm-pretrain stop {self.path}`, "
             "or give this one its own --out."
         )
-        with locks.hold(self._supervisor_lock if supervisor else self._trainer_lock, refusal):
+        with locks.hold(self._locks[role], refusal):
             yield
 
     def is_live(self) -> bool:
-        """Whether a trainer is running, or is about to be restarted."""
-        return self.has_trainer() or self.has_supervisor()
+        """Whether a trainer is running, or is about to be."""
+        return any(map(locks.is_held, self._locks.values()))
 
     def has_trainer(self) -> bool:
-        return locks.is_held(self._trainer_lock)
+        return locks.is_held(self._locks["trainer"])
 
     def has_supervisor(self) -> bool:
-        return locks.is_held(self._supervisor_lock)
+        return locks.is_held(self._locks["supervisor"])
 
     def stop(self) -> None:
         """Ask the trainer to stop, and wait until it has.
