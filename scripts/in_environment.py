@@ -106,8 +106,8 @@ def main(venv: str, extras: str, gpu: str, *arguments: str) -> NoReturn:
     except OSError as error:
         refuse(f"cannot set up {venv} ({error}). Set MLM_PRETRAIN_VENV to a folder that you can write to.")
     python = str(Path(venv).absolute() / "bin/python")
-    again = [python, str(Path(__file__).resolve()), str(Path(venv).absolute()), "encoders", "", "-c", ""]
-    os.environ["MLM_PRETRAIN_INSTALL_ENCODERS"] = shlex.join(again)  # for when a model turns out to need transformers
+    again = [python, str(Path(__file__).resolve()), str(Path(venv).absolute()), "EXTRA", "", "-c", ""]
+    os.environ["MLM_PRETRAIN_INSTALL"] = shlex.join(again)  # for when a model or an input turns out to need an extra
     os.execv(python, [python, "-P", *arguments])  # -P: a `producer.py` in the current directory is not ours.
 
 

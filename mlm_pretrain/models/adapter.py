@@ -4,9 +4,6 @@ import copy
 import importlib.metadata
 import importlib.util
 import inspect
-import os
-import shlex
-import subprocess
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +14,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from mlm_pretrain.common import UserError, cause_of, log
+from mlm_pretrain.common import UserError, cause_of, extras, log
 from mlm_pretrain.models.architecture import Architecture, Tensors, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
@@ -33,11 +30,8 @@ _OUTDATED = ("torch_dtype", "_name_or_path", "transformers_version")  # once it 
 @contextmanager
 def _transformers(model_type: str) -> Iterator[Any]:
     """Quietly: its advice is for programmers, and what users must know is checked here."""
-    if not importlib.util.find_spec("transformers") and (install := os.environ.get("MLM_PRETRAIN_INSTALL_ENCODERS")):
-        log.info("installing transformers, which the architecture %r needs", model_type)
-        subprocess.run(shlex.split(install))  # run.sh has set it. A failure says why itself.
-        importlib.invalidate_caches()
-    if not importlib.util.find_spec("transformers") or importlib.metadata.version("transformers").startswith("4."):
+    is_there = extras.provide("transformers", "encoders", f"the architecture {model_type!r}")
+    if not is_there or importlib.metadata.version("transformers").startswith("4."):
         raise UserError(
             f"The architecture {model_type!r} needs transformers, and must be one of its masked models. "
             "Install it: pip install 'transformers>=5'"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from producer.reading import documents, first_format
+from producer.reading import documents, first_format, remote
 from producer.reading.catalogue import Catalogue, Text
 from producer.reading.contents import Contents, Prefix, TrackedStream, Truncated
 from producer.reading.documents import Cursor
@@ -142,7 +142,8 @@ class Reader:
         except (Unreadable, OSError) as error:
             if self.finished(path):
                 self.rejections.file(path, error)
-                self._failed[path] = self._number, listed
+                if not remote.is_url(path):  # A connection may be back by the next look.
+                    self._failed[path] = self._number, listed
 
     def _read_pipes(self) -> Iterator[Passage]:
         """Whatever comes through a pipe is new to each run, so it has no marks."""

@@ -6,13 +6,14 @@ Such a file is a `Path` like any other, in which `s3://bucket/key` has become `s
 import glob
 import hashlib
 import io
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
 
-from mlm_pretrain.common import UserError, cause_of
+from mlm_pretrain.common import UserError, cause_of, extras
 
 _GOOGLE = "Set GOOGLE_APPLICATION_CREDENTIALS, or FSSPEC_GS_TOKEN=anon for a public bucket."
 _ACCESS = {
@@ -21,6 +22,7 @@ _ACCESS = {
     "gcs:": _GOOGLE,
     "hf:": "A dataset's address begins with hf://datasets/, and a private or gated one needs HF_TOKEN.",
 }
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "fsspec"}
 _VERSIONS = ("ETag", "generation", "etag", "blob_id", "mtime")  # The first of these that a listing has.
 _CARD = re.compile(r"datasets/[^/]+/[^/]+/README\.md")
 _BLOCK = 4 << 20
@@ -77,14 +79,15 @@ def _found(system: Any, name: str) -> dict[str, Any]:
 
 
 def _locate(path: Path) -> tuple[Any, str]:
-    try:
-        import fsspec
+    protocol = path.parts[0].removesuffix(":")
+    if not extras.provide(_PACKAGES[protocol], "remote", url(path)):
+        raise UserError(f"{url(path)} needs another package: pip install {_PACKAGES[protocol]}")
+    import fsspec
 
-        system = fsspec.get_filesystem_class(path.parts[0].removesuffix(":"))
-    except ImportError:
-        raise UserError(f"{url(path)} needs more packages: pip install 'mlm-pretrain[remote]'") from None
+    for name in ("fsspec", _PACKAGES[protocol]):
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log the errors that they also raise.
     with _as_os_error():
-        return system(), "/".join(path.parts[1:])
+        return fsspec.filesystem(protocol), "/".join(path.parts[1:])
 
 
 @contextmanager

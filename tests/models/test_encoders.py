@@ -219,7 +219,7 @@ def test_nor_are_kernels_from_the_hub(tmp_path):
 def test_without_transformers_run_sh_is_asked_for_it_and_failing_that_the_user(tmp_path, monkeypatch):
     save_encoder(tmp_path, "modernbert")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.setenv("MLM_PRETRAIN_INSTALL_ENCODERS", shlex.join(["touch", str(tmp_path / "was tried")]))
+    monkeypatch.setenv("MLM_PRETRAIN_INSTALL", shlex.join(["touch", str(tmp_path / "was tried")]))
     with pytest.raises(UserError, match="pip install 'transformers>=5'"):
         start(tmp_path)
     assert (tmp_path / "was tried").exists()
