@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlm_pretrain.common import formatting
+from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.reports.status import Status, read_status, remarks
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -16,12 +16,17 @@ class Column(NamedTuple):
     name: str
     status: Status
     settings: dict[str, Any]
-    sets: dict[str, str]  # the name of each held-out set, by its digest
+    digests: dict[str, str]  # of each held-out set's data, by its name
 
     @classmethod
     def read(cls, name: str, run: RunFolder) -> "Column":
-        sets = {line["digest"]: line["name"] for *_, line in read_scores(run).sets.values()}
-        return cls(name, read_status(run), read_json(run.settings) or {}, sets)
+        digests = {name: lines[-1]["digest"] for name, lines in read_scores(run).sets.items()}
+        return cls(name, read_status(run), read_json(run.settings) or {}, digests)
+
+    @property
+    def sets(self) -> dict[str, str]:
+        """The name of each set, by its digest."""
+        return {digest: name for name, digest in self.digests.items()}
 
 
 def rows(runs: Sequence[Column]) -> Iterator[list[str]]:
@@ -48,24 +53,40 @@ def describe(runs: Sequence[Column]) -> Iterator[str]:
 
 def _facts(status: Status) -> dict[str, str]:
     kind, since = status.verdict.kind.replace("-", " "), status.verdict.since_step
+    partly = status.shards_partly_trained
     return {
         "state": status.state,
         "verdict": kind if since is None else f"{kind} since step {since:,}",
         "step": f"{status.step:,} of {status.last_step:,}" if status.last_step else f"{status.step:,}",
         "best step": _shown(status.best_step),
-        "training loss": formatting.loss(status.mean_loss),
-        "tokens a second": _shown(status.tokens_per_second and round(status.tokens_per_second)),
-        "shards trained": _shown(status.shards_trained),
+        "last loss": f"{formatting.loss(status.loss)} at step {status.loss_step:,}" if status.loss_step else "-",
+        "training loss": _over(status.mean_loss_steps, formatting.loss(status.mean_loss)),
+        "tokens a second": _over(status.pace_steps, f"{status.tokens_per_second or 0:,.0f}"),
+        "shards trained": f"{status.shards_trained:,}" + (f", and {partly:,} in part" if partly else ""),
         "quarantined": _shown(status.shards_quarantined),
     }
 
 
+def _over(steps: int, figure: str) -> str:
+    return f"{figure} over the last {counted(steps, 'step')}" if steps else "-"
+
+
 def _score(run: Column, digest: str) -> str:
-    trend = run.status.held_out.get(run.sets.get(digest, ""))
-    return f"{formatting.loss(trend['loss'])}, from {formatting.loss(trend['first_loss'])}" if trend else "-"
+    """It names its step if that is not the run's."""
+    if not (trend := run.status.held_out.get(run.sets.get(digest, ""))):
+        return "-"
+    when = f" at step {trend['step']:,}" * (trend["step"] != run.status.step)
+    before = f", from {formatting.loss(trend['first_loss'])}" * (trend["first_step"] != trend["step"])
+    return formatting.loss(trend["loss"]) + when + before
+
+
+def as_text(setting: object) -> str:
+    if isinstance(setting, dict):
+        setting = [f"{key}={value}" for key, value in setting.items()]
+    if isinstance(setting, list):
+        setting = ", ".join(setting) or None
+    return "-" if setting is None else str(setting)
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, list):
-        value = ", ".join(value) or None
-    return "-" if value is None else f"{value:,}" if type(value) is int else formatting.short_paths(str(value))
+    return f"{value:,}" if type(value) is int else formatting.short_paths(as_text(value))

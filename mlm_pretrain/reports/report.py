@@ -2,27 +2,28 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files as package_files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
-from numpy.typing import NDArray
 
 from mlm_pretrain.common import files, formatting
 from mlm_pretrain.reports import comparison
-from mlm_pretrain.reports.status import read_status, remarks
-from mlm_pretrain.reports.totals import by_source
-from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Events, Steps, held_out
+from mlm_pretrain.reports.shards import Shards
+from mlm_pretrain.reports.status import remarks
+from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.run.underway import partly_trained
 
-_MOST_POINTS = 5000  # of a curve: many times a screen's width, so that there is more to see after zooming in
-_MOST_ROWS = 200
-
-Column = NDArray[np.float64]
+_COLOURS = 10  # in report.css
+_LOSS_STEPS = 100
 
 
 def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
@@ -33,100 +34,88 @@ def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters |= {"number": "{:,.0f}".format, "loss": formatting.loss, "duration": formatting.duration}
+    environment.filters |= {"moment": _moment, "setting": comparison.as_text}
     template, values = (
         ("report.html", _of_one(*runs.values())) if len(runs) == 1 else ("report.several.html", _of_several(runs))
     )
+    script = _asset("report.layers.js") + _asset("report.js")
     page = environment.get_template(template).render(
-        values, written=time.strftime("%Y-%m-%d %H:%M %Z"), style=_asset("report.css"), script=_asset("report.js")
+        values, written=_moment(time.time()), style=_asset("report.css"), script=script, colours=_COLOURS
     )
     files.make_folder(target.absolute().parent)
     target.write_bytes(page.encode(errors="backslashreplace"))
 
 
 def _of_one(run: RunFolder) -> dict[str, Any]:
-    status, steps, ledger = read_status(run), Journal(run.metrics).read(), Journal(run.ledger).read()
-    trained = [line for line in ledger if line["outcome"] == "trained"]
-    sources, settings = by_source(trained), read_json(run.settings) or {}
+    column, partly = comparison.Column.read(run.path.resolve().name, run), partly_trained(run)
+    # A trainer may be at work, so all figures are cut at one step.
+    status = replace(column.status, step=max([column.status.step, *(shard["last_step"] for shard in partly)]))
+    axis, rewinds = Axis(status.step), Journal(run.rewinds).read()
+    steps, shards, rewound = Steps(run, axis), Shards(run, axis, partly), Events(axis)
+    rewound.add(np.array([min(line["to_step"], status.step) for line in rewinds], int))
+    events = shards.events | {"skipped": steps.skips, "rewound": rewound}
     return {
-        "name": run.path.resolve().name,
+        "name": column.name,
         "status": status,
         "remarks": list(remarks(status)),
-        "totals": {key: sum(line[key] for line in steps) for key in ("tokens", "seconds", "wait_seconds")},
-        "settings": {key: value for key, value in settings.items() if key not in ("format_version", "fingerprints")},
-        "sources": sources,
-        "quarantined": [line for line in ledger if line["outcome"] == "quarantined"],
-        "skipped": [line for line in steps if "skipped" in line],
-        "most_rows": _MOST_ROWS,
+        "settings": {k: v for k, v in column.settings.items() if k not in ("format_version", "fingerprints")},
+        "recent": _recent_loss(run, status.step),
+        "steps": steps,
+        "shards": shards,
+        "rewinds": {"rows": rewinds[::-1][:MOST_ROWS], "count": len(rewinds)},
+        **_tokens(steps, shards),
         "data": {
-            "runs": [_charted(None, run, steps)],
-            "sources": [formatting.short_paths(total["source"] or "not named") for total in sources],
-            "shards": _shards(trained, sources),
+            "runs": [_charted(None, run, column, steps)],
+            "events": {kind: one.to_json() for kind, one in events.items()},
+            **shards.to_json(_COLOURS),
         },
     }
 
 
 def _of_several(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     columns = [comparison.Column.read(name, run) for name, run in runs.items()]
-    charted = [_charted(name, run, Journal(run.metrics).read()) for name, run in runs.items()]
+    charted = [
+        _charted(column.name, run, column, Steps(run, Axis(column.status.step)))
+        for column, run in zip(columns, runs.values(), strict=True)
+    ]
     return {
         "name": f"{len(runs)} runs",
         "columns": columns,
         "rows": list(comparison.rows(columns)),
         "remarks": [f"{column.name}: {remark}" for column in columns for remark in remarks(column.status)],
-        "sets": {digest: name for one in charted[::-1] for name, _, digest in one["heldOut"]},
-        "data": {"runs": charted, "sources": [], "shards": []},
+        "sets": {digest: name for column in columns[::-1] for digest, name in column.sets.items()},
+        "data": {"runs": charted, "events": {}, "sources": [], "shards": []},
     }
 
 
-def _charted(name: str | None, run: RunFolder, steps: Sequence[Line]) -> dict[str, Any]:
-    sets = Scores(Journal(run.evaluations).read()).sets
-    held_out = [
-        [set_name, [[line["step"], line["loss"]] for line in lines], lines[-1]["digest"]]
-        for set_name, lines in sets.items()
-    ]
-    return {"name": name, "steps": _curves(steps), "heldOut": held_out}
+def _charted(name: str | None, run: RunFolder, column: comparison.Column, steps: Steps) -> dict[str, Any]:
+    """A current set has its `place` among the status's."""
+    places = {(name, column.digests.get(name)): place for place, name in enumerate(column.status.held_out)}
+    sets = [one | {"place": places.get((one["name"], one["digest"]))} for one in held_out(run, steps.axis.last_step)]
+    axis = {"lastStep": steps.axis.last_step, "size": steps.axis.size}
+    return {"name": name, **axis, "curves": steps.to_json(), "heldOut": sets}
 
 
-def _curves(steps: Sequence[Line]) -> dict[str, Any]:
-    """Each point stands for `size` steps: their mean, and their range, so that a spike of one step still shows."""
-    size = max(1, math.ceil(len(steps) / _MOST_POINTS))
-    starts = np.arange(0, len(steps), size)
-
-    def column(key: str) -> Column:
-        return np.array([line[key] for line in steps], dtype=float)  # None becomes NaN.
-
-    def curve(values: Column, weights: Column | float = 1.0) -> dict[str, list[float | None]]:
-        weights = np.where(np.isnan(values), 0.0, weights)
-        total = np.add.reduceat(weights, starts)
-        parts = {"mean": np.add.reduceat(np.nan_to_num(values) * weights, starts) / total, "weight": total}
-        if size > 1:
-            parts |= {"low": np.fmin.reduceat(values, starts), "high": np.fmax.reduceat(values, starts)}
-        return {name: [_short(value) for value in part.tolist()] for name, part in parts.items()}
-
-    numbers, seconds = [line["step"] for line in steps], column("seconds")
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return {
-            "first": numbers[::size],
-            "last": [numbers[min(start + size, len(steps)) - 1] for start in range(0, len(steps), size)],
-            "loss": curve(column("loss"), column("labels")),
-            "lr": curve(column("lr")),
-            "gradNorm": curve(column("grad_norm")),
-            "speed": curve(column("tokens") / seconds, seconds),
-            "waiting": curve(100 * column("wait_seconds") / seconds, seconds),
-        }
+def _recent_loss(run: RunFolder, step: int) -> Line:
+    """Over the last tenth of the steps at most, since the mean of a whole short run says little about its end."""
+    done = (line for line in Journal(run.metrics).backwards() if line["step"] <= step)
+    lines = list(islice(done, min(_LOSS_STEPS, math.ceil(step / 10))))
+    return {"loss": mean_loss(lines), "first_step": step - len(lines) + 1, "last_step": step}
 
 
-def _shards(trained: Sequence[Line], sources: Sequence[Line]) -> list[list[Any]]:
-    places = {total["source"]: place for place, total in enumerate(sources)}
-    return [
-        [s["first_step"], s["last_step"], _short(s["loss"]), places[s["source"]], int(bool(s["flagged"])), s["name"]]
-        for s in trained
-    ]
+def _tokens(steps: Steps, shards: Shards) -> dict[str, Any]:
+    """Where the steps' tokens came from: the largest `sources`, the `others`, replay, and the `rest`."""
+    sources = list(shards.sources())
+    others = {key: shards.unlisted[key] + sum(one[key] for one in sources[MOST_ROWS:]) for key in shards.unlisted}
+    new = {"samples": steps.totals["samples"], "tokens": steps.totals["tokens"] - steps.totals["replayed_tokens"]}
+    rest = {key: total - shards.unlisted[key] - sum(one[key] for one in sources) for key, total in new.items()}
+    return {"sources": sources[:MOST_ROWS], "others": others, "rest": rest}
 
 
-def _short(value: float | None) -> float | None:
-    return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
 
 
 def _asset(name: str) -> str:
