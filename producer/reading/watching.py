@@ -36,6 +36,7 @@ class InputWatcher(events.FileSystemEventHandler):
         self._listings: dict[Source, dict[Path, Signature]] = {source: {} for source in sources}
         self._unreadable: dict[Source, dict[Path, OSError]] = {}
         self._since: dict[Path, float] = {}  # each file's last change, on our own clock
+        self._arrivals: set[Path] = set()  # that no look has met quiet yet
         self._touched: set[str] = set()  # by events, in another thread
         self._own = tuple(f"{path}{os.sep}" for source in sources for path in source.excluded)
         self._changed, self._grown = time.monotonic(), enough
@@ -68,12 +69,14 @@ class InputWatcher(events.FileSystemEventHandler):
             for source in self._listings:
                 source.watched = partial(self._listing, source)
             self._refresh()
+            self._arrivals.clear()
             log.info("watching for new files and appended lines")
             while True:
                 now = time.monotonic()
                 quiet = any(looked < self._changed + seconds <= now for seconds in (self._quiet, self._settle))
-                if quiet or self._grown >= self._enough:
-                    looked, self._grown = now, 0
+                arrived = {path for path in self._arrivals if self._since.get(path, 0) + self._quiet <= now}
+                if quiet or self._grown >= self._enough or (arrived and looked + self._quiet <= now):
+                    looked, self._grown, self._arrivals = now, 0, self._arrivals - arrived
                     yield quiet
                 if self._stop.wait(_TICK_SECONDS):
                     raise Stopped
@@ -130,3 +133,5 @@ class InputWatcher(events.FileSystemEventHandler):
         if old != new:
             self._since[path] = self._changed = time.monotonic()
             self._grown += abs(new.size - old.size)
+        if old is _ABSENT:
+            self._arrivals.add(path)

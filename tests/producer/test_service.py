@@ -290,6 +290,14 @@ def test_events_alone_bring_new_files_and_a_scan_alone_does_too(tmp_path, proces
         process.wait_for(lambda spool=spool: tokens_in(read_records(spool)) == tokens_of(["Ba.", "Ki mo.", "Da."]))
 
 
+def test_a_new_file_is_read_though_another_never_goes_quiet(tmp_path, processes, command):
+    log = write(tmp_path / "texts/app.log", "Ba.\n")
+    process = processes.start(*command, log.parent, "--watch", "--quiet-seconds", 1, "--max-length", 8000)
+    process.wait_for("published")
+    write(log.with_name("new.txt"), "Ki mo.\n")
+    process.wait_for(lambda: append(log, "\n") or "found the new file" in process.log)
+
+
 def test_a_manifest_names_the_files_that_its_text_came_from(tmp_path, produce, monkeypatch):
     monkeypatch.setattr("producer.records.batching.BATCH", 1)
     words = {write(tmp_path / f"texts/{n}.txt", word[0] * 99): word[0] for n, word in enumerate(CHINESE[:4])}
