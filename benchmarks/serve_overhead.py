@@ -23,13 +23,14 @@ PROMPT, TOKENS, TARGET = "Once upon a time, in a small village by the sea, there
 
 
 @contextmanager
-def server(model: str) -> Iterator[int]:
+def server(model: str) -> Iterator[tuple[int, int]]:
+    """Its process id and its port."""
     command = [sys.executable, "-m", "mlm_pretrain", "serve", model, "--port=0", "--device=cpu", "--token=benchmark"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr:
                 if found := re.search(r"http://127\.0\.0\.1:(\d+)", line):
-                    yield int(found[1])
+                    yield process.pid, int(found[1])
                     return
             raise SystemExit(f"the server did not start: {line}")
         finally:
@@ -47,7 +48,7 @@ def overhead(model: str, rounds: int) -> float:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     inputs = tokenizer(PROMPT, return_tensors="pt")
-    with server(model) as port:
+    with server(model) as (_, port):
         calls = {
             "bare": lambda: network.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, -TOKENS:],
             "served": lambda: ask(port),

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass
 from mlm_pretrain.config.fields import setting
 
 MAX_BODY_BYTES = 2**20
+MAX_MASKS_TIMES_TOKENS = 40_000  # An answer has the whole text five times for each mask.
 MAX_BEAMS = 16
 MAX_WAITING = 32  # requests, besides the one that has the model
 MAX_TEMPERATURE = 100

@@ -8,7 +8,7 @@ from transformers import StoppingCriteriaList
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import Decoding
-from mlm_pretrain.serving import out_of_memory
+from mlm_pretrain.serving import out_of_memory, prompts
 
 _COLDEST = 1e-6  # Dividing by less can overflow the logits, and picks the same token anyway.
 
@@ -23,7 +23,8 @@ class CausalModel:
 
     def encode(self, text: str, label: str = "The text") -> list[int]:
         """The ids of a prompt. `label` is what an error calls it."""
-        return self.checked(self.tokenizer(text)["input_ids"], label)
+        prompt = prompts.encode(text, lambda piece: self.tokenizer(piece)["input_ids"], self.context, label)
+        return self.checked(prompt, label)
 
     def checked(self, prompt: list[int], label: str) -> list[int]:
         if not prompt:

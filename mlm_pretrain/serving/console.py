@@ -27,7 +27,7 @@ def _answer(model: Model, talk: Conversation | None, text: str, decoding: Decodi
     stream = TextStream(model, before=[] if talk else prompt)
 
     def show(token: int) -> None:
-        print(stream.add(token), end="", flush=True)
+        print(printable(stream.add(token)), end="", flush=True)
 
     tokens = model.generate(prompt, decoding, cancelled, on_token=show)
     print(flush=True)

@@ -29,7 +29,11 @@ class TextStream:
         new, self._shown = whole[self._shown :], max(self._shown, len(whole))
         if text and text == whole:
             self._before, self._held, self._shown = self._held, [], 0
-        return printable(new)
+        return new
+
+    def rest(self) -> str:
+        """What is still held back at the end: bytes that made no character."""
+        return self._model.text_after(self._before, self._held)[self._shown :]
 
 
 class Conversation:

@@ -1,5 +1,6 @@
 """Ask a model what stands at the masks in a text."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.tuned.attention import padded_attention
-from mlm_pretrain.serving import out_of_memory
+from mlm_pretrain.serving import out_of_memory, prompts
 from mlm_pretrain.text.objectives import MLM
 from mlm_pretrain.text.records import Record
 
@@ -25,6 +26,12 @@ class Prediction(NamedTuple):
     sequence: str  # the text with this one mask filled
 
 
+class MaskedText(NamedTuple):
+    text: str  # with the model's own mask token
+    ids: list[int]
+    places: list[int]  # of the masks among the ids
+
+
 class MaskFiller:
     """A subclass says how its library encodes, computes and decodes. `context` is the most tokens in a text."""
 
@@ -34,26 +41,29 @@ class MaskFiller:
     def __init__(self, mask_token: str, mask_id: int, vocab_size: int, context: int) -> None:
         self.mask_token, self.context, self._mask_id, self._vocab_size = mask_token, context, mask_id, vocab_size
 
-    def checked(self, text: str, label: str = "The text") -> tuple[str, list[int]]:
-        """The text with the model's own mask token, and its ids. `label` is what an error calls it."""
-        if self.mask_token not in text:  # Few people know which of the two a model uses.
-            text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
-        if any("\ud800" <= character <= "\udfff" for character in text):  # Python's form of an argument's bad bytes
+    def checked(self, text: str, label: str = "The text") -> MaskedText:
+        """`label` is what an error calls the text."""
+        # Few people know which of the two a model uses.
+        text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
+        if re.search("[\ud800-\udfff]", text):  # Python's form of an argument's bad bytes
             raise UserError(f"{label} has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
-        if self._mask_id not in (ids := self._encode(text)):
+        ids = prompts.encode(text, self._encode, self.context, label)
+        if not (places := [place for place, token in enumerate(ids) if token == self._mask_id]):
             raise UserError(f"{label} has no mask. Write {self.mask_token} where the model should fill in a token.")
         if len(ids) > self.context:
             raise UserError(f"{label} has {len(ids):,} tokens, but the model takes {self.context:,}. Shorten it.")
-        return text, ids
+        return MaskedText(text, ids, places)
 
-    @out_of_memory.explaining("filling masks", "Ask with a shorter text.")
-    @torch.no_grad()
     def fill(self, text: str, top_k: int = 5) -> list[list[Prediction]]:
         """For each mask, the `top_k` likeliest tokens, best first."""
         if top_k < 1:
             raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
-        text, ids = self.checked(text)
-        places = [place for place, token in enumerate(ids) if token == self._mask_id]
+        return self.predict(self.checked(text), top_k)
+
+    @out_of_memory.explaining("filling masks", "Ask with a shorter text.")
+    @torch.no_grad()
+    def predict(self, masked: MaskedText, top_k: int = 5) -> list[list[Prediction]]:
+        text, ids, places = masked
         # A model's vocabulary may be rounded up beyond the tokenizer's.
         probabilities = self._logits(text, places).float().softmax(-1)[:, : self._vocab_size]
         scores, tokens = probabilities.topk(min(top_k, probabilities.shape[1]))

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TOP_K, Serve
@@ -18,11 +18,19 @@ class Question(_Request):
     ques: str = Field(min_length=1, description="The text to continue, in fewer tokens than the model's context.")
 
 
-def yuan_request(flags: Serve) -> type[Any]:
-    """The class depends on the flags, so that /openapi.json shows the defaults that this server has."""
+class _Questions(_Request):
+    ques_list: list[Question] = Field(min_length=1, max_length=1)
 
-    class YuanRequest(_Request):
-        ques_list: list[Question] = Field(min_length=1, max_length=1)
+
+class FillRequest(_Request):
+    inputs: str = Field(min_length=1, description="A text that fits the model's context.")
+    first: bool = Field(False, description="Ask the model that the run began with.")
+
+
+def causal_requests(flags: Serve) -> tuple[type[Any], type[Any]]:
+    """For /yuan and /generate. They depend on the flags, so that /openapi.json shows this server's defaults."""
+
+    class Decoding(_Request):
         tokens_to_generate: int = Field(
             flags.tokens_to_generate, ge=1, description="New tokens. The end of the context also ends the answer."
         )
@@ -31,7 +39,13 @@ def yuan_request(flags: Serve) -> type[Any]:
         top_k: int = Field(flags.top_k, ge=0, le=MAX_TOP_K, description="Only for sampling. 0 is off.")
         num_beams: int = Field(flags.num_beams, ge=1, le=MAX_BEAMS)
 
-    return YuanRequest
+    class YuanRequest(Decoding, _Questions):
+        pass
+
+    class GenerateRequest(Decoding, FillRequest):
+        pass
+
+    return YuanRequest, GenerateRequest
 
 
 class FillMaskRequest(_Request):
@@ -71,11 +85,42 @@ class YuanFailure(_Answer):
     resData: Nothing = Nothing()
 
 
-class Prediction(_Answer):
+class Candidate(_Answer):
     score: float = Field(allow_inf_nan=False, description="The probability.")
     token: int
     token_str: str
+
+
+class Prediction(Candidate):
     sequence: str = Field(description="The text with this one mask filled.")
+
+
+class Part(_Answer):
+    kind: Literal["text", "unread", "mask"] = Field(description="unread: unknown to the tokenizer, or dropped by it.")
+    text: str
+
+
+class _Reading(_Answer):
+    step: int | None = Field(description="Of the checkpoint that answers; null for another model.")
+    origin: str | None = Field(description="What a first model was built again from, if the run kept no copy.")
+    parts: list[Part] = Field(description="The whole text, in order.")
+
+
+class Filled(_Reading):
+    masks: list[list[Candidate]] = Field(description="For each mask, the likeliest tokens, best first.")
+
+
+class Start(_Reading):
+    num_beams: int = Field(description="With more than one, all the text comes at the end.")
+
+
+class Piece(_Answer):
+    text: str
+
+
+class End(_Answer):
+    end: Literal["model", "length", "context"] = Field(description="Which of them ended the text.")
+    tokens: int
 
 
 class Error(_Answer):
@@ -90,6 +135,7 @@ class Health(_Answer):
     context: int = Field(description="The model's context, in tokens.")
     requests: int = Field(description="Running or waiting.")
     needs_token: bool
+    has_first: bool = Field(description="Whether the model is of a run, so that a request may ask for `first`.")
 
 
 def parse(kind: type[Body], body: bytes) -> Body:
@@ -106,13 +152,20 @@ def _field(location: tuple[int | str, ...]) -> str:
 
 def request_body(kind: type[BaseModel]) -> dict[str, Any]:
     """OpenAPI's description of a body that a route reads for itself."""
-    schema = kind.model_json_schema()
+    return {"required": True, "content": {"application/json": {"schema": schema_of(kind)}}}
+
+
+def schema_of(kind: Any) -> dict[str, Any]:
+    """Without references, which would point into the schema itself and not into the document around it."""
+    schema = TypeAdapter(kind).json_schema()
     definitions = schema.pop("$defs", {})
 
     def inlined(node: Any) -> Any:
+        if isinstance(node, list):
+            return [inlined(item) for item in node]
         if not isinstance(node, dict):
             return node
         node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
         return {key: inlined(value) for key, value in node.items()}
 
-    return {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}
+    return dict(inlined(schema))

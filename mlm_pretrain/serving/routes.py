@@ -1,30 +1,33 @@
 """The server's routes."""
 
-import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
 from importlib import metadata, resources
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response, Security
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from fastapi.security import HTTPBearer
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from mlm_pretrain.common import UserError, cause_of, log
 from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
-from mlm_pretrain.serving.causal import CausalModel
-from mlm_pretrain.serving.fill_mask import MaskedModel
+from mlm_pretrain.serving.answers import Answers
 from mlm_pretrain.serving.out_of_memory import OutOfMemory
 from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.transport import check_token, read_body, while_connected
-from mlm_pretrain.serving.worker import Cancelled, Unavailable, Worker
+from mlm_pretrain.serving.transport import as_sent, check_token, read_body, while_connected
+from mlm_pretrain.serving.worker import Unavailable, Worker
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
-_FILL_MASK_ERRORS = {
-    400: "Bad input, or the model is not a masked one.",
+_UNBUFFERED = {"X-Accel-Buffering": "no"}  # Or nginx, as a proxy, holds a stream back.
+_LINES = "application/x-ndjson"
+_ERRORS = {
+    400: "Bad input, or the model is of the other kind.",
     413: f"The body is over {MAX_BODY_BYTES:,} bytes.",
     500: "The model failed.",
     503: "The queue is full, memory ran out, or the server is stopping.",
@@ -32,11 +35,10 @@ _FILL_MASK_ERRORS = {
 
 
 class Routes:
-    """A request is checked before it queues, so that a refusal comes at once. It gets the newest model in its turn."""
-
     def __init__(self, source: Source, worker: Worker, flags: Serve) -> None:
         self._source, self._worker, self._flags = source, worker, flags
-        self.yuan_request = protocol.yuan_request(flags)
+        self._answers = Answers(source, worker, log_prompts=flags.log_prompts)
+        self.yuan_request, self.generate_request = protocol.causal_requests(flags)
         self._page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     async def yuan(self, request: Request) -> YuanSuccess | YuanFailure:
@@ -44,7 +46,7 @@ class Routes:
         check_token(request, self._flags.token)
         try:
             body = protocol.parse(self.yuan_request, await read_body(request))
-            answer = await while_connected(request, self._continue(body))
+            answer = await while_connected(request, self._answers.yuan(body))
             return YuanSuccess(resData=protocol.Output(output=[protocol.Continuation(ans=answer)]))
         except Exception as error:
             status, message = _explain(error)
@@ -55,15 +57,34 @@ class Routes:
         check_token(request, self._flags.token)
         try:
             body = protocol.parse(protocol.FillMaskRequest, await read_body(request))
-            masks = await while_connected(request, self._fill(body.inputs))
+            masks = await while_connected(request, self._answers.fill_mask(body.inputs))
             return masks[0] if len(masks) == 1 else masks
         except Exception as error:
-            status, message = _explain(error)
-            return JSONResponse({"error": message}, status)
+            return _refusal(error)
+
+    async def generate(self, request: Request) -> Response:
+        """Continue a text as it is made, in lines of JSON: a start, pieces of text, and an end or an error."""
+        check_token(request, self._flags.token)
+        try:
+            body = protocol.parse(self.generate_request, await read_body(request))
+            lines = as_sent(request, partial(self._answers.generate, body))
+            start = await anext(lines)  # Until then, a refusal can have its status.
+            return StreamingResponse(_written(start, lines), media_type=_LINES, headers=_UNBUFFERED)
+        except Exception as error:
+            return _refusal(error)
+
+    async def fill(self, request: Request) -> Any:
+        """Fill masks, and say which step did it and what it could not read of the text."""
+        check_token(request, self._flags.token)
+        try:
+            body = protocol.parse(protocol.FillRequest, await read_body(request))
+            return await while_connected(request, self._answers.fill(body))
+        except Exception as error:
+            return _refusal(error)
 
     async def health(self) -> Health:
         """The model that is being served. It never waits for the queue."""
-        model, step = self._source.current
+        model, step, _ = self._source.current
         return Health(
             model=self._source.name,
             step=step,
@@ -71,44 +92,26 @@ class Routes:
             context=model.context,
             requests=self._worker.requests,
             needs_token=bool(self._flags.token),
+            has_first=bool(self._source.run),
         )
 
     async def page(self) -> HTMLResponse:
         """A page to try the model in."""
         return HTMLResponse(self._page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
-    async def _continue(self, body: Any) -> str:
-        text, field = body.ques_list[0].ques, "ques_list[0].ques"
 
-        def job(cancelled: Cancelled) -> str:
-            model = self._causal()
-            prompt = model.encode(text, field)
-            return model.text_after(prompt, model.generate(prompt, body, cancelled, num_beams=body.num_beams))
+async def _written(start: BaseModel, rest: AsyncIterator[BaseModel]) -> AsyncIterator[str]:
+    yield start.model_dump_json() + "\n"
+    try:
+        async for line in rest:
+            yield line.model_dump_json() + "\n"
+    except Exception as error:
+        yield Error(error=_explain(error)[1]).model_dump_json() + "\n"
 
-        self._admit(text)
-        await asyncio.to_thread(self._causal().encode, text, field)
-        return await self._worker.run(job)
 
-    async def _fill(self, text: str) -> list[list[Prediction]]:
-        self._admit(text)
-        await asyncio.to_thread(self._masked().checked, text, "inputs")
-        masks = await self._worker.run(lambda _: self._masked().fill(text))
-        return [[Prediction(**one._asdict()) for one in mask] for mask in masks]
-
-    def _admit(self, text: str) -> None:
-        if self._flags.log_prompts:
-            log.info("prompt: %r", text)
-        self._worker.check_room()
-
-    def _causal(self) -> CausalModel:
-        if not isinstance(model := self._source.current.model, CausalModel):
-            raise UserError(f"{self._source.name} is a masked model, and cannot continue a text. Use POST /fill-mask.")
-        return model
-
-    def _masked(self) -> MaskedModel:
-        if not isinstance(model := self._source.current.model, MaskedModel):
-            raise UserError(f"{self._source.name} is a causal model, and cannot fill masks. Use PUT /yuan.")
-        return model
+def _refusal(error: Exception) -> Response:
+    status, message = _explain(error)
+    return JSONResponse({"error": message}, status)
 
 
 def _explain(error: Exception) -> tuple[int, str]:
@@ -149,9 +152,13 @@ def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
         }
 
     predictions = list[Prediction] | list[list[Prediction]]
-    fill_mask = described(protocol.FillMaskRequest, _FILL_MASK_ERRORS)
+    generate = described(routes.generate_request, _ERRORS)
+    line = protocol.schema_of(protocol.Start | protocol.Piece | protocol.End | Error)
+    generate["responses"][200] = {"description": "Each line is one of these.", "content": {_LINES: {"schema": line}}}
     app.put("/yuan", **described(routes.yuan_request, {}))(routes.yuan)
-    app.post("/fill-mask", response_model=predictions, **fill_mask)(routes.fill_mask)
+    app.post("/generate", response_class=StreamingResponse, **generate)(routes.generate)
+    app.post("/fill-mask", response_model=predictions, **described(protocol.FillMaskRequest, _ERRORS))(routes.fill_mask)
+    app.post("/fill", response_model=protocol.Filled, **described(protocol.FillRequest, _ERRORS))(routes.fill)
     app.get("/health")(routes.health)
     app.get("/", response_class=HTMLResponse)(routes.page)
     return app

@@ -1,5 +1,6 @@
 """`mlm-pretrain serve`: the socket, the threads, and stopping."""
 
+import asyncio
 import dataclasses
 import ipaddress
 import os
@@ -19,7 +20,7 @@ from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.worker import Worker, on_passing_thread
 
 DEFAULT_PORT = 8000
-_GRACE_SECONDS = 5  # for clients that are still sending when the server stops
+_GRACE_SECONDS = 5  # for clients that are still sending or reading when the server stops
 
 
 def serve(flags: Serve) -> None:
@@ -67,9 +68,7 @@ def warn_if_open(address: str, token: str | None) -> None:
 def run(source: Source, flags: Serve, listener: socket.socket, stop: threading.Event) -> None:
     """Serve until `stop`."""
     worker = Worker(stop)
-    config = uvicorn.Config(
-        make_app(source, worker, flags), log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
-    )
+    config = uvicorn.Config(make_app(source, worker, flags), log_config=None, access_log=False)
     follower = threading.Thread(target=source.follow, args=(stop,), name="reload")
     follower.start()
     host, port = listener.getsockname()[:2]
@@ -94,3 +93,12 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._stop.is_set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """Their requests then end as when a client leaves. uvicorn's own time limit logs a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -24,6 +24,7 @@ _TWO_MODELS = " Switching needs room for two models, and a restart for one."
 class Loaded(NamedTuple):
     model: Model
     step: int | None
+    origin: str | None = None  # what a run's first model was built again from
 
 
 class Source:
@@ -34,6 +35,7 @@ class Source:
         self._trust, self._small = options.trust_remote_code, small
         self._path = user_path(name).absolute()
         self._is_local = self._path.exists()
+        self._loading = threading.Lock()  # transformers changes torch's globals while it loads.
         self._tried: tuple[Path, int] | None = None
         if self._path.is_file():
             raise UserError(f"{name} is a file, but a model is a folder. Give the folder that holds its weights.")
@@ -42,9 +44,10 @@ class Source:
         while not (loaded := self._load_if_new()):
             self._tried = None
         self.current = loaded
+        self.run = _run_around(self._path) if loaded.step is not None else None
 
     def describe(self) -> str:
-        model, step = self.current
+        model, step, _ = self.current
         dtype = str(model.network.dtype).removeprefix("torch.")
         details = [model.kind, f"step {step}" * (step is not None), f"{self.device}", dtype]
         return f"{self.name} ({', '.join(filter(None, [*details, '8-bit weights' * self._small]))})"
@@ -63,6 +66,17 @@ class Source:
                     hint = _TWO_MODELS if isinstance(error, out_of_memory.OutOfMemory) else ""
                     log.warning("%s%s Still serving %s.", error, hint, self.describe())
 
+    def load_aside(self, folder: Path) -> Model:
+        """Another model on the same device. Its folder is not needed afterwards."""
+        return self._load(str(folder), folder, copy=True)
+
+    def _load(self, name: str, folder: Path, *, copy: bool) -> Model:
+        with self._loading, out_of_memory.explaining(f"loading {name}"):
+            model = load(name, folder, self.device, trust_remote_code=self._trust, small=self._small)
+            if copy:  # A mapped file that is pruned keeps its disk space, or on NFS crashes its reader.
+                copy_weights(model.network)
+        return model
+
     def _load_if_new(self) -> Loaded | None:
         """None if this folder was tried before, or if the trainer pruned it meanwhile."""
         folder = hub.locate(str(self._path) if self._is_local else self.name, CONFIG_FILES)
@@ -73,16 +87,19 @@ class Source:
         name = str(folder) if self._is_local else self.name
         try:
             step = _step(folder)
-            model = load(name, folder, self.device, trust_remote_code=self._trust, small=self._small)
+            model = self._load(name, folder, copy=step is not None)
         except UserError:
             if _version(folder) == version and folder.exists():
                 raise
             return None
-        if step is not None:  # A mapped file that is pruned keeps its disk space, or on NFS crashes its reader.
-            with out_of_memory.explaining(f"loading {name}"):
-                copy_weights(model.network)
         # Pruning starts with a rename. After one, transformers may have taken defaults for files that it did not find.
         return Loaded(model, step) if _version(folder) == version else None
+
+
+def _run_around(path: Path) -> RunFolder | None:
+    """Of RUN, RUN/best or RUN/checkpoints/step-N."""
+    runs = map(RunFolder, (path, *path.parents[:2]))
+    return next((run for run in runs if run.settings.is_file() and run.checkpoints.is_dir()), None)
 
 
 def _wait_for_first_checkpoint(run: RunFolder) -> None:

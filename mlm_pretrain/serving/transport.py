@@ -1,16 +1,18 @@
-"""What the routes need of HTTP: the token, a body of bounded size, and noticing that the client has left."""
+"""What the routes need of HTTP: the token, a body of bounded size, noticing that the client has left, and streams."""
 
 import asyncio
 import hmac
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from mlm_pretrain.config.serving import MAX_BODY_BYTES
 
 Result = TypeVar("Result")
+Send = Callable[[BaseModel], object]
 
 _TOO_LARGE = f"body: it is over the limit of {MAX_BODY_BYTES:,} bytes. Send a shorter text."
 
@@ -44,3 +46,28 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
     finally:
         working.cancel()
         leaving.cancel()
+
+
+async def as_sent(request: Request, work: Callable[[Send], Coroutine[Any, Any, None]]) -> AsyncIterator[BaseModel]:
+    """What `work` sends, from any thread, and then its error if it has one. A slow reader does not hold it up."""
+    sent: asyncio.Queue[BaseModel | Exception | None] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def send(item: BaseModel | Exception | None) -> None:
+        loop.call_soon_threadsafe(sent.put_nowait, item)
+
+    async def run() -> None:
+        try:
+            await while_connected(request, work(send))
+            send(None)
+        except Exception as error:
+            send(error)
+
+    running = asyncio.create_task(run())
+    try:
+        while item := await sent.get():
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        running.cancel()

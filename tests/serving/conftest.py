@@ -1,6 +1,7 @@
 import pytest
 
 from mlm_pretrain.common import program
+from mlm_pretrain.serving import source
 from tests.browser import page  # noqa: F401
 from tests.models.samples import save_peer
 from tests.serving import samples
@@ -28,6 +29,12 @@ def endless(tmp_path_factory):
 def masked(tmp_path_factory):
     save_peer(folder := tmp_path_factory.mktemp("masked"))
     return folder
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "POLL_SECONDS", 0.02)
+    return samples.Run(tmp_path / "run")
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from mlm_pretrain.run.checkpoints import Checkpoints
+from mlm_pretrain.run.folder import RunFolder, write_json
+from mlm_pretrain.run.progress import Progress
+
 CONTEXT = 128
 END = 256  # after the 256 bytes
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}|{% endfor %}{{ 'a:' if add_generation_prompt }}"
@@ -50,6 +54,28 @@ def make_reciter(script):
     for position, token in enumerate([*byte_tokenizer()(script).input_ids[1:], END]):
         network.lm_head.weight[token, position] = 10
     return network
+
+
+class Run:
+    """A run of causal models, in which the checkpoint of step N continues `>` with `step N`."""
+
+    def __init__(self, path):
+        self.path, self.folder = path, RunFolder(path)
+        self.folder.checkpoints.mkdir(parents=True)
+        write_json(self.folder.settings, {})
+        self.checkpoints = Checkpoints(self.folder)
+
+    def keep_first(self, answer):
+        self.checkpoints.keep_first(lambda folder: save(folder, make_reciter(f">{answer}")))
+
+    def publish(self, step, broken=False):
+        def fill(folder):
+            save(folder, make_reciter(f">step {step}"))
+            if broken:
+                (folder / "model.safetensors").write_bytes(b"broken")
+
+        self.checkpoints.add(Progress(step), fill)
+        self.checkpoints.prune(keep=1, milestone_steps=100)
 
 
 class Peer:

@@ -24,8 +24,8 @@ class Client:
         response = self._send(method, path, **options)
         described = self.openapi["paths"][path][method]["responses"][str(response.status_code)]
         schema = described["content"][response.headers["content-type"].partition(";")[0]]["schema"]
-        value = response.text if path == "/" else response.json()
-        jsonschema.Draft202012Validator(schema | {"components": self.openapi["components"]}).validate(value)
+        for value in [response.text] if path == "/" else lines_of(response):
+            jsonschema.Draft202012Validator(schema | {"components": self.openapi["components"]}).validate(value)
         return response
 
     def health(self):
@@ -44,6 +44,12 @@ class Client:
     def fill(self, text, **options):
         return self.call("post", "/fill-mask", json={"inputs": text}, **options)
 
+    def post(self, path, text, **fields):
+        return self.call("post", path, json={"inputs": text, **fields})
+
+    def begin_stream(self, text, **fields):
+        return self._send("post", "/generate", json={"inputs": text, **fields}, stream=True)
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 
@@ -60,6 +66,10 @@ class Client:
         return requests.request(method, self.url + path, timeout=120, proxies={"http": ""}, **options)
 
 
+def lines_of(response):
+    return [json.loads(line) for line in response.content.splitlines()]
+
+
 def question(text, **fields):
     return {"ques_list": [{"ques": text}], **fields}
 
@@ -67,7 +77,7 @@ def question(text, **fields):
 @contextmanager
 def serving(model, **options):
     """A server on a thread of this process, which saves the seconds that torch takes to import."""
-    flags, stop = Serve(model=str(model), port=0, device="cpu", **options), threading.Event()
+    flags, stop = Serve(model=str(model), device="cpu", **{"port": 0} | options), threading.Event()
     with server.listen(flags) as listener:
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=(Source(flags.model, flags), flags, listener, stop))

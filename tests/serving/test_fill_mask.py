@@ -8,13 +8,13 @@ from tests.models.samples import VOCABULARY, save_peer
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
-@pytest.mark.parametrize("mask", ["[MASK]", "<mask>"])
-def test_each_mask_gets_the_predictions_of_transformers(tmp_path, family, mask):
+@pytest.mark.parametrize("text", ["w7 [MASK] w9 [MASK]", "w7 <mask> w9 <mask>", "w7 <mask> w9 [MASK]"])
+def test_each_mask_gets_the_predictions_of_transformers(tmp_path, family, text):
     peer = save_peer(tmp_path, family)
     model = load_model(str(tmp_path))
     tokenizer = model.tokenizer
     model.network.train()
-    first, second = Bert4torchFiller(model).fill(f"w7 {mask} w9 {mask}", top_k=3)
+    first, second = Bert4torchFiller(model).fill(text, top_k=3)
     assert model.network.training
 
     ids = [tokenizer.cls_id, 7, tokenizer.mask_id, 9, tokenizer.mask_id, tokenizer.sep_id]

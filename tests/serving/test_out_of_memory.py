@@ -10,7 +10,6 @@ from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.serving import out_of_memory, source
 from tests.gpus import fill_the_gpu, fill_the_machine, raising
 from tests.serving.servers import question, serving
-from tests.serving.test_reload import run  # noqa: F401
 from tests.support import wait_until
 
 GPT2 = transformers.GPT2LMHeadModel
@@ -27,7 +26,7 @@ def test_a_model_that_does_not_fit_is_not_called_broken(causal, monkeypatch, met
         source.Source(str(causal), Loading(device="cpu"))
 
 
-def test_a_checkpoint_with_no_room_leaves_the_old_one_until_the_next(run, monkeypatch, capsys):  # noqa: F811
+def test_a_checkpoint_with_no_room_leaves_the_old_one_until_the_next(run, monkeypatch, capsys):
     run.publish(1)
     with serving(run.path) as client:
         with monkeypatch.context() as patch:

@@ -8,39 +8,10 @@ import transformers
 
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import Loading
-from mlm_pretrain.run.checkpoints import Checkpoints
-from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.serving import source
 from tests import shards
-from tests.serving import samples
 from tests.serving.servers import client_of, serving, start_server
 from tests.support import wait_until
-
-
-class Run:
-    """A run of causal models, in which the checkpoint of step N continues `>` with `step N`."""
-
-    def __init__(self, path):
-        self.path, self.folder = path, RunFolder(path)
-        self.folder.checkpoints.mkdir(parents=True)
-        self.folder.settings.write_text("{}")
-        self.checkpoints = Checkpoints(self.folder)
-
-    def publish(self, step, broken=False):
-        def fill(folder):
-            samples.save(folder, samples.make_reciter(f">step {step}"))
-            if broken:
-                (folder / "model.safetensors").write_bytes(b"broken")
-
-        self.checkpoints.add(Progress(step), fill)
-        self.checkpoints.prune(keep=1, milestone_steps=100)
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "POLL_SECONDS", 0.02)
-    return Run(tmp_path / "run")
 
 
 def test_a_checkpoint_that_will_not_load_is_logged_and_the_old_model_goes_on(run, capsys):

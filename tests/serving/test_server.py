@@ -1,4 +1,5 @@
 import json
+import logging
 import signal
 import socket
 import sys
@@ -58,6 +59,7 @@ def test_a_token_guards_the_model_but_not_health_or_the_page(masked):
             response = client.fill("[MASK]", headers={"Authorization": header})
             assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
         assert client.call("put", "/yuan", json=question("a")).status_code == 401
+        assert [client.post(path, "[MASK]").status_code for path in ("/generate", "/fill")] == [401, 401]
         assert client.fill("[MASK]", headers={"Authorization": "Bearer sesame"}).ok
         assert client.health()["needs_token"]
         assert client.call("get", "/").ok
@@ -130,6 +132,20 @@ def test_work_on_a_passing_thread_leaves_no_openmp_team_behind():
         torch.set_num_threads(usual)
     assert team
     wait_until(lambda: team.isdisjoint(threads()), "the team to end")
+
+
+@pytest.mark.parametrize("route", ["PUT /yuan", "POST /generate"])
+def test_a_half_sent_body_neither_holds_up_a_stop_nor_logs_an_error(causal, monkeypatch, caplog, capfd, route):
+    monkeypatch.setattr(server, "_GRACE_SECONDS", 0.05)
+    with socket.socket() as sender:
+        with serving(causal) as client:
+            sender.connect(("127.0.0.1", client.port))
+            sender.sendall(f"{route} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n".encode())
+            assert b"100 Continue" in sender.recv(100)  # So the route is reading.
+            sender.sendall(b"{")
+        assert sender.recv(100) == b""
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert "error" not in capfd.readouterr().err
 
 
 def test_a_signal_ends_a_generation_and_the_server_cleanly(processes, endless):

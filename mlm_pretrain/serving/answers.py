@@ -1,0 +1,133 @@
+"""From a request's body to its answer: choose the model, check the text, and queue the work."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from mlm_pretrain.common import UserError, log
+from mlm_pretrain.config.serving import MAX_MASKS_TIMES_TOKENS
+from mlm_pretrain.serving import prompts, protocol
+from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.conversation import TextStream
+from mlm_pretrain.serving.fill_mask import MaskedModel, MaskedText
+from mlm_pretrain.serving.first_model import FirstModel
+from mlm_pretrain.serving.source import Loaded, Source
+from mlm_pretrain.serving.transport import Send
+from mlm_pretrain.serving.worker import Cancelled, Result, Worker
+
+
+class Answers:
+    """A request is checked before it queues, so that a refusal comes at once. It gets the newest model in its turn."""
+
+    def __init__(self, source: Source, worker: Worker, *, log_prompts: bool) -> None:
+        self._source, self._worker, self._log_prompts = source, worker, log_prompts
+        self._first = FirstModel(source)
+        # Long texts take turns, so that their memory does not add up, and short ones do not wait behind them.
+        self._long_checks = ThreadPoolExecutor(1, thread_name_prefix="check")
+
+    async def yuan(self, body: Any) -> str:
+        text = body.ques_list[0].ques
+
+        def check(loaded: Loaded) -> list[int]:
+            return self._causal(loaded).encode(text, "ques_list[0].ques")
+
+        def job(loaded: Loaded, cancelled: Cancelled) -> str:
+            model, prompt = self._causal(loaded), check(loaded)
+            return model.text_after(prompt, model.generate(prompt, body, cancelled, num_beams=body.num_beams))
+
+        return await self._run(text, check, job)
+
+    async def generate(self, body: Any, send: Send) -> None:
+        def check(loaded: Loaded) -> list[int]:
+            return self._causal(loaded).encode(body.inputs)
+
+        def job(loaded: Loaded, cancelled: Cancelled) -> protocol.End:
+            model, prompt = self._causal(loaded), check(loaded)
+            parts = _parts(body.inputs, model.tokenizer)
+            send(protocol.Start(step=loaded.step, origin=loaded.origin, parts=parts, num_beams=body.num_beams))
+            return _stream(model, prompt, body, cancelled, send)
+
+        send(await self._run(body.inputs, check, job, first=body.first))
+
+    async def fill_mask(self, text: str) -> list[list[protocol.Prediction]]:
+        def check(loaded: Loaded) -> MaskedText:
+            return _with_few_masks(self._masked(loaded).checked(text, "inputs"), "inputs")
+
+        masks = await self._run(text, check, lambda loaded, _: self._masked(loaded).predict(check(loaded)))
+        return [[protocol.Prediction(**one._asdict()) for one in mask] for mask in masks]
+
+    async def fill(self, body: protocol.FillRequest) -> protocol.Filled:
+        def check(loaded: Loaded) -> MaskedText:
+            return _with_few_masks(self._masked(loaded).checked(body.inputs), "The text")
+
+        def job(loaded: Loaded, _: Cancelled) -> protocol.Filled:
+            model, masked = self._masked(loaded), check(loaded)
+            return protocol.Filled(
+                step=loaded.step,
+                origin=loaded.origin,
+                parts=_parts(masked.text, model.tokenizer, model.tokenizer.mask_token_id),
+                masks=[
+                    [protocol.Candidate(score=one.score, token=one.token, token_str=one.token_str) for one in mask]
+                    for mask in model.predict(masked)
+                ],
+            )
+
+        return await self._run(body.inputs, check, job, first=body.first)
+
+    async def _run(
+        self,
+        text: str,
+        check: Callable[[Loaded], object],
+        job: Callable[[Loaded, Cancelled], Result],
+        *,
+        first: bool = False,
+    ) -> Result:
+        if self._log_prompts:
+            log.info("prompt: %r", text)
+        self._worker.check_room()
+        fixed = await self._first.get() if first else None
+        threads = self._long_checks if len(text) > prompts.PIECE else None
+        await asyncio.get_running_loop().run_in_executor(threads, lambda: check(fixed or self._source.current))
+        return await self._worker.run(lambda cancelled: job(fixed or self._source.current, cancelled))
+
+    def _causal(self, loaded: Loaded) -> CausalModel:
+        if not isinstance(loaded.model, CausalModel):
+            raise UserError(f"{self._source.name} is a masked model, and cannot continue a text. Use POST /fill-mask.")
+        return loaded.model
+
+    def _masked(self, loaded: Loaded) -> MaskedModel:
+        if not isinstance(loaded.model, MaskedModel):
+            raise UserError(f"{self._source.name} is a causal model, and cannot fill masks. Use PUT /yuan.")
+        return loaded.model
+
+
+def _parts(text: str, tokenizer: Any, mask_id: int | None = None) -> list[protocol.Part]:
+    return [protocol.Part(**part._asdict()) for part in prompts.parts_of(text, tokenizer, mask_id)]
+
+
+def _stream(model: CausalModel, prompt: list[int], body: Any, cancelled: Cancelled, send: Send) -> protocol.End:
+    def say(text: str) -> None:
+        if text:
+            send(protocol.Piece(text=text))
+
+    if body.num_beams > 1:  # The best beam is known only at the end.
+        new = model.generate(prompt, body, cancelled, num_beams=body.num_beams)
+        say(model.text_after(prompt, new))
+    else:
+        stream = TextStream(model, prompt)
+        new = model.generate(prompt, body, cancelled, on_token=lambda token: say(stream.add(token)))
+        say(stream.rest())
+    if len(prompt) + len(new) == model.context:
+        return protocol.End(end="context", tokens=len(new))
+    return protocol.End(end="length" if len(new) == body.tokens_to_generate else "model", tokens=len(new))
+
+
+def _with_few_masks(masked: MaskedText, label: str) -> MaskedText:
+    masks, tokens = len(masked.places), len(masked.ids)
+    if masks > (most := max(1, MAX_MASKS_TIMES_TOKENS // tokens)):
+        raise UserError(
+            f"{label} has {masks:,} masks, but a text of {tokens:,} tokens may have at most {most:,}. "
+            "Use fewer masks, or a shorter text."
+        )
+    return masked
