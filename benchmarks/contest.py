@@ -11,8 +11,6 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from mlm_pretrain.models.configs import of_size
-
 PEERS = Path(__file__).with_name("peers.py")
 
 
@@ -57,6 +55,8 @@ def run_ours(shards, folder, *extra, **options):
 
 def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropout=0.1, family="bert"):
     """The shape of one of our sizes. Whether the decoder is tied is left to each library's default."""
+    from mlm_pretrain.models.configs import of_size  # It imports torch, and a child's peak starts at its parent's.
+
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     config = asdict(replace(of_size(size, vocab_size), **rates)) | {"max_position_embeddings": max_length}
     del config["tie_word_embeddings"], config["model_type"]

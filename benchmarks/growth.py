@@ -29,6 +29,7 @@ FLAGGED, QUARANTINED, SKIPPED = 200, 1000, 2000  # one in so many
 
 class Usage(NamedTuple):
     seconds: float
+    cpu_seconds: float
     megabytes: float  # the peak that was resident
 
 
@@ -62,7 +63,7 @@ class Bench:
             if process.returncode:
                 log.seek(0)
                 sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
-        return Usage(seconds, usage.ru_maxrss * 1024 / 1e6)
+        return Usage(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
     def train(self, name, steps, waiting):
         """So many more steps, with the spool topped up first. The time is that of a shard, once it is warm."""
@@ -73,8 +74,8 @@ class Bench:
         options = flags(spool=spool, out=run, model=self.folder / "config.json", max_length=LENGTH, device="cpu")
         options += flags(batch_size=RECORDS, grad_accum=1, schedule="constant", warmup_steps=1, lr=1e-4)
         options += flags(max_steps=done + steps, max_tokens=10**15, eval_data=self.folder / "held")
-        usage, timed = self.command("train", *options), last_lines(run / "metrics.jsonl", TIMED)
-        return usage, statistics.fmean(line["seconds"] for line in timed)
+        usage, timed = self.command("train", *options), last_lines(run / "metrics.jsonl", TIMED + 1)
+        return usage, (timed[-1]["time"] - timed[0]["time"]) / TIMED
 
 
 def last_lines(path, count):
@@ -142,22 +143,23 @@ def history(bench, steps, eval_every, rounds):
     trained = {"new": [], "old": []}
     for name in [*trained] * rounds:
         trained[name].append(bench.train(name, WARM + TIMED, WARM + TIMED + 10))
-    rows += [[f"The trainer on the {name} run", [usage for usage, _ in trained[name]]] for name in trained]
-    figures = [[name, spread([u.seconds for u in ones], 2), spread([u.megabytes for u in ones])] for name, ones in rows]
-    print_table([f"With {steps:,} steps and shards", "Seconds", "Peak MB"], figures)
-    compare("old run", "new run", *([seconds for _, seconds in trained[name]] for name in ("old", "new")))
+    compare(f"With {steps:,} steps and shards", {f"{name} run": trained[name] for name in ("old", "new")}, rows)
 
 
 def backlog(bench, waiting, rounds):
-    times = {waiting: [], waiting // 10: []}
-    for size in [
-        *times
-    ] * rounds:  # Half of the timed shards are claimed with more than that waiting, and half with fewer.
-        times[size].append(bench.train(f"queue-{size}", WARM + TIMED, size + WARM + TIMED // 2)[1])
-    compare(*(f"queue of {size:,}" for size in times), *times.values())
+    trained = {waiting: [], waiting // 10: []}
+    for size in [*trained] * rounds:
+        # Half of the timed shards are claimed with more than that waiting, and half with fewer.
+        trained[size].append(bench.train(f"queue-{size}", WARM + TIMED, size + WARM + TIMED // 2))
+    compare("With shards waiting", {f"queue of {size:,}": runs for size, runs in trained.items()})
 
 
-def compare(long, short, *times):
+def compare(title, trained, rows=()):
+    """`trained` has the runs of the long case, and then those of the short one."""
+    rows = [*rows, *([f"The trainer on the {name}", [usage for usage, _ in runs]] for name, runs in trained.items())]
+    figures = [[name, *map(spread, zip(*usages, strict=True), (2, 2, 0))] for name, usages in rows]
+    print_table([title, "Seconds", "CPU seconds", "Peak MB"], figures)
+    (long, short), times = trained, [[seconds for _, seconds in runs] for runs in trained.values()]
     first, second = (spread([1000 * seconds for seconds in one], 1) for one in times)
     ratio = statistics.median(times[0]) / statistics.median(times[1])
     print(f"\nMilliseconds a shard: {first} with the {long}, {second} with the {short}: {ratio:.2f}×\n", flush=True)
