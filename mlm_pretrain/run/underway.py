@@ -37,10 +37,8 @@ class Underway:
 def partly_trained(run: RunFolder) -> list[Line]:
     """Lines like the ledger's, of what has been trained of each by the last step."""
     earliest = _last_step(run) - run.has_trainer()  # It writes the step's line first.
-    if note := Journal(run.underway).first():
-        shards = note["shards"] if earliest <= note["step"] <= _last_step(run) else []
-    else:
-        shards = _of_last_checkpoint(run)
+    note = Journal(run.underway).first()
+    shards = note["shards"] if note and earliest <= note["step"] <= _last_step(run) else _of_last_checkpoint(run)
     return [shard if shard["name"] else shard | _in_spool(run, shard["claim"]) for shard in shards]
 
 
@@ -59,7 +57,7 @@ def _last_step(run: RunFolder) -> int:
 
 
 def _of_last_checkpoint(run: RunFolder) -> list[Line]:
-    """An earlier release left no note."""
+    """An earlier release keeps no note, and a power cut may leave an old one."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return _lines(read_progress(run.checkpoints / f"step-{_last_step(run)}"), {})
     return []

@@ -87,9 +87,12 @@ def poisoned(processes, folder, **settings):
 
 def test_a_shard_that_did_it_is_quarantined_and_the_run_goes_on(processes, tmp_path):
     job = poisoned(processes, tmp_path / "job")
-    assert "Going back to step" in job.train(faults.ruinous_shard("poison")).log
+    log = job.train(faults.ruinous_shard("poison")).log
     assert outcomes(job) == {"first": "trained", "good-1": "trained", "good-2": "trained", "poison": "quarantined"}
     assert [line["step"] for line in job.metrics] == list(range(1, 9)) and held_out_loss(job) < 6.5
+    (rewind,) = read_lines(job.run / "rewinds.jsonl")
+    assert rewind["cause"] == "ruin" and f"went bad by step {rewind['from_step']}:" in rewind["reason"]
+    assert f"Going back to step {rewind['to_step']}." in log
     move_back(job)
     job.train(faults.ruinous_shard("poison"))
     assert [line["outcome"] for line in job.ledger if line["name"] == "poison"] == ["quarantined"] * 2

@@ -35,6 +35,8 @@ def test_a_run_that_ends_in_its_only_shard_shows_it_wherever_the_spool_is(job):
     assert abs(shard["loss"] - status_of(job)["mean_loss"]) < 1e-4
 
     kept = note.read_bytes()
+    note.write_text('{"step": 1, "shards": []}\n')
+    assert partly_trained(RunFolder(job.run)) == [shard]
     note.unlink()  # As the release leaves it.
     assert partly_trained(RunFolder(job.run)) == [shard]
     shutil.rmtree(job.spool)
