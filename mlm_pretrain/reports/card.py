@@ -5,14 +5,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import dropwhile, islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting, hub
 from mlm_pretrain.config.families import FAMILIES
 from mlm_pretrain.config.train import OptimizingSettings
-from mlm_pretrain.reports.totals import by_source, in_steps, mean_loss
+from mlm_pretrain.reports.totals import by_source, describe_loss, in_steps, recent_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import Evaluations
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -106,11 +106,8 @@ def _training(
         yield ["Weights", "a running average over the last steps"]
     if blend:
         yield ["Blend", f"{blend:.0%} of the base model's weights, which the losses here do not include"]
-    if last := [*islice(dropwhile(lambda line: line["step"] > step, Journal(run.metrics).backwards()), 100)]:
-        yield [
-            "Training loss",
-            f"{formatting.loss(mean_loss(last))} over the last {counted(len(last), 'step')}",
-        ]
+    if step:
+        yield ["Training loss", describe_loss(recent_loss(run, step))]
 
 
 def _data(run: RunFolder, sums: Counter[str], step: int) -> Iterator[list[str]]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.reports.status import Status, read_status, remarks
+from mlm_pretrain.reports.totals import describe_loss
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
 
@@ -60,7 +61,7 @@ def _facts(status: Status) -> dict[str, str]:
         "step": f"{status.step:,} of {status.last_step:,}" if status.last_step else f"{status.step:,}",
         "best step": _shown(status.best_step),
         "last loss": f"{formatting.loss(status.loss)} at step {status.loss_step:,}" if status.loss_step else "-",
-        "training loss": _over(status.mean_loss_steps, formatting.loss(status.mean_loss)),
+        "training loss": describe_loss(status.recent_loss) if status.step else "-",
         "tokens a second": _over(status.pace_steps, f"{status.tokens_per_second or 0:,.0f}"),
         "shards trained": f"{status.shards_trained:,}" + (f", and {partly:,} in part" if partly else ""),
         "quarantined": _shown(status.shards_quarantined),

@@ -1,11 +1,9 @@
 """One HTML file about a run, or about several, with all that it needs inside it."""
 
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.resources import files as package_files
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +15,12 @@ from mlm_pretrain.reports import comparison
 from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Events, Steps, held_out
 from mlm_pretrain.reports.shards import Shards
 from mlm_pretrain.reports.status import remarks
-from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.reports.totals import recent_loss
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.underway import partly_trained
 
 _COLOURS = 10  # in report.css
-_LOSS_STEPS = 100
 
 
 def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
@@ -61,7 +58,7 @@ def _of_one(run: RunFolder) -> dict[str, Any]:
         "status": status,
         "remarks": list(remarks(status)),
         "settings": {k: v for k, v in column.settings.items() if k not in ("format_version", "fingerprints")},
-        "recent": _recent_loss(run, status.step),
+        "recent": recent_loss(run, status.step),
         "steps": steps,
         "shards": shards,
         "rewinds": {"rows": rewinds[::-1][:MOST_ROWS], "count": len(rewinds)},
@@ -96,13 +93,6 @@ def _charted(name: str | None, run: RunFolder, column: comparison.Column, steps:
     sets = [one | {"place": places.get((one["name"], one["digest"]))} for one in held_out(run, steps.axis.last_step)]
     axis = {"lastStep": steps.axis.last_step, "size": steps.axis.size}
     return {"name": name, **axis, "curves": steps.to_json(), "heldOut": sets}
-
-
-def _recent_loss(run: RunFolder, step: int) -> Line:
-    """Over the last tenth of the steps at most, since the mean of a whole short run says little about its end."""
-    done = (line for line in Journal(run.metrics).backwards() if line["step"] <= step)
-    lines = list(islice(done, min(_LOSS_STEPS, math.ceil(step / 10))))
-    return {"loss": mean_loss(lines), "first_step": step - len(lines) + 1, "last_step": step}
 
 
 def _tokens(steps: Steps, shards: Shards) -> dict[str, Any]:

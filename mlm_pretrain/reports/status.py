@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting
-from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.reports.totals import LOSS_STEPS, describe_loss, mean_loss, recent_loss
 from mlm_pretrain.reports.verdict import Verdict, judge, remark_on_warm_up
 from mlm_pretrain.run import pulse
 from mlm_pretrain.run.budget import stored_end
@@ -24,7 +24,6 @@ from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
 _PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits only between shards.
-_LOSS_STEPS = 100
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
 _FLAGS_SHOWN = 5
 _TROUBLE = ("crashed", "stalled", "disk-full", "diverged")
@@ -42,7 +41,7 @@ class Status:
     loss: float | None
     loss_step: int | None
     mean_loss: float | None
-    mean_loss_steps: int
+    recent_loss: Line
     lr: float | None
     held_out: dict[str, Line]
     pace_steps: int
@@ -95,8 +94,8 @@ def read_status(run: RunFolder) -> Status:
         step_age_seconds=_age(newest["time"]),
         loss=learned.get("loss"),
         loss_step=learned.get("step"),
-        mean_loss=mean_loss(recent[-_LOSS_STEPS:]),
-        mean_loss_steps=min(len(recent), _LOSS_STEPS),
+        mean_loss=mean_loss(recent[-LOSS_STEPS:]),
+        recent_loss=recent_loss(run, step),
         lr=newest["lr"],
         held_out={name: _trend(lines) for name, lines in scores.sets.items()},
         pace_steps=len(recent),
@@ -196,8 +195,8 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
     if status.step_age_seconds is not None:
         yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
     if status.loss_step is not None:
-        mean = f", and a mean of {formatting.loss(status.mean_loss)} over {_last(status.mean_loss_steps, status.step)}"
-        yield "loss", f"{formatting.loss(status.loss)} at step {status.loss_step:,}" + mean * (status.step > 1)
+        mean = f", and {describe_loss(status.recent_loss)}" * (status.recent_loss["first_step"] < status.step)
+        yield "loss", f"{formatting.loss(status.loss)} at step {status.loss_step:,}" + mean
     for name, trend in status.held_out.items():
         then = f", from {formatting.loss(trend['first_loss'])} at step {trend['first_step']:,}"
         now = f"{name}: {formatting.loss(trend['loss'])} at step {trend['step']:,}"

@@ -1,9 +1,15 @@
 """The sums that people ask of a run's history."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import dropwhile, islice
 
-from mlm_pretrain.run.journal import Line
+from mlm_pretrain.common import formatting
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.journal import Journal, Line
+
+LOSS_STEPS = 100
 
 
 def mean_loss(lines: Iterable[Line]) -> float | None:
@@ -11,6 +17,19 @@ def mean_loss(lines: Iterable[Line]) -> float | None:
     learned = [line for line in lines if line["loss"] is not None]
     labels = sum(line["labels"] for line in learned)
     return sum(line["loss"] * line["labels"] for line in learned) / labels if labels else None
+
+
+def recent_loss(run: RunFolder, step: int) -> Line:
+    """Over the last tenth of the steps at most, since the mean of a whole short run says little about its end."""
+    done = dropwhile(lambda line: line["step"] > step, Journal(run.metrics).backwards())
+    lines = list(islice(done, min(LOSS_STEPS, math.ceil(step / 10))))
+    return {"loss": mean_loss(lines), "first_step": step - len(lines) + 1, "last_step": step}
+
+
+def describe_loss(recent: Line) -> str:
+    first, last = recent["first_step"], recent["last_step"]
+    when = f"over steps {first:,}–{last:,}" if first < last else f"at step {last:,}"
+    return f"{formatting.loss(recent['loss'])} {when}"
 
 
 def in_steps(shard: Line, key: str) -> int:

@@ -71,6 +71,9 @@ def test_the_card_tells_of_the_run_up_to_the_exported_step(job, tmp_path):
         assert "| texts/books.txt | 1 | 16 | 352 |" in card.text and str(tmp_path) not in card.text
         rest = 4 * step - 16
         assert (rf"| a\|b\\n\<i\> | 1 | {rest} | {22 * rest:,} |" in card.text) == bool(rest)
+    last = job.metrics[27:30]
+    mean = sum(line["loss"] * line["labels"] for line in last) / sum(line["labels"] for line in last)
+    assert f"| Training loss | {mean:.4f} over steps 28–30 |" in card.text
 
 
 @pytest.mark.slow

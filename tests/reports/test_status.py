@@ -73,7 +73,8 @@ def test_the_figures(job, tmp_path):
         "old": {"step": 5, "loss": scores[-1]["loss"], "first_step": 0, "first_loss": scores[0]["loss"]}
     }
     assert 7500 <= status["checkpoint_age_seconds"] < 7800
-    assert f"{steps[-1]['loss']:.4f} at step 5, and a mean of {expected['mean_loss']:.4f} over all 5" in words_of(job)
+    assert status["recent_loss"] == {"loss": pytest.approx(steps[-1]["loss"]), "first_step": 5, "last_step": 5}
+    assert f"{steps[-1]['loss']:.4f} at step 5\n" in words_of(job)
     assert "2 ready, 0 claimed, 3 trained, 1 quarantined" in (words := words_of(job)) and "step 5, 2 h " in words
 
     shutil.rmtree(job.spool)  # As on another machine.
@@ -151,7 +152,7 @@ def test_a_long_run_needs_nothing_heavy_and_a_slow_producer_shows_between_waits(
     expected = {"step": 12_500, "tokens_per_second": 5000, "wait_share": 0.25, "seconds_left": 12_500}
     expected |= {"shards_trained": 1250, "producer_is_bottleneck": True}
     assert json.loads(done.out).items() >= expected.items()
-    assert "over the last 100 steps" in (words := words_of(job)) and "tokens/s over the last 1,000 steps" in words
+    assert "over steps 12,401–12,500" in (words := words_of(job)) and "tokens/s over the last 1,000 steps" in words
 
     write_shard(job.spool / "caught up", [record(0)])
     assert not status_of(job)["producer_is_bottleneck"]

@@ -95,7 +95,7 @@ def test_status_shows_runs_side_by_side(two_runs):
     assert rows[""] == [] and rows["step"] == ["7 of 1,000", "8 of 1,000"] and rows["lr"] == ["0.01", "0.02"]
     assert rows["verdict"] == ["improving", "overfitting since step 0"] and "seed" not in rows
     assert rows["last loss"] == [f"{job.metrics[-1]['loss']:.4f} at step {len(job.metrics)}" for job in two_runs]
-    assert [cell.partition(" ")[2] for cell in rows["training loss"]] == [f"over the last {n} steps" for n in (7, 8)]
+    assert [cell.partition(" ")[2] for cell in rows["training loss"]] == [f"at step {n}" for n in (7, 8)]
     losses = [[line["loss"] for line in read_lines(job.run / "eval.jsonl")] for job in two_runs]
     assert rows["held out: news"] == [f"{one[-1]:.4f}, from {one[0]:.4f}" for one in losses]
     listed = json.loads(good.command("status", good.run, bad.run, "--json").finish().out)
