@@ -51,6 +51,14 @@ def test_the_first_step_matches_and_the_checkpoint_reloads_with_the_same_logits(
     assert (saved / "bert4torch_config.json").exists() == (family == "distilbert")
 
 
+def test_modernbert_saves_its_rotation_under_the_names_of_transformers_4_too(tmp_path):
+    save_encoder(tmp_path, "modernbert", global_rope_theta=300.0, local_rope_theta=50.0)
+    (saved := tmp_path / "saved").mkdir()
+    Snapshot.of(load_model(tmp_path)).write(saved)
+    config = json.loads((saved / "config.json").read_text())
+    assert (config["global_rope_theta"], config["local_rope_theta"]) == (300, 50)
+
+
 def test_bert4torch_loads_a_distilbert_checkpoint(tmp_path):
     peer = save_encoder(tmp_path, "distilbert")
     (saved := tmp_path / "saved").mkdir()

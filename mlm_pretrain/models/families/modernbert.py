@@ -104,3 +104,9 @@ class Modernbert(Adapted):
     @classmethod
     def feed_forward_width(cls, width: int) -> int:
         return 3 * width // 2  # as in ModernBERT-base
+
+    def for_transformers(self) -> Values:
+        """transformers 4 knows only these names, and without them takes the published model's values in silence."""
+        ropes = self._outline.config.rope_parameters
+        names = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
+        return super().for_transformers() | {name: ropes[kind]["rope_theta"] for name, kind in names.items()}
