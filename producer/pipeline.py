@@ -1,7 +1,7 @@
 """The producer, from top to bottom: `_run` joins the stages, and `produce` gets ready what they need."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,16 +15,22 @@ from mlm_pretrain.config.produce import (
     RecordSettings,
     TokenizerSettings,
 )
+from producer.cleaning.cleaner import Cleaner
 from producer.cleaning.copies import Seen, drop_copies, take_part
 from producer.cleaning.held_out import HeldOutFile
+from producer.cleaning.junk import Junk
+from producer.cleaning.keeping_out import KeptOut
+from producer.cleaning.kept_out_files import texts_to_keep_out
+from producer.cleaning.samples import Samples
+from producer.cleaning.setting_aside import Stage
 from producer.publishing import resuming
 from producer.publishing.accounts import Accounts
-from producer.publishing.held_out_sets import HeldOutSets, Stage
+from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.shards import Publisher
 from producer.reading.problems import Stopped
 from producer.reading.reader import Reader
 from producer.reading.sections import Section
-from producer.reading.sources import sources_of
+from producer.reading.sources import Source, sources_of
 from producer.reading.watching import InputWatcher
 from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
@@ -34,25 +40,34 @@ from producer.records.segmenting import Segmenter
 from producer.records.vocabulary import sample, tokenizer_and_objective
 from producer.records.workers import Work, Workers, working
 
+_MIXTURE_AHEAD = 8  # batches
 
-def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Publisher) -> None:
+
+def _run(
+    config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Publisher, cleaner: Cleaner | None
+) -> None:
     """Go on from the committed state, to the end of the passes."""
     state, accounts, stop = publisher.state, publisher.accounts, publisher.stop
     enough = min(config.shard_records, 100) * config.max_length
     watcher = InputWatcher(accounts.sources, config.quiet_seconds, enough, stop) if config.watch else None
     finished = watcher.finished if watcher else lambda _: True
-    held_out = HeldOutFile(config.held_out_file, config.held_out, state) if config.held_out_file else None
+    is_fit = cleaner.may_hold_out if cleaner else lambda _: True
+    held_out = HeldOutFile(config.held_out_file, config.held_out, state, is_fit) if config.held_out_file else None
+    if config.clean and len(accounts.sources) > 1:
+        # Which source keeps a text that two have depends on how far each has read, so that must not vary with workers.
+        workers = workers._replace(appetite=_MIXTURE_AHEAD)
 
-    def batches(feed: Feed, set_aside: Stage) -> Iterator[Batch]:
+    def batches(feed: Feed, set_aside: Callable[[Source], Stage]) -> Iterator[Batch]:
         for number in feed.pass_numbers():
             text = feed.reader.read(number)
             text = take_part(text, *config.part_of)
-            if held_out:
-                text = held_out.hold_out(text)
-            text = set_aside(text, feed.source)
             if config.deduplicate:
                 text = drop_copies(text, Seen(state, feed.source.key, number))
-            yield from batched(text, feed.reader.bookmark)
+            hold_out = _then(held_out.hold_out if held_out else iter, set_aside(feed.source))
+            if cleaner:
+                yield from batched(text, feed.reader.bookmark, cleaner.stage(feed.source.key, number, hold_out))
+            else:
+                yield from batched(hold_out(text), feed.reader.bookmark)
 
     feeds = []
     accounts.positions = state.positions(accounts.sources)
@@ -62,12 +77,18 @@ def _run(config: ProduceConfig, workers: Workers, cutter: Cutter, publisher: Pub
         feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))
 
     for quiet in watcher.looks() if watcher else [True]:
-        set_aside = publisher.held_out.stage()
+        set_aside = publisher.held_out.stages(is_fit)
+        if cleaner:
+            cleaner.begin()
         for feed in feeds:
             feed.follow(workers.started(batches(feed, set_aside), feed.reader.seed, feed.position.batches))
         publisher.add(mixed(feeds, config.watch, final=quiet))
         if quiet:
             publisher.flush(delivered=True)
+
+
+def _then(first: Stage, second: Stage) -> Stage:
+    return lambda text: second(first(text))
 
 
 def _all_records(work: Work, cutter: Cutter, sections: Sequence[Section]) -> list[Record]:
@@ -89,6 +110,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
         if config.passes != 1 or config.train_tokenizer or len(sources) > 1:
             for source in sources:
                 source.copy_pipes(config.spool, stop)
+        kept_out = KeptOut(texts_to_keep_out(config.keep_out, sources, stop)) if config.keep_out else None
         texts = sample(sources, config.seed, config.held_out, stop)
         tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts, config.max_length)
         tokenizer, name, fixed = resuming.identify(config, sources, tokenizer, objective.name)
@@ -116,7 +138,11 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
             if config.passes == "forever":
                 fresh = "fresh masks and a fresh order" if objective.name == "mlm" else "the files in a fresh order"
                 log.info("passing over the inputs for ever, with %s each time", fresh)
-            resuming.persist(lambda: _run(config, workers, cutter, publisher), publisher)
+            junk, cleaner = Junk(tokenizer) if config.clean else None, None
+            if junk or kept_out:
+                accounts.samples = Samples(state, state.folder)
+                cleaner = Cleaner(state, junk, kept_out, bool(config.held_out), accounts.add_losses, accounts.samples)
+            resuming.persist(lambda: _run(config, workers, cutter, publisher, cleaner), publisher)
         if not any(position.has_text for position in accounts.positions.values()):
             raise accounts.rejections.no_text()
         if resumed and not accounts.totals["records"]:

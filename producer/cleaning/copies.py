@@ -6,11 +6,17 @@ from collections.abc import Iterable, Iterator
 
 from producer.reading.reader import KEPT, Passage
 
+DUPLICATE = "duplicate"
 SEEN = "(source TEXT, pass INT, digest BLOB, PRIMARY KEY (source, pass, digest)) WITHOUT ROWID"
 
 
 def digest(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def key_of(text: str) -> int:
+    """As much of the digest as SQLite takes for a number."""
+    return int.from_bytes(digest(text)[:8]) >> 1
 
 
 class Seen:
@@ -33,7 +39,7 @@ def drop_copies(text: Iterable[Passage], seen: Seen) -> Iterator[Passage]:
     for passage in text:
         if passage.fate == KEPT:
             if (key := digest(passage.section.text)) in seen:
-                passage.fate = "duplicates"
+                passage.fate = DUPLICATE
             else:
                 seen.unsaved.add(key)
                 passage.notes[seen.save] = key

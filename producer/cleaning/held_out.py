@@ -4,16 +4,16 @@ import fcntl
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mlm_pretrain.common import UserError, files
-from producer.cleaning.copies import Seen, digest
+from producer.cleaning.copies import DUPLICATE, Seen, digest
 from producer.reading.reader import KEPT, Passage
 
-HELD_OUT = "held_out"
+HELD_OUT, COPY_OF_HELD_OUT = "held_out", "copy_of_held_out"
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.
 _FOREIGN = "{} is not a file of held-out documents. Give --held-out-file a new path."
 _OPENING = b'{"text": "'
@@ -30,8 +30,8 @@ def is_within(key: bytes, share: float) -> bool:
 class HeldOutFile:
     """Gains each document once. The file itself says which it has, so restarts and other producers do no harm."""
 
-    def __init__(self, path: Path, share: float, db: sqlite3.Connection) -> None:
-        self._path, self._share, self._seen = path, share, Seen(db, *_SCOPE)
+    def __init__(self, path: Path, share: float, db: sqlite3.Connection, is_fit: Callable[[str], bool]) -> None:
+        self._path, self._share, self._seen, self._is_fit = path, share, Seen(db, *_SCOPE), is_fit
         db.execute("DELETE FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         try:
             files.make_folder(path.parent)
@@ -43,9 +43,12 @@ class HeldOutFile:
 
     def hold_out(self, text: Iterable[Passage]) -> Iterator[Passage]:
         for passage in text:
-            if passage.fate == KEPT and is_held_out(passage.section.text, self._share):
-                passage.fate = HELD_OUT
-                passage.notes[self._add] = passage.section.body.strip()
+            if passage.fate == DUPLICATE and is_held_out(passage.section.text, self._share):
+                passage.fate = COPY_OF_HELD_OUT  # It has always counted towards a batch's size, and so must go on to.
+            elif passage.fate == KEPT and is_held_out(passage.section.text, self._share):
+                body = passage.section.body.strip()
+                if digest(body) in self._seen or self._is_fit(body):
+                    passage.fate, passage.notes[self._add] = HELD_OUT, body
             yield passage
 
     def _add(self, texts: Sequence[str]) -> None:

@@ -1,13 +1,20 @@
 """Count what was read and published, and tell the user."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.produce import Passes
+from producer.cleaning.cleaner import REASONS, Losses
+from producer.cleaning.copies import DUPLICATE
+from producer.cleaning.held_out import COPY_OF_HELD_OUT
+from producer.cleaning.junk import UNKNOWN
+from producer.cleaning.keeping_out import TEST_OVERLAP
+from producer.cleaning.samples import Samples
+from producer.cleaning.words import is_garbled
 from producer.reading.reader import KEPT
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
@@ -15,6 +22,7 @@ from producer.records.batching import Batch, Record, Result
 from producer.records.mixing import Position
 
 MANY_UNKNOWN = 0.01
+_READ = "read"
 
 
 class Accounts:
@@ -23,12 +31,14 @@ class Accounts:
     def __init__(self, sources: Sequence[Source], passes: Passes, lowercase: bool, step_size: int) -> None:
         self.sources, self._passes, self._lowercase, self._step_size = sources, passes, lowercase, step_size
         self.rejections = Rejections()
+        self.samples: Samples | None = None  # if anything cleans
         self.positions = {source: Position() for source in sources}
         self.totals: Counter[str | Source] = Counter()  # A source counts its tokens.
         self._open: Counter[str | Source] = Counter()
+        self._characters, self._open_characters = Counter[str](), Counter[str]()  # read, and dropped for each reason
         self._unknown: Counter[str] = Counter()
         self._passes_read = dict.fromkeys(sources, 0.0)
-        self._warned = self._said_steps = False
+        self._warned = self._warned_of_losses = self._said_steps = False
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = tqdm(total=1.0, bar_format=layout, disable=None, leave=False)
 
@@ -43,6 +53,11 @@ class Accounts:
         if self._passes == "forever" and not self._said_steps:
             self._say_steps()
 
+    def add_losses(self, batches: list[Losses]) -> None:
+        for losses in batches:
+            self._open.update(losses.parts)
+            self._open_characters.update({_READ: losses.read, **losses.characters})
+
     def add_record(self, source: Source, record: Record) -> None:
         self._open.update({"records": 1, "tokens": record.tokens, "unknown": record.unknown, source: record.tokens})
 
@@ -52,11 +67,16 @@ class Accounts:
             progress = "" if self._passes == "forever" else f" ({self._progress():.0%} read)"
             log.info("published %s: %s%s", shard, counted(self._open["records"], "record"), progress)
         self.totals += self._open
+        self._characters += self._open_characters
         self.rollback()
         self._warn_of_unknown()
+        if self.samples:
+            self.samples.write()
+            self._warn_of_losses(self.samples)
 
     def rollback(self) -> None:
         self._open.clear()
+        self._open_characters.clear()
 
     def close(self) -> None:
         self._bar.close()
@@ -68,10 +88,13 @@ class Accounts:
         return round(records / self._step_size, 2)
 
     def summary(self) -> dict[str, Any]:
-        totals = self.totals
+        totals = self.totals + Counter({DUPLICATE: self.totals[COPY_OF_HELD_OUT]})
         summary: dict[str, Any] = {key: totals[key] for key in ("documents", "tokens", "records", "shards", "held_out")}
         summary["unknown_rate"] = totals["unknown"] / max(1, totals["tokens"])
-        summary["rejected"] = dict(self.rejections.counts + Counter(duplicate=totals["duplicates"]))
+        summary["rejected"] = dict(self.rejections.counts + Counter({reason: totals[reason] for reason in REASONS}))
+        if self.samples:
+            summary["dropped_share"] = self._dropped_share()
+            summary["dropped_sample"] = str(self.samples.path) if self.samples.path.exists() else None
         summary["steps_per_pass"], summary["step_size"] = self.steps_per_pass(), self._step_size
         if len(self.sources) > 1:
             summary["sources"] = [self._describe(source) for source in self.sources]
@@ -102,13 +125,44 @@ class Accounts:
         if self._warned or rate <= MANY_UNKNOWN:
             return
         self._warned = True
-        capitals = sum(count for text, count in self._unknown.items() if text != text.lower())
-        if capitals > 0.3 * self._unknown.total() and not self._lowercase:
-            remedy = "The vocabulary may have no capitals: give --lowercase, here and to the trainer."
-        else:
-            remedy = "Check --encoding, choose a --tokenizer for this language, or make one with --train-tokenizer."
         examples = ", ".join(repr(text) for text, _ in self._unknown.most_common(8))
-        log.warning("%.1f%% of the tokens are unknown to the tokenizer, such as %s. %s", 100 * rate, examples, remedy)
+        remedy = _remedy_for(self._unknown, self._lowercase)
+        log.warning(
+            "%.1f%% of the tokens are unknown to the tokenizer, mostly for %s. %s", 100 * rate, examples, remedy
+        )
+
+    def _dropped_share(self) -> float:
+        return sum(self._characters[reason] for reason in REASONS) / max(1, self._characters[_READ])
+
+    def _warn_of_losses(self, samples: Samples) -> None:
+        if self._warned_of_losses or self._dropped_share() <= 0.5:
+            return
+        self._warned_of_losses, reason = True, max(REASONS, key=self._characters.__getitem__)
+        remedy = {
+            UNKNOWN: "choose a --tokenizer for this language, or give --no-clean",
+            TEST_OVERLAP: "check --keep-out",
+        }
+        log.warning(
+            "dropped most of the text so far (%.0f%%), chiefly as %s. %s has examples. If they are good text, %s.",
+            *(100 * self._dropped_share(), reason, samples.path, remedy.get(reason, "give --no-clean")),
+        )
+
+
+def _remedy_for(unknown: Counter[str], lowercase: bool) -> str:
+    def share(test: Callable[[str], bool]) -> float:
+        return sum(count for text, count in unknown.items() if test(text)) / max(1, unknown.total())
+
+    if share(lambda text: text != text.lower()) > 0.3 and not lowercase:
+        return "The vocabulary may have no capitals: give --lowercase, here and to the trainer."
+    if share(lambda text: not any(map(str.isalnum, text))) > 0.5 and share(is_garbled) < 0.1:
+        return (
+            "The vocabulary lacks these marks. They are never masked, and do little harm. To have them learnt, "
+            "add them with `mlm-pretrain extend --words`, or replace them in the text with marks that it has."
+        )
+    return (
+        "The vocabulary lacks them. Choose a --tokenizer for this language, make one with --train-tokenizer, or add "
+        "them with `mlm-pretrain extend --words`. If your text has no such characters, check --encoding."
+    )
 
 
 def _steps_sentence(steps: float, step_size: int) -> str:
@@ -125,6 +179,8 @@ def in_words(summary: Mapping[str, Any]) -> str:
         lines.append(f"Held out: {counted(summary['held_out'], 'document')}.")
     if summary["rejected"]:
         lines.append(f"Rejected: {', '.join(f'{reason} {n:,}' for reason, n in summary['rejected'].items())}.")
+    if summary.get("dropped_share"):
+        lines.append(f"Dropped: {summary['dropped_share']:.2%} of the text. Examples: {summary['dropped_sample']}")
     for source in summary.get("sources", []):
         passes = "less than one pass" if source["passes"] is None else f"{source['passes']:g} passes"
         lines.append(

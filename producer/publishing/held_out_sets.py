@@ -1,6 +1,6 @@
 """Gather the text that is set aside, and publish it as held-out sets, the first of them before any shard."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,11 @@ from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config.produce import Passes
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.writer import ShardWriter, publish
-from producer.cleaning.setting_aside import SET_BYTES, Chooser, has_sample
+from producer.cleaning.setting_aside import SET_BYTES, Chooser, Stage, has_sample
 from producer.publishing.state import State
-from producer.reading.reader import Passage
 from producer.reading.sections import Section
 from producer.reading.sources import Source
 from producer.records.batching import Record
-
-Stage = Callable[[Iterator[Passage], Source], Iterator[Passage]]
 
 _FACT = "held out"
 _LEAST_WATCHED = SET_BYTES // 8  # or a trickle of text would make a set of each document
@@ -54,16 +51,12 @@ class HeldOutSets:
     def old_until(self) -> float:
         return float(self._facts().get("old_until", 0))
 
-    def stage(self) -> Stage:
-        """It stays on without a share, since what was once held out must stay out of later passes."""
+    def stages(self, is_fit: Callable[[str], bool]) -> Callable[[Source], Stage]:
+        """One for each pass. They stay on without a share, since what was once held out must stay out."""
         if not self._is_on():
-            return lambda text, _: text
-        chooser = Chooser(self._state, self._share, lambda texts: self._change(texts=self._facts()["texts"] + texts))
-
-        def set_aside(text: Iterator[Passage], source: Source) -> Iterator[Passage]:
-            return chooser.set_aside(text, self._facts()["read"].get(source.key, 0), partial(self._count, source))
-
-        return set_aside
+            return lambda _: iter
+        chooser = Chooser(self._state, self._share, self._keep, is_fit)
+        return lambda source: chooser.stage(self._facts()["read"].get(source.key, 0), partial(self._count, source))
 
     def close_if_due(self, *, delivered: bool, repeating: bool) -> None:
         """In the transaction that moves the position, so that a restart makes the same set."""
@@ -105,6 +98,9 @@ class HeldOutSets:
 
     def _is_on(self) -> bool:
         return bool(self._facts())
+
+    def _keep(self, texts: list[str]) -> None:
+        self._change(texts=self._facts()["texts"] + texts)
 
     def _count(self, source: Source, sizes: list[int]) -> None:
         read = self._facts()["read"]

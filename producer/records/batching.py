@@ -4,11 +4,11 @@ Where a batch ends depends only on the text, so any number of workers, and any r
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from producer.cleaning.held_out import HELD_OUT
+from producer.cleaning.held_out import COPY_OF_HELD_OUT, HELD_OUT
 from producer.reading.reader import KEPT, Bookmark, Passage
 from producer.reading.sections import Section
 
@@ -41,24 +41,39 @@ class Batch:
     result: Callable[[], Result] = lambda: Result([], Counter())  # Waits for the worker, if it needed one.
 
 
-def batched(text: Iterator[Passage], bookmark: Callable[[], Bookmark]) -> Iterator[Batch]:
-    """The batches of one pass. The last may be empty."""
-    size = BATCH
-    while size >= BATCH:
-        sections, fates, notes, size = [], Counter[str](), defaultdict(list), 0
+def batched(
+    text: Iterable[Passage], bookmark: Callable[[], Bookmark], clean: Callable[[list[Passage]], None] | None = None
+) -> Iterator[Batch]:
+    """The batches of one pass. The last may be empty. `clean` gets each one's passages, and may change them."""
+    size, text = BATCH, iter(text)
+
+    def one_batch() -> Iterator[Passage]:
+        nonlocal size
+        size, waiting = 0, []
         for passage in text:
-            section = passage.section
-            if not section.start:
+            if passage.fate == KEPT:
+                size += len(passage.section.text.encode()) + 8  # Very short documents cost more than their text.
+            elif passage.fate in (HELD_OUT, COPY_OF_HELD_OUT):
+                size += len(passage.section.body.strip())
+            if clean and passage.fate == KEPT:
+                waiting.append(passage)
+            else:
+                yield passage
+            if size >= BATCH:
+                break
+        if clean and waiting:
+            clean(waiting)
+        yield from waiting
+
+    while size >= BATCH:
+        sections, fates, notes = [], Counter[str](), defaultdict(list)
+        for passage in one_batch():
+            if not passage.section.start:
                 fates[passage.fate] += 1
             if passage.fate_of_piece:
                 fates[passage.fate_of_piece] += 1
             for write, item in passage.notes.items():
                 notes[write].append(item)
             if passage.fate == KEPT:
-                sections.append(section)
-                size += len(section.text.encode()) + 8  # Very short documents cost more than their text.
-            elif passage.fate == HELD_OUT:
-                size += len(section.body.strip())
-            if size >= BATCH:
-                break
+                sections.append(passage.section)
         yield Batch(sections, fates, notes, bookmark(), ends_pass=size < BATCH)

@@ -1,5 +1,6 @@
 """Tokenize sections, and find where words, lines and sentences start among the tokens."""
 
+import functools
 import itertools
 import re
 import unicodedata
@@ -30,13 +31,14 @@ _SENTENCE_END = re.compile(
     re.VERBOSE,
 )
 _JOINER = "\n\n"
+_UNKNOWN_SAMPLE = 50
 
 
 class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     levels: NDArray[np.uint8]
     lengths: list[int]  # of the sections
-    unknown: Counter[str]  # a sample of the texts that became the unknown token
+    unknown: Counter[str]  # the characters, or else the words, that gave the unknown token, by a sample
 
 
 class TextTokenizer:
@@ -44,6 +46,7 @@ class TextTokenizer:
 
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
         self._lookup, self._unk_id, self._segmenter = Lookup(tokenizer), tokenizer.unk_id, segmenter
+        self._lacks = functools.lru_cache(10_000)(lambda text: self._unk_id in tokenizer.plain.encode(text).ids)
         self._kinds = np.zeros(0x110000, dtype=np.uint8)
         self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
         if prefix := getattr(tokenizer.plain.model, "continuing_subword_prefix", None):
@@ -67,10 +70,7 @@ class TextTokenizer:
         else:
             ids, starts = self._encode(text, edges)
         levels = self._levels(text, codes, kinds, ids, starts)
-        unknown: Counter[str] = Counter()
-        for index in np.flatnonzero(ids == self._unk_id)[:50]:
-            end = starts[index + 1] if index + 1 < len(starts) else len(text)
-            unknown[text[starts[index] : end].strip()[:20]] += 1
+        unknown = self._unknown(text, ids, starts)
 
         counts = np.diff(starts.searchsorted(edges))
         if any(end - start < len(whole) for whole, start, end in sections):
@@ -78,6 +78,16 @@ class TextTokenizer:
             own = (starts >= first) & (starts < last)
             ids, levels, counts = ids[own], levels[own], np.diff(starts[own].searchsorted(edges))
         return Tokens(ids, levels, counts.tolist(), unknown)
+
+    def _unknown(self, text: str, ids: NDArray[Any], starts: NDArray[Any]) -> Counter[str]:
+        places, found = np.flatnonzero(ids == self._unk_id), Counter[str]()
+        step = len(places) // _UNKNOWN_SAMPLE + 1
+        for index in places[::step]:
+            word = text[starts[index] : starts[index + 1] if index + 1 < len(starts) else len(text)].strip()[:20]
+            lacking = dict.fromkeys(filter(self._lacks, word)) if self._lacks(word.lower()) else None
+            for cause in lacking or [word]:  # Capitals show best in their word.
+                found[cause] += step
+        return found
 
     def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The ids of the texts between `edges`, and where each token starts."""

@@ -1,6 +1,7 @@
 """Run the producer once for each of its durable operations, die right after that one, and run it again.
 
 Usage: crash_everywhere.py FOLDER ARGUMENTS... Run N works in FOLDER/N, and the last is never disturbed.
+With ONLY_COMMITS in the environment, it dies only before and after each change of its state.
 """
 
 import itertools
@@ -29,7 +30,12 @@ def run(folder, arguments, fatal):
         return call
 
     batching.BATCH = 1500
-    os.fsync, os.replace, state.State.commit = mortal(lambda _: None), mortal(os.replace), mortal(state.State.commit)
+    if "ONLY_COMMITS" in os.environ:
+        before, after = mortal(lambda: None), mortal(state.State.commit)
+        os.fsync, state.State.commit = lambda _: None, lambda self: before() or after(self)
+    else:
+        os.fsync, os.replace = mortal(lambda _: None), mortal(os.replace)
+        state.State.commit = mortal(state.State.commit)
     os.chdir(folder)
     os._exit(cli.main(arguments))
 

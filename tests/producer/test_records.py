@@ -262,3 +262,17 @@ def test_unknown_tokens_get_a_warning_with_the_remedy(tmp_path, produce):
     lowered = run(tmp_path / "a.txt", "--lowercase")
     assert lowered.summary["unknown_rate"] == 0 and "unknown" not in lowered.log
     assert "--train-tokenizer" in run(write(tmp_path / "b.txt", "我们")).log
+
+
+@pytest.mark.parametrize(
+    ("text", "named", "advice"),
+    [
+        ("“我们”“我们”“我们……", "'“', '”', '…'.", "lacks these marks"),
+        ("the naïve the naïve", "'ï'.", "Choose a --tokenizer"),
+        ("“我们”".encode().decode("cp1252", "replace"), "'€'", "check --encoding"),
+    ],
+)
+def test_the_warning_names_the_commonest_unknown_characters(tmp_path, produce, text, named, advice):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "Cased", *"我们naive"]
+    log = produce("--tokenizer", write(tmp_path / "vocab.txt", "\n".join(tokens)), write(tmp_path / "a.txt", text)).log
+    assert named in log and advice in log and ("--encoding" in log) != ("marks" in advice)

@@ -55,6 +55,9 @@ def check_takeover(released, today, words, ending):
 
     summary = produce(released, "whole").finish().json
     expected = made("whole")
+    if held := expected["held out"].get("out.jsonl"):  # The release counted a copy of a held-out document as held out.
+        summary["rejected"]["duplicate"] += summary["held_out"] - len(held)
+        summary["held_out"] = len(held)
 
     stopped = produce(released, "resumed", f"--max-ready={summary['shards'] // 2}")
     stopped.wait_for("paused: the spool is full")

@@ -1,0 +1,76 @@
+"""What a document has in common with its near copies. Fingerprints are stored, so how they are made must not change.
+
+A document of some length has a MinHash sketch. A few bands of that lead to candidates, and all of it then decides, so
+it costs six rows of the index, where bands that decided alone would have to be several times as many. In a short one a
+signature outweighs the text, so that is also known by its letters, with and without its last sentences.
+"""
+
+import hashlib
+import operator
+import re
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+
+from producer.cleaning.copies import key_of
+from producer.cleaning.words import DIGIT, Array, Words
+
+_ALIKE = 0.65  # the share of their runs of words that two documents have in common
+_RUN, _VALUES, _BANDS, _BAND = 5, 64, 6, 3
+# Words. In fewer, one that differs may be the whole point. So may a number in a line of a log.
+_FEWEST, _FEWEST_WITH_NUMBERS = 20, 80
+_SHORT = 120  # words
+_SIGNATURE = 80  # bytes
+_BEFORE_SIGNATURE = re.compile(r"""\n|.(?=（)|[。！？][”’」』）]*|[.!?]["”’)]*(?=\s)""")
+
+
+def _odd_numbers(count: int, dtype: str) -> Array:
+    """The same with any version of NumPy."""
+    return np.frombuffer(hashlib.shake_128(dtype.encode()).digest(8 * count), dtype)[:count] | 1
+
+
+_PERMUTATIONS, _BAND_WEIGHTS = _odd_numbers(_VALUES, "<u4"), _odd_numbers(_BANDS * _BAND, "<u8")
+
+
+class Fingerprint(NamedTuple):
+    sketch: bytes
+    bands: list[int]
+    forms: list[int]  # An original is listed under these too,
+    forms_of_original: list[int]  # and one that is listed under any of these is this one's, whatever the sketches say.
+
+    def resembles(self, sketch: bytes) -> bool:
+        return sum(map(operator.eq, sketch, self.sketch)) >= _ALIKE * _VALUES
+
+
+def fingerprints(words: Words) -> list[Fingerprint]:
+    sketched = words.counts >= np.where(words.by_kind[DIGIT] > 0.15 * words.visible, _FEWEST_WITH_NUMBERS, _FEWEST)
+    least = _least_hashes(words, sketched)
+    bands = (least[:, : _BANDS * _BAND] * _BAND_WEIGHTS).reshape(-1, _BANDS, _BAND).sum(axis=2) >> np.uint64(1)
+    sketches = zip(least.astype(np.uint8, order="C").view(f"V{_VALUES}").ravel().tolist(), bands.tolist(), strict=True)
+    found = []
+    for text, count, has_sketch in zip(words.texts, words.counts.tolist(), sketched.tolist(), strict=True):
+        sketch, own_bands = next(sketches) if has_sketch else (b"", [])
+        found.append(Fingerprint(sketch, own_bands, *(_forms(text) if count < _SHORT else ([], []))))
+    return found
+
+
+def _least_hashes(words: Words, wanted: Array) -> Array:
+    """For each text that is wanted, the least hash of its runs under each permutation."""
+    first, end = words.runs(_RUN)
+    hashes = (words.hashes(first, end)[wanted[words.text_of[first]]] >> 31).astype(np.uint32)
+    counts = words.counts[wanted] - _RUN + 1
+    starts = counts.cumsum() - counts
+    return np.stack([np.minimum.reduceat(hashes * factor, starts) for factor in _PERMUTATIONS], axis=1)
+
+
+def _forms(text: str) -> tuple[list[int], list[int]]:
+    """A whole text matches another's whole or its stem. Two stems are no match: each has an ending of its own."""
+    tail = len(text.encode()[-_SIGNATURE:].decode(errors="ignore"))
+    ends = _BEFORE_SIGNATURE.finditer(text, max(len(text) - tail - 1, len(text) // 4), len(text) - 1)
+    whole, stems = _key_of_letters(text), {_key_of_letters(text[: found.end()]) for found in ends}
+    return [whole, *(stem ^ 1 for stem in stems)], [whole, whole ^ 1, *stems]
+
+
+def _key_of_letters(text: str) -> int:
+    return key_of("".join(unicodedata.normalize("NFKC", text).casefold().split()))

@@ -1,0 +1,59 @@
+"""Read the test files that --keep-out names. They need not have the corpus's format, or its fields."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from mlm_pretrain.common import UserError, log
+from mlm_pretrain.config.produce import ReadingSettings
+from producer.reading import documents
+from producer.reading.problems import Unreadable
+from producer.reading.sources import Source, label, sources_of
+from producer.reading.streams import Stream
+
+_FIELDS = "text sentence sentence1 sentence2 premise hypothesis question context passage query content".split()  # noqa: SIM905
+
+
+def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source], stop: threading.Event) -> Iterator[str]:
+    fields = dict.fromkeys([*(source.reading.text_field for source in corpus), *_FIELDS])
+    for named in paths:
+        (source,) = sources_of(ReadingSettings(inputs=(named,), encoding=corpus[0].reading.encoding), [], watch=False)
+        if source.pipes:
+            raise UserError(f"--keep-out cannot read {label(source.pipes[0])}. Save the test texts in a file.")
+        problems, has_text = list[str](), False
+        for path in source.files():
+            for text in _texts(source, path, fields, stop, problems):
+                has_text = True
+                yield text
+        if not has_text:
+            raise UserError(
+                f"--keep-out {named} has no text. Name a file with a test text on each line, or in a field called "
+                f"'text'.{f' ({problems[0]})' if problems else ''}"
+            )
+        if problems:
+            log.warning("not all of --keep-out %s can be read, and that part is not kept out. %s", named, problems[0])
+
+
+def _texts(
+    source: Source, path: Path, fields: Iterable[str], stop: threading.Event, problems: list[str]
+) -> Iterable[str]:
+    """Under all the fields. The problems that count are those under the field with the most texts."""
+    readings = [_read(source, path, field, stop) for field in fields]
+    problems += max(readings, key=lambda reading: len(reading[0]))[1][:1]
+    return {text for texts, _ in readings for text in texts}
+
+
+def _read(source: Source, path: Path, field: str, stop: threading.Event) -> tuple[list[str], list[str]]:
+    texts, problems, reading = [], list[str](), dataclasses.replace(source.reading, text_field=field)
+
+    def reject(_: str, line: int, message: str) -> None:
+        problems[:] = problems or [f"{label(path)}:{line}: {message}"]
+
+    try:
+        with source.open(path) as file:
+            for section, _ in documents.read(Stream(file, stop), path.name, reading, documents.Cursor(), reject):
+                texts.append(section.text)  # With its context, which has the phrases that span two sections.
+    except (Unreadable, OSError) as error:
+        problems.append(f"{label(path)}: {error}")
+    return texts, problems
