@@ -70,6 +70,7 @@ def _run(
                 yield from batched(hold_out(text), feed.reader.bookmark)
 
     feeds = []
+    accounts.rejections.selecting = bool(config.deduplicate or config.clean or config.held_out)
     accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
         seed = [config.seed, source.seed, *config.part_of]

@@ -9,7 +9,7 @@ from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, Lowercase, setting
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "html", "xml", "conll"]
 Document = Literal["file", "paragraph", "line"]
 Passes = int | Literal["forever"]
 
@@ -35,7 +35,9 @@ class ReadingSettings(Group):
     sources: tuple[SourceConfig, ...] = setting((), "the corpora of a mixture, with their weights", flag=False)
     format: Format | None = setting(None, "the format of the inputs (default: from each file's name and contents)")
     document: Document = setting("paragraph", "what one document is in plain text; a blank line ends a paragraph")
-    text_field: str = setting("text", "the field or column with the text; a.b is a nested field", metavar="NAME")
+    text_field: str = setting(
+        "text", "the field or column with the text; a.b is a nested field, and 2 the second column", metavar="NAME"
+    )
     encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
 
 

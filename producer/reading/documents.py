@@ -1,33 +1,19 @@
 """Read any file as sections of documents, each with the cursor that resumes after it."""
 
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import NamedTuple
 
 from mlm_pretrain.config.produce import Document, Format
-from producer.reading import json_rows, plain, tables
-from producer.reading.fields import matching
+from producer.reading import advice, archives, columnar, conll, formats, json_rows, markup, pages, plain, tables
 from producer.reading.lines import Lines, Place
-from producer.reading.problems import Reject, Rewritten
+from producer.reading.problems import Reject, Report, Rewritten
 from producer.reading.sections import Section, sections
-from producer.reading.streams import COMPRESSED_SUFFIXES, Stream
+from producer.reading.streams import Stream, Unpacked
 
-_SUFFIXES: dict[str, Format] = {
-    ".md": "text",
-    ".markdown": "text",
-    ".json": "json",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-}
-
-# A document, and a function that gives the place after it once it is read, if one can be returned to.
-_Documents = Iterator[tuple[str | Iterable[str], Callable[[], Place] | None]]
+# A document's sections, and a function that gives the place after it once it is read, if one can be returned to.
+_Documents = Iterator[tuple[Iterable[Section], Callable[[], Place] | None]]
 
 
 @dataclass(frozen=True)
@@ -43,12 +29,13 @@ class Reading:
 class Cursor(NamedTuple):
     """How far a file is read: to a place between documents, and then so many sections further.
 
-    Formats that have no such places (JSON arrays, Parquet) count their sections from the file's start.
+    Formats that have no such places (archives, HTML, JSON arrays, Parquet) count their sections from the file's start.
     """
 
     place: Place = Place()
     sections: int = 0
     check: int = 0  # of those sections
+    markup: Format | None = None  # What the file is read as, where an earlier release would have read plain text.
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -67,65 +54,105 @@ def read(
     """Raises `Rewritten`, before it yields anything, if `start` does not fit the file."""
     place, count, check = start.place, 0, 0
     behind = start.sections
-
-    def reject_new(reason: str, line: int, message: str) -> None:
-        if not behind:
-            reject(reason, line, message)
-
-    for document, place_after in _documents(stream, name, reading, place, reject_new, finished):
-        for section in sections(document):
+    report = reject if isinstance(reject, Report) else Report(reject)
+    report.is_muted = bool(behind)
+    file = _File(Unpacked(stream), name, reading, start, report, finished)
+    for document, place_after in file.documents():
+        for section in document:
             if place_after and not behind and section.is_last:
                 place, count, check = place_after(), 0, 0
             else:
                 count, check = count + 1, zlib.crc32(section.body.encode(), check)
             if not behind:
-                yield section, Cursor(place, count, check)
-            elif not (behind := behind - 1) and check != start.check:
-                raise Rewritten
+                yield section, Cursor(place, count, check, file.markup)
+            elif not (behind := behind - 1):
+                if check != start.check:
+                    raise Rewritten
+                report.is_muted = False
     if behind:
         raise Rewritten
 
 
-def _documents(
-    stream: Stream, name: str, reading: Reading, place: Place, reject: Reject, finished: Callable[[], bool]
-) -> _Documents:
-    field, kind = reading.text_field, reading.format or _format_by_name(name)
-    if kind == "parquet" or stream.packing == "parquet":
-        if place.offset:
+@dataclass
+class _File:
+    """A file, or an archive's member."""
+
+    contents: Unpacked
+    name: str
+    reading: Reading
+    start: Cursor
+    report: Report
+    finished: Callable[[], bool]
+    markup: Format | None = None
+
+    def documents(self) -> _Documents:
+        contents, reading, suffix = self.contents, self.reading, formats.suffix_of(self.name)
+        formats.refuse_pointer(contents.head)
+        kind = formats.by_bytes(contents.head) or reading.format or formats.by_name(suffix)
+        if archives.is_archive(contents.head):
+            self._count_from_start()
+            return (([section], None) for section in archives.Archive(contents, self._of_member, self.report))
+        if not reading.format and columnar.is_beside_a_dataset(self.name, contents.head, self.report):
+            return iter(())
+        if kind in ("parquet", "arrow"):
+            self._count_from_start()
+            read_table = columnar.parquet if kind == "parquet" else columnar.arrow
+            return ((sections(text), None) for text in read_table(contents, reading.text_field, self.report))
+        return self._of_lines(kind, suffix)
+
+    def _count_from_start(self) -> None:
+        if self.start.place.offset:
             raise Rewritten
-        yield from ((text, None) for text in tables.parquet(stream.file, field, reject))
-        return
-    lines = Lines(stream, reading.encoding, finished)
-    lines.seek(place)
-    kind = kind or _format_by_contents(lines.head, field)
-    if kind == "text":
-        yield from ((document, lines.place) for document in plain.documents(lines, reading.document, reject))
-    elif kind in ("csv", "tsv"):
-        yield from ((text, lines.place if level else None) for text, level in tables.delimited(lines, field, reject))
-    elif place.offset or json_rows.is_line_by_line(lines.head, field, kind == "jsonl"):
-        yield from ((text, lines.place) for text in json_rows.jsonl(lines, field, reject))
-    else:
-        yield from ((text, None) for text in json_rows.values(lines, field, reject))
-    if lines.damage:
-        raise lines.damage
 
+    def _of_member(self, contents: Unpacked, name: str) -> Iterator[Section]:
+        member = _File(contents, name, self.reading, Cursor(), self.report, finished=lambda: True)
+        return (section for document, _ in member.documents() for section in document)
 
-def _format_by_name(name: str) -> Format | None:
-    path = PurePath(name.lower())
-    return _SUFFIXES.get(PurePath(path.stem).suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix)
+    def _of_lines(self, named: Format | None, suffix: str) -> _Documents:
+        field, report = self.reading.text_field, self.report
+        lines = Lines(self.contents, self.reading.encoding, self.finished)
+        lines.seek(self.start.place)
+        kind = self.start.markup or named or formats.by_fields(lines.head, field)
+        self.markup = self.start.markup if kind else self._markup(suffix, lines.head)
+        kind = kind or self.markup or "text"
+        if kind == "text":
+            self._advise(lines.head, suffix, is_named=bool(named))
+            yield from ((sections(text), lines.place) for text in plain.documents(lines, self.reading.document, report))
+        else:
+            texts = self._texts(kind, lines)
+            yield from ((sections(text), lines.place if is_level else None) for text, is_level in texts)
+        if lines.damage:
+            raise lines.damage
 
+    def _advise(self, head: str, suffix: str, is_named: bool) -> None:
+        reading = self.reading
+        if not is_named and advice.on_format(head, suffix, reading.text_field, self.report):
+            return
+        if reading.document == "paragraph" and (reading.format or not is_named):  # Markdown is one document anyway.
+            advice.on_documents(head, self.report)
 
-def _format_by_contents(head: str, field: str) -> Format:
-    """For pipes, and for names that say little: a `.txt` may hold JSONL, or a table that a spreadsheet saved."""
-    if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head):
-        return "jsonl"
-    if re.search(rf'(?im)(^|[,;\t"]){re.escape(field)}($|[,;\t"])', head[:1000]):
-        header = tables.find_header(head, field)
-        labels = all(re.fullmatch(r"[\w.#-]{0,30}( \w+)?", name) for name in header.names)
-        shaped = labels and len(header.names) > 1 and header.agreement >= 0.8
-        # What is above a header is left out as its title, so it must not be most of the file.
-        filled = [bool(line.strip()) for line in head.split("\n")]
-        has_rows = sum(filled[header.line :]) >= max(1, sum(filled[: header.line - 1]))
-        if matching(header.names, field) and shaped and has_rows:
-            return "csv"
-    return "text"
+    def _markup(self, suffix: str, head: str) -> Format | None:
+        """A file that was begun as plain text must go on so, since the cursor counts that text."""
+        kind = formats.by_markup(suffix, head, self.reading.text_field)
+        if not kind or self.start == Cursor() or (kind == "xml" and not self.start.sections):  # XML can start anywhere.
+            return kind
+        self.report.advise(
+            "begun", f"it was begun as plain text, and goes on so. --again starts over, and reads it as {kind.upper()}."
+        )
+        return None
+
+    def _texts(self, kind: Format, lines: Lines) -> Iterator[tuple[str, bool]]:
+        """Each document, and whether `lines` stands right after it."""
+        field, report = self.reading.text_field, self.report
+        if kind in ("csv", "tsv"):
+            advice.on_table(lines.head, report)
+            return tables.delimited(lines, field, report)
+        if kind == "xml":
+            return markup.documents(lines, report)
+        if kind == "html":
+            return ((text, False) for text in pages.documents(lines, report))
+        if kind == "conll":
+            return ((text, True) for text in conll.sentences(lines, report))
+        if self.start.place.offset or json_rows.is_line_by_line(lines.head, field, kind == "jsonl"):
+            return json_rows.jsonl(lines, field, report)
+        return ((text, False) for text in json_rows.values(lines, field, report))

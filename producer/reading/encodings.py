@@ -9,6 +9,7 @@ import codecs
 import functools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from producer.reading.problems import Unreadable
 
@@ -20,6 +21,12 @@ _MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "gb18030
 _CHINESE = ("gb18030", "cp950")  # cp950 is Big5 as Windows writes it.
 _CONTROLS = bytes([*range(0x08), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _CONTAINERS = re.compile(rb"%PDF-|PK\x03\x04|\x89PNG|\xff\xd8\xff|.{257}ustar[\0 ]", re.DOTALL)
+_DECLARATION = re.compile(
+    rb"""\s*(?=<).{0,2000}?<(?:\?xml|meta)\s[^>]*(?:encoding|charset)=["']?([\w-]+)""", re.I | re.S
+)
+# Files that people call GBK or Big5 often use later extensions. A byte-order mark decides for itself.
+WIDER = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "utf-8-sig": "utf-8", "utf-32": "utf-32-le"}
+_AS_BROWSERS_READ = WIDER | {"iso8859-1": "cp1252", "shift_jis": "cp932", "euc_kr": "cp949"}
 _SURELY_UTF8 = 8  # characters beyond ASCII. So many of another encoding are UTF-8 too about once in a million times.
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
@@ -27,6 +34,15 @@ _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 def marked(head: bytes) -> str | None:
     """The encoding that a byte-order mark declares."""
     return next((name for name in _MARKED if head.startswith("\ufeff".encode(name))), None)
+
+
+def declared(head: bytes) -> str | None:
+    """The encoding that HTML or XML names. Converting a file leaves that as it was, so the bytes count for more."""
+    with suppress(LookupError, UnicodeError):
+        if (found := _DECLARATION.match(head)) and b"<a>".decode(named := found[1].decode()) == "<a>":
+            name = codecs.lookup(named).name
+            return None if name.startswith(("utf", "ascii", "idna")) else _AS_BROWSERS_READ.get(name, name)
+    return None
 
 
 def overruled(head: bytes, named: str) -> str:
@@ -60,8 +76,10 @@ def refuse_binary(head: bytes) -> None:
         raise Unreadable("binary_file", "it is not text. Unpack or convert it; if it is text, give --encoding.")
 
 
-def detect(sample: bytes) -> str | None:
+def detect(sample: bytes, declared: str | None = None) -> str | None:
     """UTF-8, GB18030 or Big5. None if the sample is ASCII but for a few stray bytes, which cost only their lines."""
+    if sample.isascii():
+        return None
     text = _decode(sample, "utf-8")
     good, bad = _utf8_counts(text)
     if good > bad:
@@ -72,6 +90,8 @@ def detect(sample: bytes) -> str | None:
     (second, _), (best, name) = sorted((_everyday_share(_decode(sample, name)), name) for name in _CHINESE)
     if best >= 0.8 and best - second >= 0.12:
         return name
+    if declared and BAD not in _decode(sample, declared):
+        return declared
     if _few_lines(sample, lambda line: BAD in _decode(line, "utf-8")) or (best < 0.8 and bad < max(9, len(text) / 10)):
         return None
     likely = "gb18030 or big5" if second >= 0.8 and bad < 200 else _guess(sample)
@@ -114,7 +134,7 @@ def _common() -> frozenset[str]:
         "cp950": [(0xA140, 0xA17E), (0xA440, 0xC67E)],
     }
     codes = ((name, code) for name, ranges in blocks.items() for low, high in ranges for code in range(low, high + 1))
-    return frozenset(code.to_bytes(2).decode(name, "ignore") for name, code in codes)
+    return frozenset(_NOT_ASCII.findall("".join(code.to_bytes(2).decode(name, "ignore") for name, code in codes)))
 
 
 def _guess(sample: bytes) -> str | None:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 from producer.reading.encodings import BAD
-from producer.reading.fields import ABSENT, look_up, text_of
+from producer.reading.fields import ABSENT, column_number, look_up, matching, texts_of
 from producer.reading.lines import Lines
 from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject
 from producer.reading.streams import CHUNK
@@ -14,15 +15,19 @@ from producer.reading.streams import CHUNK
 # Not strict: scrapers leave raw tabs in strings. Numbers stay unconverted floats, so that no size of one is an error.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 _NEXT_VALUE = re.compile(r"(?=[^\s,])")
+_AFTER_KEY = re.compile(r"(?=[^\s:])")
 # Where to go on after an error. No string can hold these, since its quotes and line ends are escaped.
 _NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")|\n(?=\[)')
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 _NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n\s*(?=["\]])')
 
 
 def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
     """Whether the file that starts with `head` has a value on each line. Its name is often wrong about that."""
     first, _, rest = head.lstrip().partition("\n")
-    if re.match(r'\[\s*[{"\]]|\{\s*\n', head.lstrip()):
+    if column_number(field) and re.match(r"\[ *[^\s\[{]", first):
+        return True
+    if re.match(r'\[\s*(?:[{"\]]|\[\s*["\d])|\{\s*\n', head.lstrip()):
         return False
     try:
         row = _DECODER.decode(first)
@@ -31,55 +36,92 @@ def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
     return bool(rest.strip()) or _rows_in(row, field) == [row]
 
 
-def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
+def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[tuple[str, bool]]:
+    """Each text, and whether it is the last of its line."""
     for line in lines.whole():
         if line is None:
             reject("too_large", lines.number, TOO_LARGE)
         elif not line.isspace():
             try:
-                row = _DECODER.decode(line.strip().removesuffix(","))
+                row, end = _DECODER.raw_decode(line := line.strip())
+                if line[end:].lstrip() not in ("", ","):
+                    raise json.JSONDecodeError("Extra data", line, end)
             except (ValueError, RecursionError) as error:
                 reject("bad_json", lines.number, lines.bad_bytes if BAD in line else _not_json(error))
                 continue
-            if text := text_of(row, field, lines.number, reject, lines):
-                yield text
+            texts = texts_of(row, field, lines.number, reject, lines)
+            while texts:
+                yield texts.pop(0), not texts
 
 
 def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
-    """The texts of an array's elements, parsed one at a time. After a broken one, go on at the next that has text."""
-    window = _Window(lines)
-    in_array = of_strings = lost = False
-    count = 0
+    """The texts of an array's elements, or of values that follow one another."""
+    return _Values(lines, reject).texts(field)
 
-    def reject_element(reason: str, line: int, message: str) -> None:
-        reject(reason, line, f"element {count}: {message}")  # An array is often one line.
 
-    while character := window.skip_to(_NEXT_VALUE):
-        if character == "]" or (character == "[" and not in_array):
-            in_array, lost, window.position = character == "[", False, window.position + 1
-            continue
-        number, count = window.line(), count + 1
-        of_strings = in_array and (character == '"' or (of_strings and character != "{"))
-        try:
-            value = window.parse()
-        except (ValueError, RecursionError, OverflowError) as error:
-            if window.ended and not lines.finished():
-                return
-            reason = ("too_large", TOO_LARGE) if isinstance(error, OverflowError) else ("bad_json", _not_json(error))
-            reject_element(reason[0], number, reason[1])
-            lost = not of_strings
-            window.skip_to(_NEXT_STRING if of_strings else _NEXT_OBJECT)
-            continue
-        if lost and not (isinstance(value, dict) and look_up(value, field) is not ABSENT):
-            count -= 1  # It is a part of the broken element.
-            window.skip_to(_NEXT_OBJECT)
-            continue
-        lost = False
-        for row in [value] if in_array else _rows_in(value, field):
-            if text := text_of(row, field, number, reject_element, lines):
-                yield text
-    if in_array and not (lost or window.ended) and lines.finished():
-        reject("bad_json", window.line(), "the array is never closed. Is the file cut short?")
+class _Values:
+    """They are parsed one at a time. After a broken one, it goes on at the next that has text."""
+
+    def __init__(self, lines: Lines, reject: Reject) -> None:
+        self._lines, self._reject, self._window = lines, reject, _Window(lines)
+        self._count = 0
+
+    def texts(self, field: str, one_array: bool = False) -> Iterator[str]:
+        window = self._window
+        in_array = of_strings = lost = False
+        while character := window.skip_to(_NEXT_VALUE):
+            if character == "]" or (character == "[" and not in_array):
+                window.position += 1
+                if one_array and character == "]" and not lost:
+                    return
+                in_array, lost = character == "[", False
+                continue
+            number, self._count = window.line(), self._count + 1
+            of_strings = in_array and (character == '"' or (of_strings and character != "{"))
+            try:
+                value = window.parse()
+            except (ValueError, RecursionError, OverflowError) as error:
+                if window.ended and not self._lines.finished():
+                    return
+                if not isinstance(error, OverflowError):
+                    self._reject_element("bad_json", number, _not_json(error))
+                elif character == "{" and not (in_array or lost) and (yield from self._of_large_wrapper(field)):
+                    continue
+                else:
+                    self._reject_element("too_large", number, TOO_LARGE)
+                lost = not of_strings
+                window.skip_to(_NEXT_STRING if of_strings else _NEXT_OBJECT)
+                continue
+            if lost and not (isinstance(value, dict) and look_up(value, field) is not ABSENT):
+                self._count -= 1  # It is a part of the broken element.
+                window.skip_to(_NEXT_OBJECT)
+                continue
+            lost = False
+            for row in [value] if in_array else _rows_in(value, field):
+                yield from texts_of(row, field, number, self._reject_element, self._lines)
+        if in_array and not (lost or window.ended) and self._lines.finished():
+            self._reject("bad_json", window.line(), "the array is never closed. Is the file cut short?")
+
+    def _of_large_wrapper(self, field: str) -> Generator[str, None, bool]:
+        """The texts in the arrays of an object such as SQuAD's. Gives whether it had any, and was read to its end."""
+        window, has_rows = self._window, False
+        outer, _, inner = field.partition(".")
+        window.position += 1
+        with suppress(ValueError, RecursionError, OverflowError):
+            while (character := window.skip_to(_NEXT_VALUE)) == '"':
+                key = window.parse()
+                window.skip_to(_AFTER_KEY)
+                if window.is_at(_ARRAY_OF_OBJECTS):
+                    has_rows, self._count = True, 0
+                    yield from self.texts(inner if inner and matching([key], outer) else field, one_array=True)
+                else:
+                    window.parse()
+            window.position += character == "}"
+            return has_rows and character in "}"
+        return False
+
+    def _reject_element(self, reason: str, line: int, message: str) -> None:
+        self._reject(reason, line, f"element {self._count}: {message}")  # An array is often one line.
 
 
 def _rows_in(value: Any, field: str) -> list[Any]:
@@ -131,6 +173,11 @@ class _Window:
                     raise OverflowError
                 self.position = end
                 return value
+
+    def is_at(self, pattern: re.Pattern[str]) -> bool:
+        if len(self._text) - self.position < 256:
+            self._extend()
+        return bool(pattern.match(self._text, self.position))
 
     def skip_to(self, pattern: re.Pattern[str]) -> str:
         """Go to the end of the next match, and give the character there. At the end of the file there is none."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from producer.reading import encodings
 from producer.reading.encodings import MARK_BAD
 from producer.reading.problems import MAX_RECORD, Rewritten, Unreadable
-from producer.reading.streams import CHUNK, Stream
+from producer.reading.streams import CHUNK, Unpacked
 
 LONG_LINE = 1 << 18  # bytes; a longer line comes in fragments
 _CHECKED = 256  # bytes at the file's start, and before a place, that must not have changed
@@ -28,21 +28,22 @@ class Lines:
     `finished` says whether the file's writer is done. Until then, a last line with no line end is left alone.
     """
 
-    def __init__(self, stream: Stream, encoding: str | None, finished: Callable[[], bool]) -> None:
-        self._stream, self.finished = stream, finished
+    def __init__(self, contents: Unpacked, encoding: str | None, finished: Callable[[], bool]) -> None:
+        self._stream, self.finished = contents.stream, finished
         self.damage: Unreadable | None = None  # What ended the lines early.
         self.number = 0  # of the line that was yielded last
         self._whole_lines = self._offset = 0
-        self._chunks = stream.chunks()
+        self._chunks: Iterator[bytes] = iter(contents.chunk, b"")
         self._buffer, self._base = b"", 0  # The buffer starts at the offset `_base`.
         self._fill(CHUNK)
         self._encoding = encodings.marked(self._buffer) or (
             encodings.overruled(self._buffer, encoding) if encoding else encodings.detect_utf16(self._buffer)
         )
-        self._can_jump = stream.can_jump
+        self._can_jump = self._stream.can_jump
+        self._declared = encodings.declared(self._buffer)
         if not self._encoding:
             encodings.refuse_binary(self._buffer)
-            self._encoding = encodings.detect(self._buffer)
+            self._encoding = encodings.detect(self._buffer, self._declared)
         self._name = self._encoding
         if self._encoding and self._encoding.startswith(("utf-16", "utf-32", "iso2022")):
             self._transcode(self._encoding)
@@ -95,6 +96,8 @@ class Lines:
                 self._offset += len(rest)
                 self.number = self._whole_lines + 1
                 yield rest.decode(encoding, MARK_BAD).lstrip("\ufeff").rstrip("\x1a") + "\n"
+        if self.damage and self._stream.is_member:  # An archive has no place to go on from in a document that is cut.
+            raise self.damage
 
     def whole(self) -> Iterator[str | None]:
         """Whole lines, for formats that need them. None stands for one that is over the limit."""
@@ -136,7 +139,7 @@ class Lines:
         """A file can be ASCII for a long way, so the encoding stays open until some bytes show it."""
         if not self._encoding and not unread.isascii():
             self._fill(len(unread) + CHUNK)
-            self._name = self._encoding = encodings.detect(self._buffer[self._offset - self._base :])
+            self._name = self._encoding = encodings.detect(self._buffer[self._offset - self._base :], self._declared)
         return self._encoding or "utf-8"
 
     def _fill(self, wanted: int) -> bool:

@@ -12,7 +12,7 @@ from producer.reading.sections import SECTION
 
 def documents(lines: Lines, unit: Document, reject: Reject) -> Iterator[Iterable[str]]:
     """Each document as a stream of its lines, which must be used up before the next document is asked for."""
-    texts = _without_bad_bytes(lines, reject)
+    texts = without_bad_bytes(lines, reject)
     for first in texts:
         if unit == "line" and first[-1] == "\n":
             yield first
@@ -30,7 +30,7 @@ def _rest(previous: str, texts: Iterator[str], unit: Document) -> Iterator[str]:
         previous = text
 
 
-def _without_bad_bytes(lines: Lines, reject: Reject) -> Iterator[str]:
+def without_bad_bytes(lines: Lines, reject: Reject) -> Iterator[str]:
     """Drop a line that has bad bytes. Of a very long line, which may be the whole corpus, drop only the bytes."""
     whole = True
     for text in lines:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 MAX_RECORD = 16 << 20  # characters in one JSON value or table row
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it, or save it as plain text."
 
-# Takes the reason, the number of the line (of the row, in Parquet) and a message.
+ONE_A_LINE = "a document on each line"  # a topic of advice
+
+# Takes the reason, the number of the line (of the row, in Parquet and Arrow) and a message.
 Reject = Callable[[str, int, str], None]
 
 
@@ -23,3 +25,28 @@ class Rewritten(Exception):
 
 class Stopped(Exception):
     """A signal asked the producer to stop."""
+
+
+class Report:
+    """What one reading of a file has to say. It is a `Reject`. Made of a plain one, it keeps its advice to itself."""
+
+    def __init__(self, reject: Reject | None = None) -> None:
+        self._reject = reject
+        self.is_muted = False  # An earlier reading has been through this part.
+        self.member = ""  # that is being read, if the file is an archive
+        self.members = 0  # so far
+
+    def __call__(self, reason: str, line: int, message: str) -> None:
+        """Reject a line, or with 0 the rest of the member."""
+        if not self.is_muted:
+            self.reject(reason, line, message)
+
+    def enter(self, member: str) -> None:
+        self.member, self.members = member if member.isprintable() else ascii(member), self.members + 1
+
+    def reject(self, reason: str, line: int, message: str) -> None:
+        if self._reject:
+            self._reject(reason, line, f"{self.member}: {message}" if self.member else message)
+
+    def advise(self, topic: str, message: str) -> None:
+        """Say that the file is read in a way that its owner may not mean."""

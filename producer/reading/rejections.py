@@ -1,37 +1,37 @@
-"""Report the lines and files that cannot be read."""
+"""Report the lines and files that cannot be read, and those that may be misread."""
 
 from collections import Counter
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, log
-from producer.reading.problems import Reject, Unreadable
+from producer.reading.problems import ONE_A_LINE, Report, Unreadable
 from producer.reading.sources import label
 
 _LOGGED = 20  # rejected lines of one file
 
 
 class Rejections:
-    """Reports each bad line or file once, however many passes meet it."""
+    """Reports each bad line or file once, however many passes meet it, and gives each kind of advice once."""
 
-    def __init__(self) -> None:
+    def __init__(self, gives_advice: bool = True) -> None:
+        self._gives_advice = gives_advice
         self.counts: Counter[str] = Counter()
         self.first: str | None = None
         self.overflow: Path | None = None  # The file that lists what would flood the log.
-        self._last_line: dict[Path, int] = {}
+        self.selecting = False  # Documents are dropped or held out, so it matters much where one ends.
+        self._last_line: dict[Path, tuple[int, int]] = {}  # with the number of its member before it
         self._lines: Counter[Path] = Counter()
         self._files: set[Path] = set()
+        self._topics: set[str] = set()
 
-    def of_lines(self, path: Path) -> Reject:
+    def of_lines(self, path: Path) -> Report:
         """What one reading of a file reports its bad lines to."""
-        reported = self._last_line.get(path, 0)
+        return _FileReport(self, path, self._last_line.get(path, (0, 0)))
 
-        def reject(reason: str, number: int, message: str) -> None:
-            if number > reported:
-                self._last_line[path] = number
-                self._lines[path] += 1
-                self._report(path, reason, f"{label(path)}:{number}: {message}", self._lines[path])
-
-        return reject
+    def line(self, path: Path, spot: tuple[int, int], reason: str, report: str) -> None:
+        self._last_line[path] = spot
+        self._lines[path] += 1
+        self._report(path, reason, report, self._lines[path])
 
     def file(self, path: Path, error: Unreadable | OSError) -> None:
         if isinstance(error, OSError):
@@ -39,6 +39,12 @@ class Rejections:
         if path not in self._files:
             self._files.add(path)
             self._report(path, error.reason, f"{label(path)}: {error}")
+
+    def advise(self, topic: str, advice: str) -> None:
+        if self._gives_advice and topic not in self._topics:
+            self._topics.add(topic)
+            say = log.info if topic == ONE_A_LINE and not self.selecting else log.warning
+            say("%s Other such files are not named.", advice)
 
     def forget(self, path: Path) -> None:
         """The file has new contents, with faults of their own."""
@@ -58,3 +64,20 @@ class Rejections:
             log.warning("%s: more lines are rejected. They are listed in %s", label(path), self.overflow)
         with self.overflow.open("a", encoding="utf-8", errors="backslashreplace") as file:
             print(report, file=file)
+
+
+class _FileReport(Report):
+    def __init__(self, rejections: Rejections, path: Path, reported: tuple[int, int]) -> None:
+        super().__init__()
+        self._rejections, self._path, self._reported = rejections, path, reported
+
+    def reject(self, reason: str, line: int, message: str) -> None:
+        if (spot := (self.members, line)) > self._reported:
+            self._rejections.line(self._path, spot, reason, f"{self._name}{f':{line}' if line else ''}: {message}")
+
+    def advise(self, topic: str, message: str) -> None:
+        self._rejections.advise(topic, f"{self._name}: {message}")
+
+    @property
+    def _name(self) -> str:
+        return f"{label(self._path)} > {self.member}" if self.member else label(self._path)

@@ -17,12 +17,11 @@ from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading import remote
 from producer.reading.documents import Reading
+from producer.reading.encodings import WIDER
 from producer.reading.streams import Stream
 
 STDIN = Path("-")
 _UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
-# Files that people call GBK or Big5 often use later extensions. A byte-order mark decides for itself.
-_WIDER = {"gbk": "gb18030", "gb2312": "gb18030", "big5": "cp950", "utf-8-sig": "utf-8", "utf-32": "utf-32-le"}
 
 
 class Signature(NamedTuple):
@@ -210,7 +209,7 @@ def _codec(encoding: str | None) -> str | None:
     except (LookupError, UnicodeError):
         raise UserError(f"--encoding {encoding!r} is unknown. Use a name such as utf-8, gb18030 or big5.") from None
     name = codecs.lookup(encoding).name
-    return _WIDER.get(name, name)
+    return WIDER.get(name, name)
 
 
 def _matches(path: Path, excluded: frozenset[Path]) -> Iterator[Path]:

@@ -1,22 +1,23 @@
-"""CSV, TSV and Parquet."""
+"""CSV and TSV."""
 
 import csv
 import itertools
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from producer.reading.encodings import MARK_BAD
-from producer.reading.fields import matching, no_such_field, text_of
+from producer.reading.fields import column_number, matching, no_such_field, text_of
 from producer.reading.lines import Lines
-from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject, Unreadable
+from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
 
 csv.field_size_limit(MAX_RECORD)
 
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # With nothing to separate, a comma belongs to the text whether it is quoted or not.
 _TITLE_LINES = 50
+_SAMPLE = 40  # lines
+NAME = re.compile(r"[^\W\d][\w.#-]{0,29}( \w+)?")  # of a column
 _VALUE = re.compile(r"^[-+]?[\d.,:/-]+$|[.!?。！？，]$|(?:\S+\s+){4}|.{40}")  # a number, a date or a sentence
 
 
@@ -44,6 +45,35 @@ def find_header(head: str, field: str) -> Header:
     return max(named or headers, key=_plausibility, default=Header(0, _ONE_COLUMN, [], 0.0))
 
 
+class Columns(NamedTuple):
+    delimiter: str
+    rows: list[list[str]]  # Those of the first rows that have the usual width.
+    agreement: float  # their share
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0])
+
+
+def find_columns(head: str) -> Columns:
+    """Of a table that need have no header. Text has commas of its own, so tabs go first."""
+    lines = head.lstrip("\n").split("\n", _SAMPLE)
+    lines = [line + "\n" for line in lines[:-1] or lines]  # The last may be cut.
+    found = []
+    for delimiter, quoting in [("\t", csv.QUOTE_NONE), *((mark, csv.QUOTE_MINIMAL) for mark in "\t|;,")]:
+        if delimiter in head:
+            reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore
+            rows = [row for row in reader if _trimmed(row)]
+            for width, count in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
+                found.append(Columns(delimiter, [row for row in rows if len(row) == width], count / len(rows)))
+    single = Columns(_ONE_COLUMN, [[line] for line in lines], 0.0)
+    return max(
+        (columns for columns in found if columns.agreement >= 0.5),
+        key=lambda columns: (columns.delimiter == "\t", len(columns.rows)),
+        default=single,
+    )
+
+
 def _is_data(row: Header, others: list[Header]) -> bool:
     """A cell may happen to say `text`, as in a column of types. Its row has values, and a row as wide above it."""
     shape = row.delimiter, len(row.names)
@@ -65,16 +95,49 @@ def _trimmed(row: list[str]) -> list[str]:
     return row
 
 
-def delimited(lines: Lines, field: str, reject: Reject) -> Iterator[tuple[str, bool]]:
+def _names_a_number(head: str, header: Header, field: str) -> bool:
+    """pandas calls columns 0, 1 and 2. But where there is no header, such a cell is a label, with more below it."""
+    if field not in header.names:
+        return False
+    column, below = header.names.index(field), head.split("\n", header.line + _SAMPLE)[header.line : -1]
+    rows = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True)
+    cells = [row[column] for row in rows if _is_as_wide(row, header.names)]
+    return 2 * sum(any(map(str.isalpha, cell)) for cell in cells) > len(cells)
+
+
+def _numbered(head: str, number: int, report: Report) -> Header:
+    """The header that a table without one would have."""
+    columns = find_columns(head)
+    if number <= columns.width:
+        first, *others = (row[number - 1].strip() for row in columns.rows)
+        sizes = [sum(map(len, column)) for column in zip(*columns.rows, strict=True)]
+        if max(sizes) > 4 * sizes[number - 1] and sizes[number - 1] < 12 * len(columns.rows):
+            longest = sizes.index(max(sizes)) + 1
+            report.advise("column", f"column {number} looks like labels. For the text, give --text-field {longest}.")
+        elif (
+            others
+            and (first.isascii() or len(first) < 5)
+            and NAME.fullmatch(first)
+            and not any(map(NAME.fullmatch, others))
+        ):
+            report.advise("header", f"its first row is trained too. If that is a header, give --text-field {first!r}.")
+    names = [str(column) for column in range(1, columns.width + 1)]
+    return Header(int(head.startswith("sep=")), columns.delimiter, names, columns.agreement)
+
+
+def delimited(lines: Lines, field: str, reject: Report) -> Iterator[tuple[str, bool]]:
     """Each row's text, and whether `lines` stands right after that row."""
     if not lines.head.strip():
         return
     header = find_header(lines.head, field)
+    if (number := column_number(field)) and not _names_a_number(lines.head, header, field):
+        header, field = _numbered(lines.head, number, reject), str(number)
     if len(names := matching(header.names, field)) != 1:
-        raise Unreadable("no_text_field", no_such_field(header.names, field))
+        counting = "" if number else " If there is no header, give that column's number, from 1."
+        raise Unreadable("no_text_field", no_such_field(header.names, field) + counting)
     column, rows = header.names.index(names[0]), _Rows(lines, header, reject)
     for number, row in rows:
-        if _trimmed(row) not in ([], header.names) and (text := text_of(row[column], field, number, reject, lines)):
+        if _trimmed(row) not in ([], header.names) and (text := text_of(row[column], number, reject, lines)):
             yield text, not rows.again
 
 
@@ -133,41 +196,10 @@ class _Rows:
             return cells
         if row is not None and len(self._taken) == 1:
             self._reject(
-                "bad_row", number, f"the header has {width} fields, and this row {len(row)}. Check its quotes."
+                "bad_row", number, f"the table has {width} columns, and this row {len(row)}. Check its quotes."
             )
         elif sum(len(text or "") for _, text in self._taken) > MAX_RECORD:
             self._reject("too_large", number, f"a quote is not closed, or {TOO_LARGE}")
         else:
             self._reject("bad_row", number, "a quote is not closed, or is not doubled inside a quoted field.")
         return None
-
-
-def parquet(file: BinaryIO, field: str, reject: Reject) -> Iterator[str]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        # With a buffer, a column is read page by page. Without, a whole row group's worth is held at once.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        names = table.schema_arrow.names
-        columns = matching(names, field) or matching(names, field.partition(".")[0])
-        if len(columns) != 1:
-            raise Unreadable("no_text_field", no_such_field(names, field))
-        batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
-        for number, value in enumerate((value for batch in batches for value in batch.column(0)), start=1):
-            value = _python(value)
-            if isinstance(value, str) and len(value) > MAX_RECORD:
-                reject("too_large", number, TOO_LARGE)
-            elif text := text_of({columns[0]: value}, field, number, reject):
-                yield text
-    except (pyarrow.ArrowException, OSError) as error:
-        remedy = "Copy it again." if file.seekable() else "Parquet cannot come through a pipe: name the file."
-        raise Unreadable("damaged_file", f"cannot read it as Parquet ({str(error).strip()}). {remedy}") from None
-
-
-def _python(scalar: Any) -> Any:
-    try:
-        value = scalar.as_py()
-    except UnicodeDecodeError as error:
-        value = error.object
-    return value.decode(errors=MARK_BAD) if isinstance(value, bytes) else value

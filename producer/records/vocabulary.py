@@ -83,7 +83,7 @@ def _train(folder: Path, size: int, lowercase: bool, texts: Iterable[str]) -> No
 
 def sample(sources: Sequence[Source], seed: int, held_out: float, stop: threading.Event) -> Iterator[str]:
     """Text to train a tokenizer on. Nothing is read unless one is trained."""
-    rejections = Rejections()
+    rejections = Rejections(gives_advice=False)  # The first pass will.
     if not (texts := [text for source in sources for text in _sample(source, seed, held_out, rejections, stop)]):
         raise rejections.no_text()
     yield from texts
