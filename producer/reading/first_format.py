@@ -9,12 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from mlm_pretrain.common import log
 from producer.reading.catalogue import Catalogue
 from producer.reading.contents import Contents
 from producer.reading.documents import Cursor
 from producer.reading.marks import Mark, Marks, as_cursor
 from producer.reading.problems import Unreadable
-from producer.reading.sources import Signature
+from producer.reading.sources import Signature, label
 
 FILES = "(source TEXT, pass INT, path BLOB, inode TEXT, mark TEXT, PRIMARY KEY (source, pass, path, inode))"
 _GUESSES = 20
@@ -49,10 +50,12 @@ def take_over(
             by[key].append(mark)
 
     def fits(mark: OldMark, path: Path) -> bool:
+        if mark.cursor == Cursor():  # Nothing was taken, and there may be a way to read it now.
+            return False
         if (mark.path.name, mark.signature.version) == (path.name, files[path].version) and mark.done:
             return True
         with suppress(Unreadable, OSError):
-            return mark.cursor != Cursor() and contents.fits(path, mark.cursor)
+            return contents.fits(path, mark.cursor)
         return False
 
     def adopt(path: Path, candidates: list[OldMark]) -> bool:
@@ -82,3 +85,6 @@ def take_over(
         for path in unknown:
             guesses = dict.fromkeys([*originals(by[path.name]), *newest])
             any(adopt(path, by[old]) for old in guesses)
+    for path in unknown:
+        if path not in catalogue.at and any(mark in left and mark.cursor != Cursor() for mark in by[path]):
+            log.warning("%s no longer gives the text that was read from it, so all of it is taken as new", label(path))

@@ -2,14 +2,18 @@
 
 import bz2
 import gzip
+import json
 import lzma
+import re
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import zstandard
 
+from tests.producer.shards import read_records
 from tests.release import texts
 from tests.release.comparing import assert_kept, contents, shards
 from tests.release.texts import json_array, jsonl, parquet, plain, table
@@ -95,6 +99,48 @@ def test_a_mixture_is_taken_up_in_its_middle(released, today, models, objective)
     words = flags(**settings_for(models, config="mix.toml", objective=objective, deduplicate=True))
     whole, _ = check_takeover(released, today, words, signal.SIGKILL)
     assert whole["sources"][1]["passes"] > 2
+
+
+def taken_up(released, today, models, name, saved):
+    """The words that each version makes records of, and today's log, once the release has stopped in the middle."""
+    texts.write(Path(name), saved)
+    words = ["produce", name, *flags(**settings_for(models, spool="spool", mask="none"))]
+    stopped = released.start(*words, "--max-ready=4")
+    stopped.wait_for("paused: the spool is full")
+    stopped.signal_group(signal.SIGTERM)
+    stopped.finish()
+    log = today.run(*words).log
+    found = Counter(texts.VOCABULARY[token] for record in read_records(Path("spool")) for token in record["input_ids"])
+    return Counter({word: found[word] for word in texts.WORDS}), log
+
+
+def words_in(documents):
+    return Counter(word.removesuffix("s") for text in documents for word in re.findall(r"\w+", text.lower()))
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "is_told"),
+    [("wiki_00", '<doc id="1">\n{}\n</doc>\n\n', False), ("page.html", "<p>{}</p>\n", True)],
+)
+def test_a_file_that_was_begun_as_plain_text_gives_each_word_once(released, today, models, name, form, is_told):
+    documents = texts.documents(SIZE)
+    found, log = taken_up(released, today, models, name, "".join(map(form.format, documents)))
+    assert found == words_in(documents) and ("begun as plain text" in log) == is_told
+
+
+def test_an_array_whose_lists_were_rejected_is_taken_again_with_a_warning(released, today, models):
+    documents = texts.documents(SIZE)
+    rows = [{"text": text.split("\n") if number % 50 == 7 else text} for number, text in enumerate(documents)]
+    found, log = taken_up(released, today, models, "rows.json", json.dumps(rows))
+    assert found > words_in(documents) and "all of it is taken as new" in log
+
+
+def test_a_file_that_gave_the_release_nothing_is_read_now(released, today, models):
+    texts.write(Path("texts/lists.jsonl"), jsonl([text.split("\n") for text in texts.documents(3000)]))
+    texts.write(Path("texts/plain.txt"), plain(texts.documents(3000, seed=1)))
+    words = ["produce", "texts", *flags(**settings_for(models, spool="spool"))]
+    assert released.run(*words).json["rejected"]["not_text"] == len(texts.documents(3000))
+    assert today.run(*words).json["documents"] == len(texts.documents(3000))
 
 
 def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(same, released, models):
