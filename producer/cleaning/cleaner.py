@@ -19,6 +19,7 @@ from producer.reading.reader import KEPT, Passage
 from producer.reading.sections import Section
 
 REASONS = (DUPLICATE, NEAR_DUPLICATE, REPETITION, BOILERPLATE, ENCODED, UNKNOWN, TEST_OVERLAP, HELD_OUT_OVERLAP)
+_CACHE_KILOBYTES = 8000
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Cleaner:
     samples: Samples
 
     def __post_init__(self) -> None:
+        self.db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         leaks = Leaks(self.db) if self.junk else None
         self._leaks = leaks if leaks and (self.holds_out or leaks.has_any) else None
 

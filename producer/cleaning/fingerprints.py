@@ -34,12 +34,12 @@ _PERMUTATIONS, _BAND_WEIGHTS = _odd_numbers(_VALUES, "<u4"), _odd_numbers(_BANDS
 
 
 class Fingerprint(NamedTuple):
-    sketch: bytes
+    sketch: str  # a character for each value
     bands: list[int]
     forms: list[int]  # An original is listed under these too,
     forms_of_original: list[int]  # and one that is listed under any of these is this one's, whatever the sketches say.
 
-    def resembles(self, sketch: bytes) -> bool:
+    def resembles(self, sketch: str) -> bool:
         return sum(map(operator.eq, sketch, self.sketch)) >= _ALIKE * _VALUES
 
 
@@ -47,10 +47,11 @@ def fingerprints(words: Words) -> list[Fingerprint]:
     sketched = words.counts >= np.where(words.by_kind[DIGIT] > 0.15 * words.visible, _FEWEST_WITH_NUMBERS, _FEWEST)
     least = _least_hashes(words, sketched)
     bands = (least[:, : _BANDS * _BAND] * _BAND_WEIGHTS).reshape(-1, _BANDS, _BAND).sum(axis=2) >> np.uint64(1)
-    sketches = zip(least.astype(np.uint8, order="C").view(f"V{_VALUES}").ravel().tolist(), bands.tolist(), strict=True)
+    characters = np.ascontiguousarray(least % 89 + ord("#"), np.uint32)
+    sketches = zip(characters.view(f"U{_VALUES}").ravel().tolist(), bands.tolist(), strict=True)
     found = []
     for text, count, has_sketch in zip(words.texts, words.counts.tolist(), sketched.tolist(), strict=True):
-        sketch, own_bands = next(sketches) if has_sketch else (b"", [])
+        sketch, own_bands = next(sketches) if has_sketch else ("", [])
         found.append(Fingerprint(sketch, own_bands, *(_forms(text) if count < _SHORT else ([], []))))
     return found
 

@@ -80,7 +80,7 @@ class Screen:
         for key, one in prints.items():
             found = {listed[form] for form in one.forms_of_original if form in listed}
             near = {listed[band] for band in one.bands if band in listed}
-            found.update(other for other in near if one.resembles(sketches.get(other, b"")))
+            found.update(other for other in near if one.resembles(sketches.get(other, "")))
             if found - gone if key in recut else found:
                 reasons[key] = DUPLICATE if key in found else NEAR_DUPLICATE
             else:

@@ -5,6 +5,8 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from producer.cleaning.copies import SEEN
 
 _ROWS = "(source TEXT, pass INT, key INT, value, PRIMARY KEY (source, pass, key)) WITHOUT ROWID"
@@ -24,29 +26,31 @@ Notes = dict[Callable[[list[Any]], None], Any]  # as a passage has them
 
 
 class Rows:
-    """A mapping from numbers to values, asked and filled a batch at a time."""
+    """A mapping from numbers to numbers or texts. It is asked and filled by way of JSON, a batch in one statement."""
 
     def __init__(self, db: sqlite3.Connection, table: str, source: str = "", number: int = 0) -> None:
         self._db, self._table, self._scope = db, table, (source, number)
-        self.unsaved: dict[int, Any] = {}  # of text that is still on its way
+        self.unsaved: list[Mapping[int, Any]] = []  # of each batch that is still on its way
 
     def find(self, keys: Iterable[int]) -> dict[int, Any]:
         asked = set(keys)
         query = f"""SELECT row.key, row.value FROM json_each(?) AS asked CROSS JOIN {self._table} AS row
                     ON row.source = ? AND row.pass = ? AND row.key = asked.value"""
-        saved = dict(self._db.execute(query, (json.dumps(sorted(asked)), *self._scope)))
-        return saved | {key: self.unsaved[key] for key in self.unsaved.keys() & asked}
+        found = dict(self._db.execute(query, (json.dumps(_in_order(asked)), *self._scope)))
+        for items in self.unsaved:
+            found |= {key: items[key] for key in items.keys() & asked}
+        return found
 
     def add(self, items: Mapping[int, Any], notes: Notes) -> None:
         """They are found from now on, and saved with the batch that has these notes."""
-        self.unsaved.update(items)
-        notes.setdefault(self.save, {}).update(items)
+        self.unsaved.append(items)
+        notes[self.save] = items
 
-    def save(self, many: list[dict[int, Any]]) -> None:
+    def save(self, many: list[Mapping[int, Any]]) -> None:
+        statement = f"REPLACE INTO {self._table} SELECT ?, ?, key, value FROM json_each(?)"
         for items in many:
-            rows = [(*self._scope, key, items[key]) for key in sorted(items)]
-            self._db.executemany(f"REPLACE INTO {self._table} VALUES (?, ?, ?, ?)", rows)
-            self.unsaved = dict(self.unsaved.items() - items.items())
+            self._db.execute(statement, (*self._scope, json.dumps({key: items[key] for key in _in_order(items)})))
+            self.unsaved = [other for other in self.unsaved if other is not items]
 
     def saved_keys(self) -> Iterator[int]:
         query = f"SELECT key FROM {self._table} WHERE source = ? AND pass = ?"
@@ -57,3 +61,8 @@ class Rows:
         self._db.execute(
             f"DELETE {rows} AND key NOT IN (SELECT key {rows} ORDER BY key LIMIT ?3)", (*self._scope, count)
         )
+
+
+def _in_order(keys: Iterable[int]) -> list[int]:
+    """So that neighbours share the pages that they need."""
+    return np.sort(np.fromiter(keys, np.int64)).tolist()

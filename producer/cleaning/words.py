@@ -67,9 +67,9 @@ def _plain_form_and_kind(character: str) -> int:
 _DESCRIBE = CharacterTable(_plain_form_and_kind, np.uint32)
 
 
-def _powers(base: int, count: int) -> Array:
-    low = np.full(1024, base, np.uint64).cumprod()
-    return np.outer(np.full(count // 1024 + 1, low[-1]).cumprod(), low).ravel()[:count]
+@functools.cache
+def _powers(base: int, bits: int) -> Array:
+    return np.full(1 << bits, base, np.uint64).cumprod()
 
 
 class Words:
@@ -92,10 +92,10 @@ class Words:
         self.counts = np.diff(self.edges)
         self.text_of = np.repeat(np.arange(len(texts)), self.counts)  # each word
         # A polynomial of the letters. The part between two words, shifted back, is the same wherever they stand.
-        sums = np.zeros(len(letters) + 1, np.uint64)
-        np.cumsum(described[letters] // _KINDS * _powers(_BASE, len(letters)), out=sums[1:])
+        sums, bits = np.zeros(len(letters) + 1, np.uint64), max(len(letters).bit_length(), 19)
+        np.cumsum(described[letters] // _KINDS * _powers(_BASE, bits)[: len(letters)], out=sums[1:])
         self._sums = sums[self._letter_edges]
-        self._shifts = _powers(pow(_BASE, -1, 2**64), len(letters) + 1)[self._letter_edges]
+        self._shifts = _powers(pow(_BASE, -1, 2**64), bits)[self._letter_edges]
 
     def hashes(self, first: Array, end: Array) -> Array:
         """Of the words from each `first` up to its `end`, in 63 bits."""
