@@ -3,10 +3,12 @@
     python benchmarks/cleaning.py quality TEXT...
     python benchmarks/cleaning.py cost --english FILE --chinese FILE [--datatrove PYTHON]
 
-A TEXT is real text of one kind: a .txt with a document on each line, a folder with one in each file, or any other file
-that the producer reads. For datatrove, make an environment of its own, and name its interpreter:
+A TEXT is real text of one kind: a .txt with a document on each line, a folder or a glob with one in each file, or
+any other file that the producer reads.
 
-    python -m venv /tmp/datatrove && /tmp/datatrove/bin/pip install datatrove orjson regex spacy tokenizers xxhash jieba
+For datatrove, make an environment of its own, and name its interpreter:
+
+    python -m venv peer && peer/bin/pip install datatrove==0.10.1 orjson regex spacy tokenizers 'xxhash<4' jieba
 
 It exits 1 if a target is missed. Measure the cost on an idle machine with two cores or more.
 """
@@ -45,7 +47,7 @@ MEASURED = "import sys, producer.cli as c; status = c.main(); print(open('/proc/
 
 def read(path):
     """Its documents, but for the long ones and for those that are another but for case and spacing."""
-    (source,) = sources_of(ReadingSettings(inputs=(path,), document="file" if path.is_dir() else "line"), [], False)
+    (source,) = sources_of(ReadingSettings(inputs=(path,), document="line" if path.is_file() else "file"), [], False)
     texts = {}
     for file in source.files():
         with source.open(file) as opened:

@@ -9,12 +9,14 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import (
+    CleaningSettings,
     ProduceConfig,
     PublishingSettings,
     ReadingSettings,
     RecordSettings,
     TokenizerSettings,
 )
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.cleaner import Cleaner
 from producer.cleaning.copies import Seen, drop_copies, take_part
 from producer.cleaning.held_out import HeldOutFile
@@ -27,6 +29,7 @@ from producer.publishing import resuming
 from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.shards import Publisher
+from producer.publishing.state import State
 from producer.reading.problems import Stopped
 from producer.reading.reader import Reader
 from producer.reading.sections import Section
@@ -92,8 +95,21 @@ def _then(first: Stage, second: Stage) -> Stage:
     return lambda text: second(first(text))
 
 
-def _all_records(work: Work, cutter: Cutter, sections: Sequence[Section]) -> list[Record]:
-    result = work(sections, [0])
+def _cleaner(
+    config: CleaningSettings, kept_out: KeptOut | None, tokenizer: Tokenizer, state: State, accounts: Accounts
+) -> Cleaner | None:
+    if not config.clean and not kept_out:
+        return None
+    junk, accounts.samples = Junk(tokenizer) if config.clean else None, Samples(state, state.folder)
+    return Cleaner(state, junk, kept_out, bool(config.held_out), accounts.add_losses, accounts.samples)
+
+
+def _work(objective: str, tokenizer: Tokenizer, segmenter: Segmenter, settings: RecordSettings) -> Work:
+    return CausalRecords(tokenizer) if objective == "causal" else MaskedRecords(tokenizer, segmenter, settings)
+
+
+def _all_records(work: Callable[[], Work], cutter: Cutter, sections: Sequence[Section]) -> list[Record]:
+    result = work()(sections, [0])
     full, tail = cutter.cut(list(result.uncut))
     return [*result.records, *full, *([cutter.record(tail)] if tail else [])]
 
@@ -116,10 +132,8 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
         tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts, config.max_length)
         tokenizer, name, fixed = resuming.identify(config, sources, tokenizer, objective.name)
         cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
-        work, unmasked = (
-            CausalRecords(tokenizer) if objective.name == "causal" else MaskedRecords(tokenizer, segmenter, settings)
-            for settings in (records, replace(records, mask="none"))
-        )
+        work = _work(objective.name, tokenizer, segmenter, records)
+        unmasked = partial(_work, objective.name, tokenizer, segmenter, replace(records, mask="none"))
         to_spool = 0.0 if config.held_out_file else config.held_out
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with working(work, config.workers) as workers, resuming.own_state(config.spool, name, only_pipes) as state:
@@ -139,10 +153,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
             if config.passes == "forever":
                 fresh = "fresh masks and a fresh order" if objective.name == "mlm" else "the files in a fresh order"
                 log.info("passing over the inputs for ever, with %s each time", fresh)
-            junk, cleaner = Junk(tokenizer) if config.clean else None, None
-            if junk or kept_out:
-                accounts.samples = Samples(state, state.folder)
-                cleaner = Cleaner(state, junk, kept_out, bool(config.held_out), accounts.add_losses, accounts.samples)
+            cleaner = _cleaner(config.only(CleaningSettings), kept_out, tokenizer, state, accounts)
             resuming.persist(lambda: _run(config, workers, cutter, publisher, cleaner), publisher)
         if not any(position.has_text for position in accounts.positions.values()):
             raise accounts.rejections.no_text()

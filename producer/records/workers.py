@@ -1,10 +1,12 @@
 """Make records of batches, in this process or in several others."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import queue
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -60,9 +62,13 @@ def working(work: Work, count: int | None) -> Iterator[Workers]:
         processes[-1].start()
         far.close()
     threads = ThreadPoolExecutor(count)
+    # A worker waits while its thread here does, and that needs the GIL for each piece of a batch in the pipe.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(interval / 20)
     try:
         yield Workers(lambda sections, seed: threads.submit(_ask, idle, sections, seed).result, 2 * count)
     finally:
+        sys.setswitchinterval(interval)
         for process in processes:
             process.kill()
             process.join()
@@ -72,7 +78,7 @@ def working(work: Work, count: int | None) -> Iterator[Workers]:
 def _ask(idle: queue.SimpleQueue[Connection], sections: Sequence[Section], seed: Sequence[int]) -> Result:
     connection = idle.get()
     try:
-        connection.send((list(map(tuple, sections)), seed))  # Plain tuples pickle several times faster.
+        connection.send((seed, *zip(*sections, strict=True)))  # Columns pickle many times faster.
         return connection.recv()
     except (EOFError, OSError):
         raise RuntimeError("a worker died. If memory ran out, lower --workers. The same command resumes.") from None
@@ -81,6 +87,7 @@ def _ask(idle: queue.SimpleQueue[Connection], sections: Sequence[Section], seed:
 
 
 def _serve(work: Work, connection: Connection, inherited: list[Connection]) -> None:
+    gc.freeze()  # or a collection would copy all the pages that it shares with its parent
     signal.set_wakeup_fd(-1)
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)  # The parent gets them too, and decides.
@@ -88,5 +95,5 @@ def _serve(work: Work, connection: Connection, inherited: list[Connection]) -> N
         other.close()
     with suppress(EOFError, ConnectionError):
         while True:
-            sections, seed = connection.recv()
-            connection.send(work(list(map(Section._make, sections)), seed))
+            seed, *columns = connection.recv()
+            connection.send(work(list(map(Section, *columns)), seed))
