@@ -49,10 +49,12 @@ def fingerprints(words: Words) -> list[Fingerprint]:
     bands = (least[:, : _BANDS * _BAND] * _BAND_WEIGHTS).reshape(-1, _BANDS, _BAND).sum(axis=2) >> np.uint64(1)
     characters = np.ascontiguousarray(least % 89 + ord("#"), np.uint32)
     sketches = zip(characters.view(f"U{_VALUES}").ravel().tolist(), bands.tolist(), strict=True)
-    found = []
-    for text, count, has_sketch in zip(words.texts, words.counts.tolist(), sketched.tolist(), strict=True):
+    wholes, found = words.hashes(words.edges[:-1], words.edges[1:]).tolist(), []
+    for text, count, whole, has_sketch in zip(words.texts, words.counts.tolist(), wholes, sketched, strict=True):
         sketch, own_bands = next(sketches) if has_sketch else ("", [])
-        found.append(Fingerprint(sketch, own_bands, *(_forms(text) if count < _SHORT else ([], []))))
+        forms, of_original = _forms(text) if count < _SHORT else ([], [])
+        letters = [whole] * (count >= _SHORT // 2)  # Spaces inside words change its runs, and not this.
+        found.append(Fingerprint(sketch, own_bands, forms + letters, of_original + letters))
     return found
 
 

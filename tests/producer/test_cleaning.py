@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from producer.cleaning.fingerprints import fingerprints
 from producer.cleaning.words import Words
 from tests.producer.shards import append, ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.producer.test_formats import parquet
@@ -68,6 +69,12 @@ def test_a_signature_does_not_hide_a_short_copy(tmp_path, produce):
     signed = [f"{text}\nSent from my little phone, so please forgive the spelling" for text in texts]
     done = produce(write(tmp_path / "a.jsonl", jsonl(texts[:10] + signed + texts[10:20])), "--clean", *LONG)
     assert Counter(spans(done.records)) == Counter(map(ids_of, texts[:10] + signed[10:]))
+
+
+def test_spaces_inside_words_do_not_hide_a_copy(tmp_path, produce):
+    texts = documents(10, sentences=(12, 15))
+    done = produce(write(tmp_path / "a.jsonl", jsonl(texts + [text.replace("a", "a ") for text in texts])), "--clean")
+    assert tokens_in(done.records) == tokens_of(texts)
 
 
 def test_texts_that_share_a_third_are_no_copies(tmp_path, produce):
@@ -344,3 +351,6 @@ def test_a_killed_mixture_keeps_one_of_each(tmp_path, killed):
 def test_hashes_stay_as_stored_indexes_have_them():
     words = Words(["The ＧＰＵ, 北京 大学", "the gpu北京大学!"])
     assert words.hashes(words.edges[:-1], words.edges[1:]).tolist() == [8334200429902687326] * 2
+    (one,) = fingerprints(Words([" ".join(f"word{letter}" for letter in "abcdefghijklmnopqrstuvwx") + ". Bo"]))
+    assert (one.sketch[:12], one.bands[0]) == ("*G@+)uB/;Gi`", 6256372423947876487)
+    assert one.forms == [3828858886486146700, 8046027175845628003]
