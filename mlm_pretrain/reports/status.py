@@ -195,7 +195,7 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
     if status.step_age_seconds is not None:
         yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
     if status.loss_step is not None:
-        mean = f", and {describe_loss(status.recent_loss)}" * (status.recent_loss["first_step"] < status.step)
+        mean = f", and {describe_loss(status.recent_loss)}" * (status.recent_loss["first_step"] < status.loss_step)
         yield "loss", f"{formatting.loss(status.loss)} at step {status.loss_step:,}" + mean
     for name, trend in status.held_out.items():
         then = f", from {formatting.loss(trend['first_loss'])} at step {trend['first_step']:,}"

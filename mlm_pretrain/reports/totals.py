@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import dropwhile, islice
+from itertools import islice
 
 from mlm_pretrain.common import formatting
 from mlm_pretrain.run.folder import RunFolder
@@ -21,9 +21,10 @@ def mean_loss(lines: Iterable[Line]) -> float | None:
 
 def recent_loss(run: RunFolder, step: int) -> Line:
     """Over the last tenth of the steps at most, since the mean of a whole short run says little about its end."""
-    done = dropwhile(lambda line: line["step"] > step, Journal(run.metrics).backwards())
+    done = (line for line in Journal(run.metrics).backwards() if line["step"] <= step and line["loss"] is not None)
     lines = list(islice(done, min(LOSS_STEPS, math.ceil(step / 10))))
-    return {"loss": mean_loss(lines), "first_step": step - len(lines) + 1, "last_step": step}
+    steps = [line["step"] for line in lines] or [step]
+    return {"loss": mean_loss(lines), "first_step": steps[-1], "last_step": steps[0]}
 
 
 def describe_loss(recent: Line) -> str:

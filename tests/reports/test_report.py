@@ -215,14 +215,14 @@ def test_a_run_from_before_its_first_step_to_a_crash(job, page, tmp_path):
     assert page.locator("svg, .list").count() == 0 and tile(page, "Step")[0] == "0"
 
     write_shard(job.spool / "only", [always(7)] * 40, source="books")
-    job.train(faults.poison_steps({2}), faults.die_in_step(6), status=-signal.SIGKILL)
+    job.train(faults.poison_steps({2, 5}), faults.die_in_step(6), status=-signal.SIGKILL)
     show(job, page)
     assert tile(page, "Step") == ["5", "of 1,000"] and page.locator("#state").inner_text() == "crashed"
     assert tile(page, "Held out: news")[1] == "at step 0, its only score"
-    assert tile(page, "Training loss") == [f"{job.metrics[-1]['loss']:.4f}", "at step 5"]
+    assert tile(page, "Training loss") == [f"{job.metrics[3]['loss']:.4f}", "at step 4"]
     assert tile(page, "Shards trained")[0] == "1" and token_rows(page) == {"books": 5 * 88}
-    assert drawn(page, "loss", ".line")[0] == pytest.approx([1, 3, 4, 5])
-    assert cells(page, "#skipped tbody tr") == [["2", "not finite", "only"]]
+    assert drawn(page, "loss", ".line")[0] == pytest.approx([1, 3, 4])
+    assert cells(page, "#skipped tbody tr") == [[step, "not finite", "only"] for step in "52"]
 
     job.train(max_steps=6)
     show(job, page)
