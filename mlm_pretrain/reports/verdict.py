@@ -30,7 +30,9 @@ def judge(scores: Scores, settings: dict[str, Any]) -> Verdict:
     last, best, starts = max(overall), scores.steps_by_merit[0], {min(curve) for curve in curves}
     then, now = scores.mean([curve[min(curve)] for curve in curves]), overall[last]
     start = f"at step {min(starts):,}" if len(starts) == 1 else "when each set came"
-    change = f"Held-out loss went from {_loss(then)} {start} to {_loss(now)} at step {last:,}"
+    named = len(scores.deciding) == 1 < len(scores.sets)
+    change = "Held-out loss" + (f" on {scores.deciding[0]}" if named else "")
+    change += f" went from {_loss(then)} {start} to {_loss(now)} at step {last:,}"
     change += f" ({now / then - 1:+.1%})" if then else ""
     if forgotten := _forgetting(scores, settings, change):
         return forgotten

@@ -47,6 +47,7 @@ def scores(labels=5000, **curves):
         ),
         ({"a": [5, 4, 4.01, 4.02], "b": [None, 6, 5, 4]}, "improving", None, "Still improving"),
         ({"a": [5, 4.5, 4], "general": [3, 3.2, 3.5]}, "forgetting", 0, "--anchor"),
+        ({"a": [5, 4.5, 4], "general": [3, 3, 3]}, "improving", None, "Held-out loss on a went from 5.000"),
         ({"a": [5, 4.5, 4, 3.5], "general": [3, 3.2, 3.5, None]}, "improving", None, "Still improving"),
         ({"a": [5, 4, 9, 6], "b": [None, None, 6, 4]}, "improving", None, "5.500 when each set came"),
         ({"a": [5, 4.5, 4.2, 4], "b": [None, None, None, 6]}, "improving", None, "Still improving"),
