@@ -1,7 +1,6 @@
 """Say so when a file that is read as plain text looks like something else. Prose and source code must not."""
 
 import re
-import statistics
 from collections.abc import Callable, Sequence
 
 from producer.reading import tables
@@ -17,7 +16,7 @@ _ENTITY_OR_TREE = re.compile(r"[ \t](?:O|[BIESMLU](?:[-_]\S+)?)\s*$|^[\d.-]+(?:\
 _TAGGED = re.compile(r"\S++(?:[ \t]\S+){0,9}[ \t](?:[A-Z][\w$-]*|[a-z]{1,3}|[.,:`'$]+)\s*|[\d.-]+(?:\t[^\t]+){9}")
 _START_TAG = re.compile(r"<([^\W\d][\w:.-]*)[\s>]")
 _HTML_TAG = re.compile(r"</(?:p|div|a|li|td|span|h\d)>", re.IGNORECASE)
-_MARK = re.compile(r"[\t|;,](?:(?<=\S\t)|(?<=\|)|(?<=\d,)|(?=\S))")  # Prose has a space after a comma.
+_SEPARATOR = re.compile(r"[;,](?:\S|(?<=\d,))")  # Prose has a space after these.
 _NUMBER = re.compile(r"[-+]?[\d.]+")
 _WORDS = re.compile(r"[^\W\d_]+ [^\W\d_]+|[\u3040-\u9fff]{2}")
 _PROSE = re.compile(r"[\"'“]?[^\W\d]+\b.*?(?: [^\W\dA-Z_]+){3}|.*?[\u3040-\u9fff]{4}")
@@ -44,7 +43,7 @@ def on_table(head: str, report: Report) -> None:
 
 def on_documents(head: str, report: Report) -> None:
     """For a file that is read by paragraphs."""
-    if _PARAGRAPH_END.search(head) or (head.count("\n") < 5 and len(head) < 10_000):
+    if not report.wants(ONE_A_LINE) or _PARAGRAPH_END.search(head) or (head.count("\n") < 5 and len(head) < 10_000):
         return
     lines = _sample(head)
     if len(lines) < 3 or not _mostly(
@@ -54,7 +53,7 @@ def on_documents(head: str, report: Report) -> None:
     lengths = sorted(map(len, lines))
     width = lengths[len(lengths) * 9 // 10]  # Wrapped prose has nearly all its lines near that.
     is_ragged = len(lines) >= 20 and lengths[len(lengths) // 3] < 0.7 * width and _mostly(lines, _PROSE.match, 0.7)
-    if is_ragged or statistics.median(lengths) > 200 or _mostly(lines, _SENTENCE_END.search, 0.7):
+    if is_ragged or lengths[len(lengths) // 2] > 200 or _mostly(lines, _SENTENCE_END.search, 0.7):
         report.advise(
             ONE_A_LINE,
             "it has no blank lines, so all of it is one document, which --deduplicate, --clean and --held-out cannot "
@@ -102,7 +101,7 @@ def _json(head: str, lines: list[str], field: str) -> str | None:
 
 def _is_conll(head: str, lines: list[str]) -> bool:
     tokens = [line for line in lines if not line.startswith("# ")]
-    if len(tokens) < 5 or not _mostly(tokens, _TAGGED.fullmatch):
+    if len(tokens) < 5 or not _mostly(tokens, lambda line: len(line) < 300 and _TAGGED.fullmatch(line)):
         return head.startswith("#begin document")
     rows = [line.split() for line in tokens]
     labels = [row[-1] for row in rows]
@@ -117,7 +116,7 @@ def _conll(head: str, lines: list[str], field: str) -> str | None:
 
 
 def _table(head: str, lines: list[str], field: str) -> str | None:
-    if len(lines) < 2 or not _mostly([line.lstrip()[:1000] for line in lines], _MARK.search, 0.7):
+    if len(lines) < 2 or not _mostly(lines, _has_separator, 0.7):
         return None
     layout = tables.find_columns(head)
     rows = layout.rows
@@ -140,6 +139,10 @@ def _table(head: str, lines: list[str], field: str) -> str | None:
         "it looks like a table with no header, and all its columns are trained as text. Give the number of the one "
         f"with the text, as in --text-field {columns.index(text) + 1}."
     )
+
+
+def _has_separator(line: str) -> object:
+    return "\t" in line.lstrip() or "|" in line or _SEPARATOR.search(line[:60]) or _SEPARATOR.search(line[-60:])
 
 
 def _are_labels(column: list[str]) -> bool:

@@ -49,7 +49,7 @@ class Lines:
             self._transcode(self._encoding)
         self._start = self._buffer[:_CHECKED]
         head = self._buffer[:CHUNK].decode(self._encoding or "utf-8", MARK_BAD)
-        self.head = head.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.head = (head.replace("\r\n", "\n").replace("\r", "\n") if "\r" in head else head).lstrip("\ufeff")
 
     @property
     def bad_bytes(self) -> str:

@@ -48,5 +48,9 @@ class Report:
         if self._reject:
             self._reject(reason, line, f"{self.member}: {message}" if self.member else message)
 
+    def wants(self, topic: str) -> bool:
+        """Whether advice on this is still worth looking for."""
+        return True
+
     def advise(self, topic: str, message: str) -> None:
         """Say that the file is read in a way that its owner may not mean."""

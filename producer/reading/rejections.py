@@ -40,8 +40,11 @@ class Rejections:
             self._files.add(path)
             self._report(path, error.reason, f"{label(path)}: {error}")
 
+    def wants(self, topic: str) -> bool:
+        return self._gives_advice and topic not in self._topics
+
     def advise(self, topic: str, advice: str) -> None:
-        if self._gives_advice and topic not in self._topics:
+        if self.wants(topic):
             self._topics.add(topic)
             say = log.info if topic == ONE_A_LINE and not self.selecting else log.warning
             say("%s Other such files are not named.", advice)
@@ -74,6 +77,9 @@ class _FileReport(Report):
     def reject(self, reason: str, line: int, message: str) -> None:
         if (spot := (self.members, line)) > self._reported:
             self._rejections.line(self._path, spot, reason, f"{self._name}{f':{line}' if line else ''}: {message}")
+
+    def wants(self, topic: str) -> bool:
+        return self._rejections.wants(topic)
 
     def advise(self, topic: str, message: str) -> None:
         self._rejections.advise(topic, f"{self._name}: {message}")
