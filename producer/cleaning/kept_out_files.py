@@ -41,7 +41,8 @@ def _texts(
     """Under all the fields. The problems that count are those under the field with the most texts."""
     readings = [_read(source, path, field, stop) for field in fields]
     problems += max(readings, key=lambda reading: len(reading[0]))[1][:1]
-    return {text for texts, _ in readings for text in texts}
+    # A text may stand between a label and a tab.
+    return {form for texts, _ in readings for text in texts for form in (text, text.replace("\t", "\n"))}
 
 
 def _read(source: Source, path: Path, field: str, stop: threading.Event) -> tuple[list[str], list[str]]:

@@ -112,6 +112,16 @@ def test_a_producer_goes_on_when_the_flag_comes_and_goes(tmp_path, produce):
     assert produce(path, spool=spool).summary["documents"] == 0
 
 
+def test_watch_drops_copies_of_earlier_deliveries(tmp_path, processes, command):
+    texts, spool = prose(40)[:20], tmp_path / "spool"
+    path = write(tmp_path / "a.jsonl", jsonl(texts[:10]))
+    process = processes.start(*command, path, "--clean", "--watch", "--quiet-seconds", 0.1, "--passes", 2)
+    process.wait_for("published")
+    append(path, jsonl(copies(texts[:10]) + texts))
+    process.wait_for(lambda: tokens_in(read_records(spool)).total() >= tokens_of(texts * 2).total())
+    assert tokens_in(read_records(spool)) == tokens_of(texts * 2)
+
+
 def junk():
     rng, sentence = random.Random(0), prose(1)[0][:70]
     yield "repetition", f"{sentence}\n" * 8
@@ -251,6 +261,7 @@ def test_one_long_document_is_whole_in_every_pass_but_for_its_held_out_pieces(tm
 TEST = [*prose(2, 7), "Ba da ki mo lu ne so fa gi?", "Where is my card?", "Yes"]
 SAVED = {
     "test.txt": lambda: "\n".join(TEST),
+    "labelled.txt": lambda: "".join(f"spam\t{text}\n" for text in TEST),
     "test.jsonl.gz": lambda: gzip.compress(jsonl(TEST).encode()),
     "test.tsv": lambda: "".join(f"{text}\t1\r\n" for text in ["text", *TEST]).encode("utf-16"),
     "test.parquet": lambda: parquet(text=TEST),
