@@ -187,6 +187,7 @@ def lasting(status):
     return {key: value for key, value in asdict(status).items() if "age" not in key}
 
 
+@pytest.mark.slow
 def test_an_old_run_costs_no_more_reading_and_forgets_nothing(job, tmp_path):
     job.settings |= {"max_steps": 10**6, "max_tokens": 10**9, "eval_data": fill(tmp_path, [2], first=9000)[0]}
     run, read = RunFolder(job.run), []
