@@ -47,7 +47,7 @@ def follow(producers: Path, sources: Sequence[Source], namers: Sequence[Namer]) 
             before = [source.moved(new_root, old_root) for source in sources]
             name = next((name for name in namers if name(before) == folder.name), None)
             now = {old.key: new for old, new in zip(before, sources, strict=True)}
-            if name and _were_moved(witnesses, now, old_root, new_root):
+            if name and _were_moved(witnesses, now, old_root, new_root, producers.resolve().is_relative_to(new_root)):
                 with suppress(UserError, sqlite3.IntegrityError), locks.hold(folder / "lock", "it is running"):
                     with closing(State(folder)) as state, state:
                         for old, new in zip(before, sources, strict=True):
@@ -80,19 +80,22 @@ def _moves(witnesses: Sequence[_Witness], sources: Sequence[Source]) -> Iterator
                     yield old, new
 
 
-def _were_moved(witnesses: Sequence[_Witness], sources: dict[str, Source], old_root: Path, new_root: Path) -> bool:
+def _were_moved(
+    witnesses: Sequence[_Witness], sources: dict[str, Source], old_root: Path, new_root: Path, with_spool: bool
+) -> bool:
     """Most must be. Two corpora may have the same README, and logs may have been rotated since."""
     votes: list[bool] = []
     for witness in witnesses:
         if len(votes) < _WITNESSES and witness.source in sources and witness.path.is_relative_to(old_root):
-            path = new_root / witness.path.relative_to(old_root)
-            if os.path.exists(path) or os.path.exists(witness.path):
-                votes.append(_holds(sources[witness.source], path, witness))
+            path, stays = new_root / witness.path.relative_to(old_root), os.path.exists(witness.path)
+            if stays or os.path.exists(path):
+                votes.append(_holds(sources[witness.source], path, witness, may_have_grown=with_spool or not stays))
     return 2 * sum(votes) > len(votes)
 
 
-def _holds(source: Source, path: Path, witness: _Witness) -> bool:
+def _holds(source: Source, path: Path, witness: _Witness, *, may_have_grown: bool) -> bool:
     with suppress(Unreadable, OSError):
-        unchanged = Signature.of(path.stat()).version == witness.signature.version
-        return unchanged or Contents(source, threading.Event()).fits(path, witness.cursor)
+        now, then = Signature.of(path.stat()), witness.signature
+        if may_have_grown or now.size == then.size:
+            return now.version == then.version or Contents(source, threading.Event()).fits(path, witness.cursor)
     return False

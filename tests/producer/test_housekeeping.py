@@ -164,6 +164,15 @@ def test_another_corpus_or_other_settings_do_not_take_a_producer_over(tmp_path, 
     assert produce(tmp_path / "a", spool=spool).summary["documents"] == 0
 
 
+@pytest.mark.parametrize("original", ["stays", "is deleted"])
+def test_a_longer_corpus_elsewhere_continues_only_one_that_is_gone(tmp_path, produce, original):
+    spool = produce(write(tmp_path / "small/a.txt", lines(0, 10)).parent).spool
+    if original == "is deleted":
+        shutil.rmtree(tmp_path / "small")
+    result = produce(write(tmp_path / "large/a.txt", lines(0, 60)).parent, spool=spool)
+    assert tokens_in(result.records) == tokens_of(LINES + LINES[:10] * (original == "stays"))
+
+
 def test_a_copy_in_progress_waits_under_watch(tmp_path, processes, command):
     log, spool = write(tmp_path / "logs/app.log", lines(0, 20)), tmp_path / "spool"
     process = processes.start(*command, log.parent, "--watch", "--quiet-seconds", 0.1)
