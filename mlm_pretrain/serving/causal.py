@@ -20,10 +20,13 @@ class CausalModel:
 
     def __init__(self, network: Any, tokenizer: Any, context: int) -> None:
         self.network, self.tokenizer, self.context = network, tokenizer, context
+        self._added = prompts.added_tokens(tokenizer)
 
     def encode(self, text: str, label: str = "The text") -> list[int]:
         """The ids of a prompt. `label` is what an error calls it."""
-        prompt = prompts.encode(text, lambda piece: self.tokenizer(piece)["input_ids"], self.context, label)
+        prompt = prompts.encode(
+            text, lambda piece: self.tokenizer(piece)["input_ids"], self._added, self.context, label
+        )
         return self.checked(prompt, label)
 
     def checked(self, prompt: list[int], label: str) -> list[int]:

@@ -1,7 +1,7 @@
 """Ask a model what stands at the masks in a text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,6 +37,7 @@ class MaskFiller:
 
     _encode: Callable[[str], list[int]]
     _decode: Callable[[list[int]], str]
+    _added: Iterable[Any]  # the tokenizer's added tokens
 
     def __init__(self, mask_token: str, mask_id: int, vocab_size: int, context: int) -> None:
         self.mask_token, self.context, self._mask_id, self._vocab_size = mask_token, context, mask_id, vocab_size
@@ -47,7 +48,7 @@ class MaskFiller:
         text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
         if re.search("[\ud800-\udfff]", text):  # Python's form of an argument's bad bytes
             raise UserError(f"{label} has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
-        ids = prompts.encode(text, self._encode, self.context, label)
+        ids = prompts.encode(text, self._encode, self._added, self.context, label)
         if not (places := [place for place, token in enumerate(ids) if token == self._mask_id]):
             raise UserError(f"{label} has no mask. Write {self.mask_token} where the model should fill in a token.")
         if len(ids) > self.context:
@@ -94,6 +95,7 @@ class Bert4torchFiller(MaskFiller):
         super().__init__(tokenizer.mask_token, tokenizer.mask_id, tokenizer.vocab_size, model.max_length)
         self._encode = tokenizer.encode_masked
         self._decode = partial(tokenizer.backend.decode, skip_special_tokens=False)
+        self._added = tokenizer.backend.get_added_tokens_decoder().values()
 
     def _logits(self, text: str, places: list[int]) -> Tensor:
         model, family, ids = self._model, self._model.architecture, np.array(self._encode(text))
@@ -112,6 +114,7 @@ class MaskedModel(MaskFiller):
     def __init__(self, network: Any, tokenizer: Any, context: int) -> None:
         self.network, self.tokenizer = network, tokenizer
         self._encode, self._decode = lambda text: tokenizer(text)["input_ids"], tokenizer.decode
+        self._added = prompts.added_tokens(tokenizer)
         vocab_size = max(tokenizer.get_vocab().values()) + 1
         super().__init__(tokenizer.mask_token, tokenizer.mask_token_id, vocab_size, context)
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, islice
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,8 @@ _OVERLAP = 512  # characters, which is more than a token or one of WordPiece's w
 _DOUBT = 8  # tokens a piece. How a run of one character is cut up depends on where it starts.
 _ALPHABET = 8192  # different characters, which is more than real texts have
 
+# As tokenizers see them. Python counts four control codes too.
+_SPACES = "".join(one for one in map(chr, range(0x3001)) if one.isspace() and one not in "\x1c\x1d\x1e\x1f")
 _WORD = r"[^\W\u2e80-\u9fff]+|\S"  # Chinese and Japanese have no spaces to go by.
 _UNSEEN = ("Z", "M", "Cc", "Cf")  # Unicode's spaces, accents and codes, which tokenizers drop by design
 
@@ -24,14 +26,37 @@ class Part(NamedTuple):
     text: str
 
 
-def encode(text: str, to_ids: Callable[[str], list[int]], context: int, label: str) -> list[int]:
+def encode(text: str, to_ids: Callable[[str], list[int]], added: Iterable[Any], context: int, label: str) -> list[int]:
     """The text's ids. A long one is counted first, only as far as it fits, since a tokenizer takes 500 bytes a token.
 
-    The number of characters would not tell: any number of them can be one token, or none.
+    The number of characters would not tell: any number of them can be one token, or none. `added` is the tokenizer's
+    added tokens.
     """
-    if len(text) > PIECE and any(total > context for total in accumulate(_least_tokens(text, to_ids))):
-        raise UserError(f"{label} has more than the {context:,} tokens that the model takes. Shorten it.")
+    if len(text) > PIECE:
+        totals = accumulate(_least_tokens(_without_swallowed_spaces(text, added), to_ids))
+        if any(total > context for total in totals):
+            raise UserError(f"{label} has more than the {context:,} tokens that the model takes. Shorten it.")
     return to_ids(text)
+
+
+def added_tokens(tokenizer: Any) -> Iterable[Any]:
+    """Of transformers' tokenizer."""
+    try:
+        return list(tokenizer.added_tokens_decoder.values())
+    except NotImplementedError:  # Mistral's own has none.
+        return []
+
+
+def _without_swallowed_spaces(text: str, added: Iterable[Any]) -> str:
+    """Some tokens, such as RoBERTa's mask, take in all the spaces on one side, however many pieces those fill."""
+    for token in added:
+        if token.lstrip:
+            *before, last = text.split(token.content)
+            text = token.content.join([*(part.rstrip(_SPACES) for part in before), last])
+        if token.rstrip:
+            first, *after = text.split(token.content)
+            text = token.content.join([first, *(part.lstrip(_SPACES) for part in after)])
+    return text
 
 
 def _least_tokens(text: str, to_ids: Callable[[str], list[int]]) -> Iterator[int]:

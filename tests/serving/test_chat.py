@@ -89,7 +89,8 @@ def test_the_oldest_exchanges_make_way():
 def test_it_uses_the_cache_even_if_the_model_was_saved_without():
     network, lengths = samples.make_causal(use_cache=False), []
     network.transformer.wte.register_forward_hook(lambda _, inputs, output: lengths.append(output.shape[1]))
-    CausalModel(network, None, CONTEXT).generate([1, 2, 3], Decoding(tokens_to_generate=4), lambda: False)
+    model = CausalModel(network, BYTES.tokenizer, CONTEXT)
+    model.generate([1, 2, 3], Decoding(tokens_to_generate=4), lambda: False)
     assert lengths == [3, 1, 1, 1]
 
 

@@ -7,11 +7,15 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, normalizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import MAX_BODY_BYTES
+from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.fill_mask import MaskedModel
 from mlm_pretrain.serving.prompts import PIECE, parts_of
 from tests.models.samples import POSITIONS, save_peer
+from tests.serving.samples import CONTEXT, byte_tokenizer
 from tests.serving.servers import question, serving
 
 ROOM = MAX_BODY_BYTES - 100
@@ -59,6 +63,19 @@ def test_a_text_of_several_pieces_may_fill_the_context_exactly(masked_server):
 def test_a_text_that_is_mostly_spaces_is_refused_without_being_tokenized_whole(masked_server):
     text = "[MASK]" + " " * (9 * PIECE) + "w7 " * 2 * POSITIONS
     assert f"more than the {POSITIONS} tokens" in masked_server.fill(text).json()["error"]
+
+
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_spaces_that_a_token_takes_in_are_not_counted_and_those_on_its_other_side_are(side):
+    tokenizer = byte_tokenizer(mask_token=AddedToken("<mask>", special=True, **{side: True}))
+    causal, masked = CausalModel(None, tokenizer, CONTEXT), MaskedModel(None, tokenizer, CONTEXT)
+    spaces, codes = " \n\u3000" * PIECE, "\x1c" * 3 * PIECE
+    inside, outside = ("a{}<mask>b", "a<mask>{}b")[:: 1 if side == "lstrip" else -1]
+    valid = inside.format(spaces)
+    assert causal.encode(valid) == masked.checked(valid).ids == tokenizer("a<mask>b").input_ids
+    for text in (outside.format(spaces), inside.format(codes)):
+        with pytest.raises(UserError, match=f"more than the {CONTEXT} tokens"):
+            masked.checked(text)
 
 
 def test_the_masks_are_bounded_by_the_size_of_their_answer(tmp_path):
