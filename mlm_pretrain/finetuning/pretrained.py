@@ -12,11 +12,9 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from mlm_pretrain.common import UserError, cause_of, hub, log, user_path
-from mlm_pretrain.config.fields import fields_of
-from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.finetuning.task import Task
 from mlm_pretrain.models.configs import CONFIG_FILES, find_config
-from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.loading import load_model, start_again
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.checkpoints import Checkpoints
@@ -62,9 +60,8 @@ def _start_of(name: str, task: Task) -> Pretrained:
         return replace(_load(str(run.first), task), name=origin)
     if _is_run(origin) or _is_run(str(Path(origin).parent)):
         log.warning("%s began from %s, which is taken as it is now, and may have trained on since", name, origin)
-    settings = ModelSettings(**{field: stored[field] for field in fields_of(ModelSettings) if field in stored})
     try:
-        return _from_ours(origin, start_model(settings, seed=stored["seed"]), task)
+        return _from_ours(origin, start_again(stored), task)
     except UserError as error:
         raise UserError(
             f"{name} began from a model that cannot be had now: {error} Or name the model to compare with before "

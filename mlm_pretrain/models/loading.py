@@ -1,11 +1,14 @@
 """From what the user calls a model to a Model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mlm_pretrain.common import UserError, hub, user_path
 from mlm_pretrain.config.families import as_size
+from mlm_pretrain.config.fields import fields_of
 from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.models import sentence_modules, weights
 from mlm_pretrain.models.adapter import Adapted
@@ -42,6 +45,14 @@ def start_model(settings: ModelSettings, dropout: float | None = None, seed: int
     architecture = replace(architecture, max_position_embeddings=architecture.first_position + length)
     _check_vocabulary(name, architecture, tokenizer)
     return Model(build_network(architecture, dropout, seed), architecture, tokenizer, pretrained=False)
+
+
+def start_again(stored: Mapping[str, Any]) -> Model:
+    """The model that a run with these settings started from: the hub's files as they were, local ones as they are."""
+    pinned = {name: f"{hub.split(stored[name])[0]}@{commit}" for name, commit in stored.get("revisions", {}).items()}
+    values: dict[str, Any] = {**stored, **pinned}
+    settings = ModelSettings(**{name: values[name] for name in fields_of(ModelSettings) if name in values})
+    return start_model(settings, seed=stored["seed"])
 
 
 def load_model(name_or_path: str | os.PathLike[str], dropout: float | None = None) -> Model:

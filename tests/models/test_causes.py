@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.models.loading import load_model
+from mlm_pretrain.models.loading import load_model, start_again
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.service import _load
@@ -170,6 +170,14 @@ def test_a_revision_can_be_pinned_and_the_run_records_its_own(hub, tmp_path, pee
     assert stored.fits(settings(f"some/model@{NEW}")) and not stored.fits(settings(f"some/model@{OLD}"))
     with pytest.raises(UserError, match="no revision 'v2'"):
         start("some/model@v2")
+
+
+def test_a_first_model_is_built_again_from_the_runs_commit_though_the_hub_has_moved_on(hub, tmp_path, peer):
+    hub.commits[OLD] = tmp_path / "old"
+    older = save_peer(tmp_path / "old", num_hidden_layers=1)
+    stored = begin(tmp_path, "some/model")[1].stored
+    assert_same_logits(start_again(stored), peer)
+    assert_same_logits(start_again(stored | {"revisions": {"model": OLD}}), older)
 
 
 @pytest.mark.parametrize("cased", [False, True])
