@@ -1,7 +1,7 @@
 """Training from Python."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,7 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
         program.set_up_log()
     run = RunFolder(config.out)
     # Both come before the seconds that torch takes to import, in which `stop`, `status` and `report` must find the run.
-    with stop_requests() as stop, nullcontext() if launcher.is_worker() else run.locked("starter"):
+    with stop_requests() as stop, _starting(run):
         if not launcher.is_worker() and (ranks := launcher.count_ranks(config.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
@@ -38,3 +38,14 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     if status:
         raise SystemExit(status)
     return run.latest
+
+
+@contextmanager
+def _starting(run: RunFolder) -> Iterator[None]:
+    with ExitStack() as stack:
+        if not launcher.is_worker():
+            stack.enter_context(run.locked("starter"))
+        elif launcher.leads_users_job():
+            with suppress(UserError, OSError):  # It comes again once the ranks have met, and can all end on it.
+                stack.enter_context(run.locked("starter"))
+        yield

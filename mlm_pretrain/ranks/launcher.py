@@ -25,6 +25,11 @@ def is_worker() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
+def leads_users_job() -> bool:
+    """Whether this worker is rank 0 of a torchrun that `launch` did not start."""
+    return os.environ["RANK"] == "0" and _FOLDER not in os.environ
+
+
 @contextmanager
 def refusing_once() -> Iterator[None]:
     """All workers of a node find the same bad flag. The first reports it, and torchrun then ends the waiting rest."""

@@ -103,6 +103,12 @@ def test_a_rank_that_dies_while_the_spool_is_empty_is_no_clean_stop(job):
     assert "lost another rank" in ranks[0].finish(1).log
 
 
+@pytest.mark.slow
+def test_a_second_job_on_a_live_run_ends_on_all_its_ranks_with_one_message(job):
+    job.start().wait_for("waiting for shards")
+    assert [rank.log.count("in use by another trainer") for rank in train_ranks(job, 2, status=2)] == [1, 0]
+
+
 def test_one_ranks_trouble_is_everyones_and_is_reported_once(job):
     fill(job.spool, [16])
     ranks = train_ranks(job, 2, faults.poison_steps({2}), only=1, max_steps=3)

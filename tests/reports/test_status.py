@@ -124,11 +124,13 @@ def test_a_run_that_is_starting_and_a_folder_that_is_no_run(job, processes):
     job.command("report", job.run).finish()
 
 
-def test_a_trainer_that_is_still_importing_torch_has_a_run(job, processes, tmp_path):
+@pytest.mark.parametrize("environment", [{}, {"WORLD_SIZE": "2", "RANK": "0"}], ids=["alone", "under torchrun"])
+def test_a_trainer_that_is_still_importing_torch_has_a_run(job, processes, tmp_path, environment):
     (tmp_path / "torch.py").write_text("import os, signal; os.write(2, b'importing'); signal.pause()")
     code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import mlm_pretrain.__main__"
-    processes.start(sys.executable, "-c", code, "train", *job.flags()).wait_for("importing")
-    assert (status_of(job)["state"], status_of(job)["step"]) == ("training", 0)
+    processes.start(sys.executable, "-c", code, "train", *job.flags(), env=environment).wait_for("importing")
+    status = status_of(job)
+    assert (status["state"], status["step"]) == ("training", 0)
     job.command("report", job.run).finish()
     assert "in use by another trainer" in job.train(status=2).log
 
