@@ -7,7 +7,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { runs } = data;
 const shards = data.shards.map(([first, last, loss, source, flagged, inPart, name]) => ({ first, last, loss, source, flagged, inPart, name }));
 const lastStep = Math.max(...runs.map(run => run.lastStep));
-const COLOURS = 10, PIXELS_A_POINT = 4, LANE = 30, SHARDS_NAMED = 3, MOST_BANDS = 20;
+const COLOURS = 10, PIXELS_A_POINT = 4, LANE = 30, MOST_BANDS = 20;
+const SHARDS_NAMED = 4;  // as many as --continual trains at once
 const EVENTS = { rewound: "rewind", skipped: "skipped step", flagged: "flagged shard", screened: "screened shard", quarantined: "quarantined shard" };
 const lanes = Object.keys(EVENTS).filter(kind => data.events[kind]?.length);
 let view = [0, lastStep];

@@ -27,6 +27,7 @@ _PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits 
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
 _FLAGS_SHOWN = 5
 _TROUBLE = ("crashed", "stalled", "disk-full", "diverged")
+_TOO_EARLY = Verdict("unknown", "No verdict yet: no step has been trained.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ def read_status(run: RunFolder) -> Status:
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
         steps_skipped=int(skipped),
         rewinds=len(Journal(run.rewinds).read()),
-        verdict=judge(scores, settings),
+        verdict=judge(scores, settings) if step else _TOO_EARLY,
         warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
 

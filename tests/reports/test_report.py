@@ -9,6 +9,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
+from mlm_pretrain.stream.backlog import MIXED_SHARDS
 from tests import faults
 from tests.guards.texts import feed, junk, reader
 from tests.reports.runs import always, lengthen, status_of, train_with_an_odd_shard
@@ -281,6 +282,16 @@ def test_replay_junk_and_rewinds_are_shown(processes, page, tmp_path):
     expect(page.locator("#readout div")).to_have_text(
         [f"1 rewind to step {reached}", f"1 screened shard after step {reached}"]
     )
+
+
+def test_all_the_shards_that_a_step_mixes_are_named(job, page):
+    for number in range(MIXED_SHARDS):
+        write_shard(job.spool / f"mixed {number}", [always(7)] * 40)
+    job.train(continual=True, screen=False, replay=0, max_steps=12)
+    show(job, page)
+    for chart in ("shards", "loss"):
+        page.mouse.move(*place_of(page, chart, 11, 12))
+        expect(page.locator("#readout div", has_text="mixed ")).to_have_count(MIXED_SHARDS)
 
 
 def test_where_it_is_written(job, tmp_path):

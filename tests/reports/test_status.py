@@ -121,7 +121,9 @@ def test_a_run_that_is_starting_and_a_folder_that_is_no_run(job, processes):
     status = status_of(job)
     assert (status["state"], status["step"], status["loss"], status["seconds_left"]) == ("training", 0, None, None)
     assert "none yet" in words_of(job)
+    assert status["verdict"]["text"] == "No verdict yet: no step has been trained."  # Something may yet be held out.
     job.command("report", job.run).finish()
+    assert "no last step" not in (job.run / "report.html").read_text()
 
 
 @pytest.mark.parametrize("environment", [{}, {"WORLD_SIZE": "2", "RANK": "0"}], ids=["alone", "under torchrun"])
