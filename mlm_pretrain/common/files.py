@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,9 +58,10 @@ def make_folder(path: Path) -> None:
         sync(path.parent)
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Write in place: for files in a folder that is renamed into sight afterwards."""
-    path.write_bytes(data)
+    with path.open("wb") as file:
+        file.writelines([data] if isinstance(data, bytes) else data)
     sync(path)
 
 
@@ -71,9 +72,13 @@ def rename(source: Path, target: Path) -> None:
         sync(source.parent)
 
 
-def replace(path: Path, data: bytes) -> None:
+def replace(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Give a file new contents. Readers, and a crash, see the old ones or the new ones."""
-    write(_aside(path), data)
+    try:
+        write(_aside(path), data)
+    except OSError:
+        _aside(path).unlink(missing_ok=True)  # On a full disk, it has taken the last of the room.
+        raise
     rename(_aside(path), path)
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import files
@@ -73,7 +72,7 @@ class Journal(GrowingFile):
             if tail.startswith(kept):
                 files.truncate(self.path, end + len(kept))
             else:
-                rewrite(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
+                files.replace(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
 
     def _before_changing(self, offset: int) -> None:
         """What lies beyond `offset` is about to be cut off or revised."""
@@ -113,19 +112,6 @@ def decode(texts: Iterable[bytes]) -> Iterator[Line]:
             continue
         if isinstance(line, dict):
             yield line
-
-
-def rewrite(path: Path, parts: Iterable[bytes]) -> None:
-    """As `files.replace`, for contents that are too long to hold in memory."""
-    aside = path.with_name(f".{path.name}.tmp")
-    try:
-        with aside.open("wb") as file:
-            file.writelines(parts)
-        files.sync(aside)
-        files.rename(aside, path)
-    except OSError:
-        aside.unlink(missing_ok=True)
-        raise
 
 
 def _having(text: bytes, block: bytes) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common import files, log
-from mlm_pretrain.run.journal import Journal, Line, encode, rewrite
+from mlm_pretrain.run.journal import Journal, Line, encode
 
 _VERSION = 1
 _WORTH_IT = 1 << 18  # new bytes in the journal
@@ -50,7 +50,7 @@ class Summarized(Journal, ABC):
             sums, length, body = self._extended(old, end)
             head = {"version": _VERSION, "covers": end, "check": self._check(end), "sums": sums, "length": length}
             files.make_folder(self._summary_path.parent)
-            rewrite(self._summary_path, chain([encode(head)], body))
+            files.replace(self._summary_path, chain([encode(head)], body))
 
     @abstractmethod
     def _extended(self, old: Summary, end: int) -> tuple[dict[str, float], int, Iterable[bytes]]:

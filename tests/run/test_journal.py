@@ -1,11 +1,14 @@
 """The one reader of a run's JSONL files."""
 
+import errno
 import json
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlm_pretrain.common import files
 from mlm_pretrain.run import journal
 from mlm_pretrain.run.journal import Journal
 
@@ -46,3 +49,14 @@ def test_a_missing_file_has_no_lines_and_is_not_made(tmp_path):
     missing = Journal(tmp_path / "a.jsonl")
     missing.rewind(lambda _: False, lambda line: line)
     assert (missing.read(), [*missing.backwards()], missing.path.exists()) == ([], [], False)
+
+
+def test_new_contents_that_find_no_room_leave_the_old_ones_and_take_none(tmp_path):
+    def parts():
+        yield b"new"
+        raise OSError(errno.ENOSPC, "full")
+
+    files.replace(path := tmp_path / "journal", [b"o", b"ld"])
+    with pytest.raises(OSError, match="full"):
+        files.replace(path, parts())
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
