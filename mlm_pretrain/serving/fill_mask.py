@@ -48,7 +48,8 @@ class MaskFiller:
         text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
         if re.search("[\ud800-\udfff]", text):  # Python's form of an argument's bad bytes
             raise UserError(f"{label} has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
-        ids = prompts.encode(text, self._encode, self._added, self.context, label)
+        may_have_mask = self.mask_token.lower() in text.lower()
+        ids = prompts.encode(text, self._encode, self._added, self.context, label) if may_have_mask else []
         if not (places := [place for place, token in enumerate(ids) if token == self._mask_id]):
             raise UserError(f"{label} has no mask. Write {self.mask_token} where the model should fill in a token.")
         if len(ids) > self.context:

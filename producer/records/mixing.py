@@ -138,7 +138,8 @@ def mixed(feeds: Sequence[Feed], watch: bool, final: bool) -> Iterator[tuple[Fee
         for idle in (other for other in feeds if not other.peek()) if len(offers) < len(feeds) else ():
             if not watch:
                 raise UserError(
-                    f"the source {idle.source.name} has no text, so its weight cannot be met. Check its inputs."
+                    f"the source {idle.source.name} has no text, so its weight cannot be met. Check its inputs. "
+                    "With --clean, they may be all junk, or copies of another source's."
                 )
             idle.position.clock = max(idle.position.clock, feed.position.clock)  # It must not catch up in a burst.
         yield feed, record
