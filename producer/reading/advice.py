@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 from producer.reading import tables
 from producer.reading.fields import column_number, no_such_field
-from producer.reading.formats import ESCAPE
+from producer.reading.formats import ESCAPE, TEMPLATES
 from producer.reading.problems import ONE_A_LINE, Report
 from producer.reading.tables import NAME
 
 _SAMPLE = 100  # lines
-_TEMPLATES = {".vue", ".svelte", ".astro", ".php", ".jsp", ".erb", ".jsx", ".tsx", ".xsl", ".xslt", ".svg"}  # code
 
 _ENTITY_OR_TREE = re.compile(r"[ \t](?:O|[BIESMLU](?:[-_]\S+)?)\s*$|^[\d.-]+(?:\t[^\t]+){9}$")
 _TAGGED = re.compile(r"\S++(?:[ \t]\S+){0,9}[ \t](?:[A-Z][\w$-]*|[a-z]{1,3}|[.,:`'$]+)\s*|[\d.-]+(?:\t[^\t]+){9}")
@@ -30,7 +29,7 @@ def on_format(head: str, suffix: str, field: str, report: Report) -> bool:
     """Whether there was something to say."""
     lines = _sample(head)
     for topic, advice_on in _LOOKS.items():
-        if lines and (topic != "markup" or suffix not in _TEMPLATES) and (advice := advice_on(head, lines, field)):
+        if lines and (topic != "markup" or suffix not in TEMPLATES) and (advice := advice_on(head, lines, field)):
             report.advise(topic, f"{advice} To train it as it is, give --format text.")
             return True
     return False

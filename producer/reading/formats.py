@@ -28,13 +28,17 @@ _SUFFIXES_OF_MARKUP: dict[str, Format] = {
     ".conll": "conll",
     ".conllu": "conll",
 }
+TEMPLATES = {".vue", ".svelte", ".astro", ".php", ".jsp", ".erb", ".jsx", ".tsx", ".xsl", ".xslt", ".svg"}  # code
+_ROTATED = re.compile(r"(?<=[a-z])[.-]\d[\d._-]*$")  # as in a.jsonl.1 and a.jsonl-20250131
 _PARQUET = re.compile(rb"PAR1[\0-\x08\x15-\x1f]")
 _ARROW = re.compile(rb"ARROW1\0\0|\xff{4}...\0.\0\0\0", re.DOTALL)
 _POINTER = re.compile(rb"\W*version https://git-lfs\.github\.com/spec/v1\s+(ext-.*\s+)*oid sha256:")
 
 _PROLOGUE = r"(?:\s++|<\?xml[^>]*>|<!--.*?-->)*+"
-_HTML = re.compile(rf"{_PROLOGUE}<(?:!doctype\s+html|html)[\s>]", re.DOTALL | re.IGNORECASE)
+_HTML = re.compile(rf"{_PROLOGUE}<(?:!doctype\s+html[\s>]|html(?:\s|>\s*<))", re.DOTALL | re.IGNORECASE)
 _DOCS = re.compile(rf"{_PROLOGUE}(?:<[^<>]+>{_PROLOGUE}){{0,3}}<doc[\s>]", re.DOTALL | re.IGNORECASE)
+_DOC_IS_A_TAG = re.compile(r"</doc>|<doc(?:\s[^<>]*=|> *[\n<])", re.IGNORECASE)  # and no word, or name in a chat
+_SERVER_CODE = re.compile(r"<\?php\s|<\?=|<%[\s=@]")
 _OPEN_STRING = r'"(?:[^"\\\n]++|\\.)*+'
 _CUT = rf"(?:{_OPEN_STRING}\\?)?\Z"  # The head may end anywhere.
 _ARRAY_OF_STRINGS = re.compile(rf'(?:\s*+\[\s*+(?=")(?:{_OPEN_STRING}"\s*+,?\s*+)*+(?:\]|{_CUT}))++\s*')
@@ -51,8 +55,8 @@ def refuse_pointer(head: bytes) -> None:
 
 
 def suffix_of(name: str) -> str:
-    stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
+    stem, suffix = os.path.splitext(name := name.lower())
+    return os.path.splitext(_ROTATED.sub("", stem if suffix in COMPRESSED_SUFFIXES else name))[1]
 
 
 def by_name(suffix: str) -> Format | None:
@@ -82,11 +86,11 @@ def by_fields(head: str, field: str) -> Format | None:
 
 def by_markup(suffix: str, head: str, field: str) -> Format | None:
     """The formats that an earlier release took for plain text."""
-    if _DOCS.match(head):
+    if _DOCS.match(head) and _DOC_IS_A_TAG.search(head):
         return "xml"
     if suffix in _SUFFIXES_OF_MARKUP:
         return _SUFFIXES_OF_MARKUP[suffix]
-    if _HTML.match(head):
+    if _HTML.match(head) and not (suffix in TEMPLATES and _SERVER_CODE.search(head)):
         return "html"
     if _ARRAY_OF_STRINGS.fullmatch(head):
         return "json"

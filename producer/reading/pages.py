@@ -51,6 +51,7 @@ class _Parser(HTMLParser):
         self._blocks: list[str] = []
         self._words: list[str] = []
         self._size = self._unseen = self._preformatted = 0  # The last two count open elements.
+        self._is_between_pages = False
 
     def pages_in(self, markup: str, is_last: bool = False) -> list[str]:
         self.feed(markup)
@@ -61,7 +62,14 @@ class _Parser(HTMLParser):
         pages, self._pages = self._pages, []
         return pages
 
+    def handle_decl(self, decl: str) -> None:
+        self._is_between_pages = True
+
     def handle_starttag(self, tag: str, attrs: object) -> None:
+        if tag == "html" and self._is_between_pages:  # What the last page left open must not hide this one.
+            self._end_page()
+            self._unseen = self._preformatted = 0
+        self._is_between_pages = False
         self._at(tag)
         self._unseen += tag in _UNSEEN
         self._preformatted += tag == "pre"
@@ -70,6 +78,7 @@ class _Parser(HTMLParser):
         self._at(tag)
         self._unseen -= self._unseen and tag in _UNSEEN
         self._preformatted -= self._preformatted and tag == "pre"
+        self._is_between_pages = tag == "html"
         if tag == "html" and not self._unseen:
             self._end_page()
 

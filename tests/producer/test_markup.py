@@ -60,6 +60,23 @@ def test_the_encoding_that_a_page_declares_settles_a_doubt(text, declared, encod
     assert texts_in("a.html", page.encode(encoding)) == [text]
 
 
+def test_what_is_not_markup_though_it_begins_so():
+    for name, text in [
+        ("notes.txt", "<html> is the root of a page. Put <p> in <body>, and <script> last.\nThat is all."),
+        ("notes.txt", "<doc> is the tag that wikiextractor writes, and <url> is not."),
+        ("chat.log", "<doc> hello\n<bob> hello yourself"),
+        ("index.php", "<!DOCTYPE html>\n<html><?php echo $page->title; ?></html>"),
+    ]:
+        assert read_file(name, text).texts == [text]
+    assert texts_in("index.php", "<!DOCTYPE html>\n<html><p>As it was served.</p></html>") == ["As it was served."]
+
+
+@pytest.mark.parametrize("left_open", ["<svg>", "<noscript>", "<iframe src=a>", "<pre>"])
+@pytest.mark.parametrize("between", ["</html>\n", "\n<!DOCTYPE html>"])
+def test_what_a_page_leaves_open_does_not_reach_the_next(left_open, between):
+    assert texts_in("a.html", f"<html><p>One.</p>{left_open}{between}<html>Two  too.</html>") == ["One.", "Two too."]
+
+
 def test_markup_is_kept_in_markdown_and_by_format_text():
     assert texts_in("a.html", "<p>Ba.</p>", format="text") == ["<p>Ba.</p>"]
     assert texts_in("a.md", "<html>\n<p>Ba.</p>") == ["<html>\n<p>Ba.</p>"]
