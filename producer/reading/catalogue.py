@@ -26,7 +26,7 @@ class Text:
     path: Path | None  # None once another text has its path.
     signature: Signature
     key: int
-    prefix: Prefix  # All that was read of it, which is at least all that was taken.
+    prefix: Prefix  # All that was taken of it, and more if reading ran ahead of what was saved.
 
 
 class Catalogue:
@@ -44,7 +44,7 @@ class Catalogue:
     def add(self, path: Path, signature: Signature, beginning: bytes) -> Text:
         number = self._db.execute("INSERT INTO texts (source) VALUES (?)", [self._source]).lastrowid or 0
         text = self.texts[number] = Text(number, None, signature, 0, Prefix())
-        self.move(text, path, signature, beginning, Prefix.of(beginning))
+        self.move(text, path, signature, beginning, text.prefix)
         return text
 
     def move(self, text: Text, path: Path, signature: Signature, beginning: bytes, prefix: Prefix) -> None:

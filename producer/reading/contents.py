@@ -4,6 +4,7 @@ import io
 import os
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from producer.reading.streams import Stream
 
 BEGINNING = 1 << 16  # bytes
 _TAIL = 256
+_MAX_AHEAD = 1 << 20  # bytes that are read, and held until it is known whether they are taken
 
 
 class Prefix(NamedTuple):
@@ -46,12 +48,22 @@ class Truncated(Unreadable):
 
 
 class TrackedStream(Stream):
-    """Extends `prefix` by whatever is read beyond it."""
+    """Extends a prefix by what is read beyond it."""
 
     def __init__(self, file: BinaryIO, stop: threading.Event, prefix: Prefix) -> None:
         super().__init__(file, stop)
-        self.prefix, self._offset, self._tail = prefix, 0, b""
+        self._prefix, self._offset, self._tail = prefix, 0, b""
+        self._ahead: deque[tuple[bytes, int]] = deque()  # chunks, and their offsets
         self._may_be_emptied = self.can_jump and isinstance(file, io.FileIO)
+
+    def prefix(self, taken: int) -> Prefix:
+        """Of so many bytes. What follows them, such as half a line or a closing tag, may yet change."""
+        while self._ahead:
+            chunk, offset = self._ahead[0]
+            if offset + len(chunk) > taken and not self.is_transcoded:
+                return self._prefix.extended(chunk[: max(0, taken - offset)], offset)
+            self._prefix = self._prefix.extended(*self._ahead.popleft())
+        return self._prefix
 
     def jump(self, offset: int) -> None:
         super().jump(offset)
@@ -60,7 +72,9 @@ class TrackedStream(Stream):
     def chunks(self) -> Iterator[bytes]:
         for chunk in super().chunks():
             self._check_tail()
-            self.prefix = self.prefix.extended(chunk, self._offset)
+            self._ahead.append((chunk, self._offset))
+            while self._offset - self._ahead[0][1] > _MAX_AHEAD:
+                self._prefix = self._prefix.extended(*self._ahead.popleft())
             self._offset, self._tail = self._offset + len(chunk), (self._tail + chunk[-_TAIL:])[-_TAIL:]
             yield chunk
         self._check_tail()

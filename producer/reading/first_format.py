@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mlm_pretrain.common import log
 from producer.reading.catalogue import Catalogue
-from producer.reading.contents import Contents
+from producer.reading.contents import Contents, Prefix
 from producer.reading.documents import Cursor
 from producer.reading.marks import Mark, Marks, as_cursor
 from producer.reading.problems import Unreadable
@@ -62,7 +62,8 @@ def take_over(
         if not (fitting := [mark for mark in left.intersection(candidates) if fits(mark, path)]):
             return False
         with suppress(OSError):
-            text = catalogue.add(path, files[path], contents.beginning(path))
+            text = catalogue.add(path, files[path], beginning := contents.beginning(path))
+            catalogue.extend(text, Prefix.of(beginning[: max(mark.cursor.place.offset for mark in fitting)]))
             for mark in sorted(fitting, key=lambda mark: (mark.cursor.reach, mark.signature == files[path])):
                 done = mark.signature.version if mark.done else None
                 marks.save(mark.pass_number, {text.number: Mark(mark.cursor, done)})

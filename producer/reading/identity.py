@@ -134,7 +134,7 @@ class Identities:
         if continues:
             if text.path != path:
                 self._say("%s continues %s", label(path), label(text.path) if text.path else "a file that is gone")
-            self.catalogue.move(text, path, signature, beginning, max(prefix, Prefix.of(beginning)))
+            self.catalogue.move(text, path, signature, beginning, prefix)
         return continues
 
     def _say(self, message: str, *names: str) -> None:

@@ -169,4 +169,5 @@ class Lines:
 
         self._chunks = as_utf8(self._buffer, self._chunks)
         self._buffer, self._encoding, self._can_jump = b"", "utf-8", False
+        self._stream.is_transcoded = True
         self._fill(CHUNK)

@@ -160,8 +160,9 @@ class Reader:
     def _sections(self, path: Path, text: Text | None, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
         reject, finished = self.rejections.of_lines(path), functools.partial(self.finished, path)
         with self.source.open(path) as file:
-            stream = self._stream = TrackedStream(file, self.stop, text.prefix if text else Prefix())
-            stream.can_jump &= stream.prefix.length >= start.place.offset  # or the checksum would have a gap
+            prefix = text.prefix if text else Prefix()
+            stream = self._stream = TrackedStream(file, self.stop, prefix)
+            stream.can_jump &= prefix.length >= start.place.offset  # or the checksum would have a gap
             self._open = (text, stream) if text else None
             try:
                 for found in documents.read(stream, path.name, self.source.reading, start, reject, finished):
@@ -174,7 +175,8 @@ class Reader:
 
     def _note_prefix(self) -> None:
         if self._open:
-            self._catalogue.extend(self._open[0], self._open[1].prefix)
+            text, stream = self._open
+            self._catalogue.extend(text, stream.prefix(self._ahead.get(text.number, Mark()).cursor.place.offset))
 
     def _is_old(self, path: Path) -> bool:
         with suppress(OSError):

@@ -72,6 +72,7 @@ class Stream:
         magic = _MAGIC.match(self._start)
         self.packing = magic.lastgroup if magic else None
         self.can_jump = self.seekable and not self.packing
+        self.is_transcoded = False  # Then places in its text are not offsets in its bytes.
 
     def read(self, size: int = CHUNK) -> bytes:
         data, self._start = self._start[:size], self._start[size:]

@@ -1,6 +1,7 @@
 """Whatever happens to the files, each line is taken once."""
 
 import gzip
+import json
 import os
 import shutil
 import subprocess
@@ -56,6 +57,45 @@ def test_rotated_logs(tmp_path, produce, rotate, compressed, passes):
             compress(old)
     result = produce(log.parent, "--passes", passes, spool=spool)
     assert tokens_in(result.records) == tokens_of(LINES * passes) and "warning" not in result.log
+
+
+@pytest.mark.parametrize("to", [".1", "-20250131"])
+@pytest.mark.parametrize(
+    ("name", "render", "field"), [("a.tsv", "1\t{}".format, "2"), ("a.jsonl", json.dumps, "text")], ids=["tsv", "jsonl"]
+)
+def test_a_rotated_file_keeps_its_format(tmp_path, produce, name, render, field, to):
+    rows = [*map(render, LINES)]
+    log = write(tmp_path / "logs" / name, lines(0, 20, rows))
+    spool = produce(log.parent, "--text-field", field).spool
+    append(log, lines(20, 60, rows))
+    compress(rename(log, name + to))
+    assert tokens_in(produce(log.parent, "--text-field", field, spool=spool).records) == tokens_of(LINES)
+
+
+@pytest.mark.parametrize("count", [20, 1000])
+@pytest.mark.parametrize(
+    ("name", "render", "end"),
+    [
+        ("a.jsonl", jsonl, '{"text": "Cut sh'),
+        ("a.xml", lambda all: "".join(map("<doc>{}</doc>\n".format, all)), "</a>\n"),
+    ],
+    ids=["a broken last line", "a closing tag"],
+)
+def test_what_follows_the_text_that_was_taken_may_change(tmp_path, produce, name, render, end, count):
+    old = documents(count, 1)
+    path = write(tmp_path / "texts" / name, render(old) + end)
+    spool = produce(path.parent).spool
+    write(path, render(old + LINES) + end)
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(old + LINES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_edit_late_in_the_text_that_was_taken_is_noticed(tmp_path, produce, encoding):
+    first, second = ([*LINES[:50], middle, *LINES[50:]] for middle in ("Ba da.", "Ki mo."))
+    path = write(tmp_path / "texts/a.txt", lines(0, None, first).encode(encoding))
+    spool = produce(path.parent).spool
+    write(path, lines(0, None, second).encode(encoding))
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(first + second)
 
 
 def test_a_copy_that_turns_up_after_its_original_was_read_as_new(tmp_path, produce):
