@@ -77,7 +77,8 @@ def _run(
     accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
         seed = [config.seed, source.seed, *config.part_of]
-        reader = Reader(source, seed, state, accounts.rejections, finished, stop, publisher.held_out.old_until)
+        others = [other for other in accounts.sources if other is not source]
+        reader = Reader(source, seed, state, accounts.rejections, finished, stop, publisher.held_out.old_until, others)
         feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))
 
     for quiet in watcher.looks() if watcher else [True]:

@@ -26,6 +26,7 @@ _CACHE_KILOBYTES = 8000
 class Losses:
     """Of one batch."""
 
+    source: str
     read: int  # characters
     characters: Counter[str] = field(default_factory=Counter)  # by the reason that they were dropped for
     parts: Counter[str] = field(default_factory=Counter)  # documents that lost something, but not their beginning
@@ -68,7 +69,7 @@ class Cleaner:
         screen = self.junk and Screen(self.junk, self._originals, verdicts, Rows(self.db, "taken", source, number))
 
         def clean(passages: list[Passage]) -> None:
-            notes, losses = passages[0].notes, Losses(sum(len(one.section.body) for one in passages))
+            notes, losses = passages[0].notes, Losses(source, sum(len(one.section.body) for one in passages))
             if self.kept_out:
                 _cut(passages, self.kept_out.rests([one.section for one in passages]), TEST_OVERLAP, losses)
             if screen:

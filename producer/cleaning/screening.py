@@ -61,7 +61,9 @@ class Screen:
         reasons = {keys[place]: reason for place, reason in self.junk.reasons(words).items()}
         prints = {key: one for key, one in zip(keys, fingerprints(words), strict=True) if key not in reasons}
         recut = {key for key, passage in passages.items() if passage.has_grown or not passage.is_new}
-        reasons |= self._copies(prints, recut, beside)
+        copies = self._copies(prints, recut, beside).items()
+        # A file that two sources list is wanted in both.
+        reasons |= {key: reason for key, reason in copies if not (reason == DUPLICATE and passages[key].is_shared)}
         left = np.array([key not in reasons for key in keys])
         reasons |= {keys[place]: BOILERPLATE for place in made_of_common_lines(words, left)}
         self.originals.add({key: one for key, one in prints.items() if key not in reasons}, notes)

@@ -22,7 +22,7 @@ from producer.records.batching import Batch, Record, Result
 from producer.records.mixing import Position
 
 MANY_UNKNOWN = 0.01
-_READ = "read"
+_READ, _LOST = "read", "lost"
 
 
 class Accounts:
@@ -37,6 +37,7 @@ class Accounts:
         self._open: Counter[str | Source] = Counter()
         self._characters, self._open_characters = Counter[str](), Counter[str]()  # read, and dropped for each reason
         self._unknown: Counter[str] = Counter()
+        self._thinned: set[Source] = set()  # that were warned of
         self._passes_read = dict.fromkeys(sources, 0.0)
         self._warned = self._warned_of_losses = self._said_steps = False
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -57,6 +58,8 @@ class Accounts:
         for losses in batches:
             self._open.update(losses.parts)
             self._open_characters.update({_READ: losses.read, **losses.characters})
+            self._open_characters[f"{_READ} {losses.source}"] += losses.read
+            self._open_characters[f"{_LOST} {losses.source}"] += losses.characters.total()
 
     def add_record(self, source: Source, record: Record) -> None:
         self._open.update({"records": 1, "tokens": record.tokens, "unknown": record.unknown, source: record.tokens})
@@ -73,6 +76,7 @@ class Accounts:
         if self.samples:
             self.samples.write()
             self._warn_of_losses(self.samples)
+            self._warn_of_thinned_sources()
 
     def rollback(self) -> None:
         self._open.clear()
@@ -146,6 +150,18 @@ class Accounts:
             "dropped most of the text so far (%.0f%%), chiefly as %s. %s has examples. If they are good text, %s.",
             *(100 * self._dropped_share(), reason, samples.path, remedy.get(reason, "give --no-clean")),
         )
+
+    def _warn_of_thinned_sources(self) -> None:
+        """One whose text another source has too may be left with a few documents, and the same weight."""
+        for source in self.sources if len(self.sources) > 1 else ():
+            lost, read = (self._characters[f"{key} {source.key}"] for key in (_LOST, _READ))
+            if lost > read / 2 and source not in self._thinned:
+                self._thinned.add(source)
+                log.warning(
+                    "the source %s has lost %.0f%% of its text so far, and the rest repeats to meet its weight. "
+                    "Lower that, take its copies out of the other sources, or give --no-clean.",
+                    *(source.name, 100 * lost / read),
+                )
 
 
 def _remedy_for(unknown: Counter[str], lowercase: bool) -> str:

@@ -4,7 +4,7 @@ import functools
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +38,7 @@ class Passage:
     section: Section
     is_new: bool = True  # No pass has had it yet.
     has_grown: bool = False  # A pass has had its beginning, when that was all of it.
+    is_shared: bool = False  # Another source lists its file too.
     fate: str = KEPT  # what it is counted as
     fate_of_piece: str | None = None  # that a stage has cut from it
     notes: dict[Callable[[list[Any]], None], Any] = field(default_factory=dict)
@@ -67,6 +68,7 @@ class Reader:
     finished: Callable[[Path], bool]
     stop: threading.Event
     old_until: float = 0.0
+    others: Sequence[Source] = ()
 
     def __post_init__(self) -> None:
         self._catalogue, self._marks = Catalogue(self.db, self.source.key), Marks(self.db, self.source.key)
@@ -126,12 +128,13 @@ class Reader:
             number, version = text.number, text.signature.version
             cursor = self._ahead[number].cursor if number in self._ahead else self._marks.cursor(number, self._number)
             known = (sys.maxsize, 0) if self._is_old(path) else self._marks.furthest(number).reach
+            is_shared = any(other.covers(path) for other in self.others)
             for section, after in self._sections(path, text, cursor):
                 has_grown, cursor = cursor.reach < known < after.reach, after
                 self._ahead[number] = self._unsaved[number] = Mark(cursor)
                 if is_new := cursor.reach > known:
                     self._marks.reached[number] = cursor
-                yield Passage(section, is_new, has_grown), self._stream.position
+                yield Passage(section, is_new, has_grown, is_shared), self._stream.position
             at_end = self._stream.can_jump and cursor.place.offset == text.signature.size
             self._done[number] = version if finished or at_end else None
             self._ahead[number] = self._unsaved[number] = Mark(cursor, self._done[number])

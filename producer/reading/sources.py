@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import fnmatch
 import glob
 import hashlib
 import os
@@ -110,6 +111,13 @@ class Source:
             except OSError as error:
                 unreadable(url, error)
         return dict(sorted(found.values(), key=lambda entry: entry[0].parts))
+
+    def covers(self, path: Path) -> bool:
+        """Whether its inputs name the file, or a folder above it. Here a glob's `*` also reaches across folders."""
+        patterns = (str(one).replace("**/", "*") for one in self.inputs)
+        return any(map(path.is_relative_to, self.inputs)) or any(
+            fnmatch.fnmatchcase(f"{path}/", f"{pattern}/*") for pattern in patterns
+        )
 
     def signature(self, path: Path, listed: Signature) -> Signature | None:
         """As it is now, or None if the file is gone. A remote file is taken to be as it was listed."""

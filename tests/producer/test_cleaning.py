@@ -310,6 +310,26 @@ def test_a_mixture_has_one_of_each_whatever_the_workers(tmp_path, produce, small
     assert len(trained) == 120 and min(trained.values()) >= 2 and sum(one.summary["rejected"].values()) == 120
 
 
+@pytest.mark.parametrize("inputs", ["all/good", "all/**/b.*", "all/g*"])
+def test_a_file_that_two_sources_list_is_whole_in_both(tmp_path, produce, inputs):
+    texts = prose(60)
+    write(tmp_path / "all/a.jsonl", jsonl(texts[:30]))
+    write(tmp_path / "all/good/b.jsonl", jsonl(texts[30:] + texts[30:35]))
+    sources = "".join(f'[[produce.sources]]\ninputs = "{one}"\nweight = 1\n' for one in ("all", inputs))
+    done = produce("--config", write(tmp_path / "mix.toml", sources), "--clean", *LONG)
+    trained = Counter(spans(done.records))
+    assert done.summary["rejected"] == {"duplicate": 10} and "warning" not in done.log
+    assert {trained[ids_of(text)] for text in texts[30:]} <= {2, 3, 4}
+
+
+def test_it_names_a_source_that_is_left_with_little_to_repeat(tmp_path, produce):
+    texts = prose(60)
+    words = mixture(tmp_path, texts)
+    write(tmp_path / "b/texts.jsonl", jsonl([*texts[:20], *prose(1, 1)]))
+    log = produce(*words).log
+    assert f"the source {tmp_path / 'b'} has lost 9" in log and log.count("warning") == 1
+
+
 def test_a_named_producer_knows_the_text_of_its_earlier_inputs(tmp_path, produce):
     texts, words = prose(20), ["--clean", "--name", "crawl"]
     spool = produce(write(tmp_path / "monday/a.jsonl", jsonl(texts[:15])), *words).spool
