@@ -96,8 +96,13 @@ def _encoded(words: Words) -> list[int]:
     long = np.flatnonzero(words.lengths >= 16)
     digits, starts = np.flatnonzero(words.kinds == DIGIT), words.starts[long]
     inside = digits.searchsorted(starts + words.lengths[long]) - digits.searchsorted(starts)
-    mixed = long[(inside > 0) & (inside < words.lengths[long])]
-    base64 = words.per_text(mixed, words.lengths[mixed]) > 0.7 * words.visible
+    is_mixed = (inside > 0) & (inside < words.lengths[long])
+    mixed = long[is_mixed]
+    length = words.per_text(mixed, words.lengths[mixed])
+    # Long names in code have a digit or so, and Thai, which has no spaces, is not ASCII.
+    base64 = (length > 0.7 * words.visible) & (words.per_text(mixed, inside[is_mixed]) > 0.04 * length)
+    for index in _where(base64):
+        base64[index] = len(words.texts[index].encode("ascii", "ignore")) >= length[index]
     kinds, in_words = words.by_kind, words.by_kind[DIGIT:].sum(axis=0)
     hexadecimal = (kinds[DIGIT] + kinds[HEX_LETTER] > 0.97 * in_words) & (in_words >= 64)
     hexadecimal &= np.minimum(kinds[DIGIT], kinds[HEX_LETTER]) > 0.1 * in_words

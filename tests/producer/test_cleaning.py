@@ -169,6 +169,10 @@ def good_texts():
         "lines of a log": log,
         "logs": ["\n".join(log[start : start + 40]) for start in range(0, len(log), 40)],
         "dictionary": entries,
+        "long words with digits": [
+            "ในปี2566ประเทศไทยมีนักท่องเที่ยวต่างชาติเดินทางเข้ามามากกว่า28ล้านคนซึ่งเพิ่มขึ้นจากปีก่อน",
+            "AbstractOAuth2AuthenticationProvider oauth2AuthenticationProvider = new OAuth2AuthenticationProvider();",
+        ],
         "word list": ["\n".join(words)],
         "short lines": ["History", "Where is my card?", "return None", "你好吗", "* * *", "Home"] * 30,
     }
