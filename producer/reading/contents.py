@@ -81,7 +81,7 @@ class TrackedStream(Stream):
 
     def _check_tail(self) -> None:
         size = len(self._tail)
-        if self._may_be_emptied and os.pread(self.file.fileno(), size, self._offset - size) != self._tail:
+        if self._may_be_emptied and os.pread(self.file.fileno(), size, self.hole + self._offset - size) != self._tail:
             raise Truncated("damaged_file", "it was emptied while it was read.")
 
 

@@ -60,9 +60,10 @@ class Identities:
         at = dict(self.catalogue.at)
         likeliest_first: list[Callable[[Path], Iterable[Text | None]]] = [
             lambda path: [text for text in by_inode[files[path].inode] if text.path == path],
-            lambda path: by_inode[files[path].inode],
+            lambda path: [text for text in by_inode[files[path].inode] if text.signature == files[path]],
             lambda path: [at.get(path)],
             alike,
+            lambda path: by_inode[files[path].inode],  # Last, since a new file gets the inode of a deleted one.
         ]
         tried = set()
         for candidates in likeliest_first:

@@ -26,6 +26,7 @@ else:
 CHUNK = 1 << 16
 HEAD = 1024  # bytes that tell what a file holds
 MAX_HELD = 512 << 20  # bytes of a file that is held in memory, because it is read from its end and cannot seek
+_HOLE = bytes(16)
 COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".zstd"}
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
 
@@ -65,6 +66,7 @@ class Stream:
     def __init__(self, file: IO[bytes], stop: threading.Event, is_member: bool = False) -> None:
         self.file, self.stop, self.is_member = file, stop, is_member
         self.position = 0  # in the file as it is stored
+        self.hole = 0  # zero bytes before its text
         self.seekable = not is_member and file.seekable()
         self._start = b""
         while len(self._start) < 16 and (more := self._read(16)):
@@ -79,7 +81,7 @@ class Stream:
         return data or self._read(size)
 
     def jump(self, offset: int) -> None:
-        self._start, self.position = b"", self.file.seek(offset)
+        self._start, self.position = b"", self.file.seek(self.hole + offset)
 
     def size(self) -> int:
         """As it is stored. Of a pipe, what has come so far."""
@@ -92,9 +94,19 @@ class Stream:
     def chunks(self) -> Iterator[bytes]:
         try:
             read = _OPENERS[self.packing](self).read1 if self.packing else self.read
-            yield from iter(lambda: read(CHUNK), b"")
+            chunks = iter(lambda: read(CHUNK), b"")
+            if first := next(chunks, b""):
+                yield self._after_hole(first, chunks) if first.startswith(_HOLE) and not self.is_member else first
+                yield from chunks
         except DAMAGE as error:
             raise damaged(error) from None
+
+    def _after_hole(self, chunk: bytes, chunks: Iterator[bytes]) -> bytes:
+        """After `copytruncate`, a writer that was started with `>` goes on at its old offset, behind zeros."""
+        while not (text := chunk.lstrip(b"\0")) and (more := next(chunks, b"")):
+            self.hole, chunk = self.hole + len(chunk), more
+        self.hole += len(chunk) - len(text or chunk)
+        return text or chunk
 
     def _read(self, size: int) -> bytes:
         while not self.stop.is_set():

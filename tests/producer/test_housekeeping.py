@@ -98,6 +98,29 @@ def test_an_edit_late_in_the_text_that_was_taken_is_noticed(tmp_path, produce, e
     assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of(first + second)
 
 
+@pytest.mark.parametrize("count", [5, 400])
+def test_a_writer_that_goes_on_at_its_old_offset_after_copytruncate(tmp_path, produce, count):
+    log, spool = write(tmp_path / "logs/app.log", ""), tmp_path / "spool"
+    texts = documents(4 * count, 1)
+    with log.open("wb", buffering=0) as writer:
+        for step in range(4):
+            writer.write(lines(step * count, (step + 1) * count, texts).encode())
+            if step in (0, 3):
+                compress(copytruncate(log, f"app.log.{step}"))
+            result = produce(log.parent, "--document", "line", spool=spool, kind="byte-level")
+    assert tokens_in(result.records, "byte-level") == tokens_of(texts, "byte-level")
+
+
+def test_a_file_with_the_inode_of_a_shorter_one_continues_its_own_text(tmp_path, produce):
+    """As `gzip -r` leaves them."""
+    short, long = write(tmp_path / "texts/a.txt", lines(0, 20)), write(tmp_path / "texts/b.txt", lines(0, 60))
+    spool = produce(short.parent).spool
+    write(short.with_name("a.txt.gz"), gzip.compress(short.read_bytes()))
+    write(short, gzip.compress(long.read_bytes())).rename(short.with_name("b.txt.gz"))
+    long.unlink()
+    assert produce(short.parent, spool=spool).summary["documents"] == 0
+
+
 def test_a_copy_that_turns_up_after_its_original_was_read_as_new(tmp_path, produce):
     log = write(tmp_path / "logs/app.log", lines(0, 10))
     spool = produce(log.parent).spool
