@@ -52,12 +52,16 @@ def make_models(folder):
 
 
 def train_and_die(settings, step, checkpoint):
-    """SIGKILL after that step, once that checkpoint is on the disk."""
+    """SIGKILL after that step, once other threads have written that checkpoint and set the bad shard aside."""
 
     class Die(Callback):
         def on_batch_end(self, global_step, local_step, logs):
             if logs["step"] == step:
-                while Path(settings["out"], "latest").resolve().name != f"step-{checkpoint}":
+                while (
+                    Path(settings["out"], "latest").resolve().name != f"step-{checkpoint}"
+                    or not Path(settings["spool"], "quarantine/train_bad.dat").exists()
+                    or "quarantined" not in Path(settings["out"], "shards.jsonl").read_text()
+                ):
                     time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGKILL)
 
