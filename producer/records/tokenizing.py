@@ -31,7 +31,7 @@ _SENTENCE_END = re.compile(
     re.VERBOSE,
 )
 _JOINER = "\n\n"
-_UNKNOWN_SAMPLE = 50
+_UNKNOWN_SAMPLE = 25
 
 
 class Tokens(NamedTuple):
@@ -55,9 +55,9 @@ class TextTokenizer:
 
     def __call__(self, sections: Sequence[Section]) -> Tokens:
         ids, levels, lengths, unknown = zip(*map(self._tokenize, _groups(sections)), strict=True)
-        return Tokens(
-            np.concatenate(ids), np.concatenate(levels), [*itertools.chain(*lengths)], sum(unknown, Counter())
-        )
+        for more in unknown[1:]:
+            unknown[0].update(more)
+        return Tokens(np.concatenate(ids), np.concatenate(levels), [*itertools.chain(*lengths)], unknown[0])
 
     def _tokenize(self, sections: Sequence[Section]) -> Tokens:
         # Offsets are into all the texts together, so that each step is one call however short they are.
