@@ -2,7 +2,6 @@
 
 import copy
 import importlib.metadata
-import importlib.util
 import inspect
 import warnings
 from collections.abc import Iterator

@@ -132,8 +132,8 @@ def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
             begun[line["claim"]] = line["source"]
     if part["samples"] > 0:
         source = " and ".join(dict.fromkeys(filter(None, begun.values()))) or None
-        yield part | {"source": source, "loss": None}
-        yield from [{"source": source, "loss": None, "samples": 0, "tokens": 0}] * (len(begun) - 1)
+        yield part | {"source": source}
+        yield from [{"source": source, "samples": 0, "tokens": 0}] * (len(begun) - 1)
 
 
 def _held_out(run: RunFolder, step: int) -> str:

@@ -42,13 +42,6 @@ def by_source(shards: Iterable[Line]) -> list[Line]:
     """What the shards of each source add up to, from the most tokens to the fewest."""
     groups = defaultdict[str | None, Counter[str]](Counter)
     for shard in shards:
-        sums = groups[shard["source"]]
-        sums.update({key: in_steps(shard, key) for key in ("samples", "tokens")}, shards=1)
-        if shard["loss"] is not None:
-            sums.update(labels=shard["labels"], loss=shard["loss"] * shard["labels"])
-    totals = [
-        {"source": source, "shards": sums["shards"], "loss": sums["loss"] / sums["labels"] if sums["labels"] else None}
-        | {key: sums[key] for key in ("samples", "tokens")}
-        for source, sums in groups.items()
-    ]
+        groups[shard["source"]].update({key: in_steps(shard, key) for key in ("samples", "tokens")}, shards=1)
+    totals: list[Line] = [{"source": source, **sums} for source, sums in groups.items()]
     return sorted(totals, key=lambda total: -total["tokens"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import PublishingSettings
+from mlm_pretrain.spool.format import MAX_FILES
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing.accounts import Accounts
@@ -24,7 +25,6 @@ from producer.records.mixing import Feed
 STAGED = "staged"
 _MANIFEST_BYTES = 1024
 _OF_THOSE_FOR_FILES = 400
-_FILES_NAMED = 20
 _MAX_INDEX_LINE = 36
 _DISK_CHECK_RECORDS = 1000
 
@@ -119,7 +119,7 @@ class Publisher:
     def _origins(self, writer: ShardWriter) -> dict[str, Any]:
         """The files that a shard's batches were read from, as many as there is room for."""
         room = self._room(writer.size, writer.records) + _OF_THOSE_FOR_FILES
-        names = sorted(self._named)[:_FILES_NAMED]
+        names = sorted(self._named)[:MAX_FILES]
         sizes = itertools.accumulate(len(json.dumps(name)) + 8 for name in names)
         names = [name for name, size in zip(names, sizes, strict=True) if size <= room]
         return {"files": names} | ({"more_files": more} if (more := len(self._named) - len(names)) else {})

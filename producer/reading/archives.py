@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from producer.reading.problems import Report, Unreadable
 from producer.reading.sections import Section
-from producer.reading.streams import DAMAGE, Stream, Unpacked, damaged
+from producer.reading.streams import DAMAGE, UNFINISHED_SUFFIXES, Stream, Unpacked, damaged
 
 MAX_DEPTH = 3  # archives, each inside the last
 MAX_RATIO = 200  # Prose expands about 4 times, and logs up to 50.
@@ -20,7 +20,7 @@ ALWAYS_ALLOWED = 16 << 20  # bytes, however small the archive
 # What a folder's listing leaves out, and what file managers add.
 _CLUTTER = re.compile(
     r"(^|[/\\])(\.[^./\\]|(__MACOSX|PaxHeaders?[.\d]*|@eaDir)[/\\]|(Thumbs\.db|desktop\.ini)$)"
-    r"|(\.(tmp|part|partial|crdownload|swp)|~)$",
+    f"|({'|'.join(map(re.escape, UNFINISHED_SUFFIXES))})$",
     re.IGNORECASE,
 )
 # Office files, e-books, Java's and torch's are zip files too, whose members are no corpus.

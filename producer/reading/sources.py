@@ -19,10 +19,9 @@ from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading import remote
 from producer.reading.documents import Reading
 from producer.reading.encodings import WIDER
-from producer.reading.streams import Stream
+from producer.reading.streams import UNFINISHED_SUFFIXES, Stream
 
 STDIN = Path("-")
-_UNFINISHED = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
 
 
 class Signature(NamedTuple):
@@ -157,7 +156,7 @@ def is_pipe(path: Path) -> bool:
 
 def is_input(name: str) -> bool:
     """Of what a folder holds."""
-    return not name.startswith(".") and not name.endswith(_UNFINISHED)
+    return not name.startswith(".") and not name.endswith(UNFINISHED_SUFFIXES)
 
 
 def label(path: Path) -> str:

@@ -28,6 +28,7 @@ HEAD = 1024  # bytes that tell what a file holds
 MAX_HELD = 512 << 20  # bytes of a file that is held in memory, because it is read from its end and cannot seek
 _HOLE = bytes(16)
 COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".zstd"}
+UNFINISHED_SUFFIXES = (".tmp", ".part", ".partial", ".crdownload", ".swp", "~")
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
 
 

@@ -42,6 +42,8 @@ class InputWatcher(events.FileSystemEventHandler):
         self._changed, self._grown = time.monotonic(), enough
         self._scanned = self._scan_took = 0.0
         self._scan_wanted = True
+        has_remote = any(len(source.local) < len(source.inputs) for source in sources)
+        self._scan_seconds = REMOTE_SCAN_SECONDS if has_remote else SCAN_SECONDS
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
@@ -110,8 +112,7 @@ class InputWatcher(events.FileSystemEventHandler):
                 else:
                     self._scan_wanted = True
             self._scan_wanted |= not having and is_input(path.name)
-        remote = any(len(source.local) < len(source.inputs) for source in self._listings)
-        pause = max(REMOTE_SCAN_SECONDS if remote else SCAN_SECONDS, 50 * self._scan_took)
+        pause = max(self._scan_seconds, 50 * self._scan_took)
         if self._scan_wanted:
             pause = 0 if at_once else 3 * self._scan_took
         if time.monotonic() >= self._scanned + pause:

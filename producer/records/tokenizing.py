@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.cleaning.words import CharacterTable
 from producer.reading.sections import SECTION, Section
 from producer.records.lookup import Lookup
 from producer.records.segmenting import Segmenter
@@ -19,7 +20,7 @@ from producer.records.segmenting import Segmenter
 # What starts at a token. Each level includes those below it.
 INSIDE_WORD, WORD, LINE, SENTENCE = range(4)
 
-_UNSEEN, _OTHER, _NEWLINE, _LETTER, _HAN = range(5)
+_OTHER, _NEWLINE, _LETTER, _HAN = range(1, 5)
 _UNSPACED = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")  # A run of their letters is not one word.
 _SENTENCE_END = re.compile(
     r"""[.!?。！？…।؟\n] (?:
@@ -47,7 +48,7 @@ class TextTokenizer:
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
         self._lookup, self._unk_id, self._segmenter = Lookup(tokenizer), tokenizer.unk_id, segmenter
         self._lacks = functools.lru_cache(10_000)(lambda text: self._unk_id in tokenizer.plain.encode(text).ids)
-        self._kinds = np.zeros(0x110000, dtype=np.uint8)
+        self._kinds_of = CharacterTable(_kind)
         self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
         if prefix := getattr(tokenizer.plain.model, "continuing_subword_prefix", None):
             vocabulary = tokenizer.plain.get_vocab().items()
@@ -117,14 +118,6 @@ class TextTokenizer:
         levels[starts.searchsorted(np.fromiter(map(re.Match.end, _SENTENCE_END.finditer(text)), np.intp))] = SENTENCE
         levels[:-1][inside] = INSIDE_WORD
         return levels[:-1]
-
-    def _kinds_of(self, codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
-        kinds = self._kinds.take(codes)
-        if kinds.all():
-            return kinds
-        for code in set(codes[kinds == _UNSEEN].tolist()):
-            self._kinds[code] = _kind(chr(code))
-        return self._kinds.take(codes)
 
 
 def _kind(character: str) -> int:
