@@ -92,6 +92,7 @@ class Manifest:
     tokenizer_fingerprint: str | None = None
     lowercase: bool | None = None  # whether that tokenizer lowercased
     source: str | None = None
+    passes: int = 1  # over the text, that its records are from
     sizes: dict[str, int] = field(default_factory=dict)  # by suffix
     sha256: dict[str, str] = field(default_factory=dict)
     screened: bool = False  # It was stopped as junk once. If it is here again, somebody wants it trained.
@@ -117,6 +118,8 @@ class Manifest:
         for key, value in given.items():
             if not isinstance(value, kinds[key]):
                 raise BadShard(f"the manifest's {key} is {value!r:.40}, not a {kinds[key].__name__}. Correct it.")
+        if type(passes := values.get("passes")) is int and passes > 1:
+            given["passes"] = passes
         return cls(count, **given, origin=_origin(values))
 
 

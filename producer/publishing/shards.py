@@ -58,6 +58,7 @@ class Publisher:
             if self._files.get(feed.source) is not feed.position.files:
                 self._files[feed.source] = feed.position.files
                 self._named.update(feed.position.files)
+            self._passes.add(feed.position.pass_number)
             feed.take()
             self.accounts.add_record(feed.source, record)
             if writer.records >= self.settings.shard_records:
@@ -69,7 +70,7 @@ class Publisher:
         """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
         writer, state, positions = self._writer, self.state, self.accounts.positions
         if writer:
-            writer.finish(**self._manifest(), **self._origins(writer))
+            writer.finish(**self._manifest(), **self._origins(writer), passes=len(self._passes))
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
@@ -137,6 +138,7 @@ class Publisher:
             raise UserError(f"--shard-megabytes {cap:g} has no room for one record. Raise it.")
         files.make_folder(self.state.folder / STAGED)
         self._named: set[str] = set()
+        self._passes: set[int] = set()
         self._files: dict[Source, list[str]] = {}  # of each source's latest batch
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
         stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"
