@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from mlm_pretrain.common import cause_of, log
 from mlm_pretrain.models.forward import Forward
@@ -22,10 +23,7 @@ def _tuned(model: Model, device: torch.device, dtype: torch.dtype, *, compile: b
         name = f"tuned path with {kind} attention"
         if compile:
             yield f"compiled {name}", tuned(network, dtype, attention).compiled()
-        if device.type == "cpu":  # It has no launches to save, and stacking would change the last bits of its runs.
-            yield name, tuned(network, dtype, attention, cpu.dropout, stacking=False)
-        else:
-            yield name, tuned(network, dtype, attention)
+        yield name, tuned(network, dtype, attention, cpu.dropout if device.type == "cpu" else F.dropout)
 
 
 def choose_forward(

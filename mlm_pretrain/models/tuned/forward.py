@@ -23,7 +23,7 @@ class TunedForward(Forward):
     """The reference's function of the same parameters, without work that the loss never sees or a wait for the device.
 
     Tokens are rows of one matrix, with no padding. The residual stream and the norms stay in fp32.
-    With `stacking`, layers that have the same input are one product.
+    Layers that have the same input are one product.
     """
 
     # The methods that see only matrices and no lengths, so that one compilation serves every batch and layer.
@@ -32,15 +32,10 @@ class TunedForward(Forward):
     called: ClassVar[tuple[str, ...]] = ("word_embeddings", "position_embeddings", "ayerNorm", "LayerNormFinal")
 
     def __init__(
-        self,
-        network: Network,
-        dtype: torch.dtype,
-        attention: Attention,
-        dropout: Dropout = F.dropout,
-        stacking: bool = True,
+        self, network: Network, dtype: torch.dtype, attention: Attention, dropout: Dropout = F.dropout
     ) -> None:
         super().__init__(network, dtype)
-        self.attention, self.dropout, self.stacking = attention, dropout, stacking
+        self.attention, self.dropout = attention, dropout
         self._weights = WorkingWeights(dtype)
         self._on_layer_done: Callable[[], None] | None = None
 
@@ -116,8 +111,6 @@ class TunedForward(Forward):
 
     def _linears(self, linears: Sequence[Network], hidden: Tensor) -> Sequence[Tensor]:
         hidden = hidden.to(self.dtype)
-        if not self.stacking:
-            return [self._linear(linear, hidden) for linear in linears]
         return F.linear(hidden, *self._weights.stacked(*linears)).split([len(one.weight) for one in linears], dim=1)
 
     def _drop(self, hidden: Tensor, rate: float | None = None) -> Tensor:
