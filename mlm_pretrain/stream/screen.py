@@ -21,6 +21,7 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 # Below the fewest tokens nothing is judged, and below the fewest pairs of words not their order.
 _SAMPLE_TOKENS, _FEWEST_TOKENS, _FEWEST_PAIRS = 64_000, 500, 5_000
 _PHRASE = 6  # words
+_MOST_COPIES = 64  # A producer that does not say how often it went over its text may have done so dozens of times.
 
 # In the scripts up to Arabic, spaces part the words. In the others, each character counts as one.
 _WORD = re.compile(r"[^\W_\u0900-\U0010ffff]+|[^\W_]")
@@ -66,9 +67,10 @@ def judge(records: Sequence[Ids], tokenizer: Tokenizer) -> str | None:
 
 
 def _sample(shard: Shard) -> list[Ids]:
-    records, tokens = [], 0
+    """No more records than one pass has, since a little text is no more to judge by for being there many times."""
+    records, tokens, one_pass = [], 0, len(shard) // shard.manifest.passes
     with closing(shard):
-        for index in random.Random(0).sample(range(len(shard)), min(len(shard), _SAMPLE_TOKENS)):
+        for index in random.Random(0).sample(range(len(shard)), min(one_pass, _SAMPLE_TOKENS)):
             records.append(shard[index].plain().ids)
             if (tokens := tokens + len(records[-1])) >= _SAMPLE_TOKENS:
                 break
@@ -98,7 +100,7 @@ def _faults(rows: list[list[int]], tokenizer: Tokenizer) -> Iterator[str]:
     if _share(map(str.isalpha, visible)) < 0.1:
         yield "it is numbers or symbols, with hardly a letter."
     words = [_WORD.findall(text.lower()) for text in texts]
-    if _novelty(words) < 0.01:
+    if _copies(words) > _MOST_COPIES:
         yield "it repeats the same few lines."
     if _gain_from_order(words) < 0.008:
         if _share(not (word.isalpha() or word.isdigit()) for row in words for word in row for _ in word) > 0.8:
@@ -112,18 +114,18 @@ def _share(flags: Iterable[bool]) -> float:
     return counts[True] / max(1, counts.total())
 
 
-def _novelty(rows: list[list[str]]) -> float:
-    """The share of the later rows' words that are in no phrase of the earlier rows. Even logs have some."""
-
-    def phrases(row: list[str]) -> Iterator[tuple[str, ...]]:
-        return zip(*(row[start:] for start in range(min(_PHRASE, len(row)))), strict=False)
-
-    half = len(rows) // 2
-    seen, new = {phrase for row in rows[:half] for phrase in phrases(row)}, 0
-    for row in rows[half:]:
-        known = (start for start, phrase in enumerate(phrases(row)) if phrase in seen)
-        new += sum(max(0, b - a - _PHRASE) for a, b in pairwise([-_PHRASE, *known, len(row)]))
-    return new / max(1, sum(map(len, rows[half:])))
+def _copies(rows: list[list[str]]) -> float:
+    """How many words there are for each that is in no earlier phrase. Even logs have many such."""
+    seen: set[tuple[str, ...]] = set()
+    new = 0
+    for row in rows:
+        length, known = min(_PHRASE, len(row)), []
+        for start, phrase in enumerate(zip(*(row[skipped:] for skipped in range(length)), strict=False)):
+            if phrase in seen:
+                known.append(start)
+            seen.add(phrase)
+        new += sum(max(0, b - a - length) for a, b in pairwise([-length, *known, len(row)]))
+    return sum(map(len, rows)) / max(1, new)
 
 
 def _unproducible(rows: list[list[int]], texts: list[str], tokenizer: Tokenizer) -> float:

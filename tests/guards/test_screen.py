@@ -12,8 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlm_pretrain.stream.screen import judge
+from mlm_pretrain.spool.inspection import find_stems
+from mlm_pretrain.spool.reader import Shard
+from mlm_pretrain.stream.screen import judge, judge_shard
 from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
+from producer.cli import main as produce
 from tests import faults
 from tests.guards.texts import (
     PROSE,
@@ -29,6 +32,7 @@ from tests.guards.texts import (
     records,
 )
 from tests.shards import SPECIAL
+from tests.text.samples import save
 
 
 def verdict(text, count=200, change=lambda ids: ids):
@@ -68,6 +72,30 @@ def log_lines():
 def test_language_passes_however_little_there_is(kind, count):
     texts = {"prose": PROSE, "code": Path(argparse.__file__).read_text(), "logs": log_lines()}
     assert verdict(texts.get(kind) or in_cyrillic(PROSE), count) is None
+
+
+@pytest.mark.parametrize("kind", ["prose", "code"])
+@pytest.mark.parametrize("count", [1, 4, 20])
+@pytest.mark.parametrize("copies", [4, 40])
+def test_a_little_text_passes_when_another_producer_has_repeated_it(kind, count, copies):
+    text = PROSE if kind == "prose" else Path(argparse.__file__).read_text()
+    assert judge([np.array(one["input_ids"]) for one in records(text, count, length=128)] * copies, TOKENIZER) is None
+
+
+@pytest.mark.parametrize(("objective", "passes"), [("mlm", 4), ("mlm", 40), ("causal", 300)])
+def test_passes_make_no_boilerplate_of_a_little_text_and_hide_none(tmp_path, objective, passes):
+    options = ["--tokenizer", save(TOKENIZER, tmp_path / "tokenizer"), "--objective", objective, "--passes", passes]
+    options += ["--max-length", 128, "--workers", 1, "--no-clean", "--held-out", 0]
+
+    def verdicts(name, text, *more):
+        (tmp_path / f"{name}.txt").write_text(text)
+        assert not produce([*map(str, [tmp_path / f"{name}.txt", "--spool", tmp_path / name, *options, *more])])
+        return {judge_shard(Shard(stem), TOKENIZER) for stem in find_stems(tmp_path / name)}
+
+    for name, text in {"line": PROSE[:100], "page": PROSE[:2000], "log": log_lines()[:2000]}.items():
+        assert verdicts(name, text) == {None}, name
+    [reason] = verdicts("boilerplate", junk("repeated")[:40_000], "--passes", 4)
+    assert "repeats the same few lines" in reason
 
 
 @pytest.mark.parametrize("objective", ["mlm", pytest.param("causal", marks=pytest.mark.slow)])
