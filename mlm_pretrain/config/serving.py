@@ -8,6 +8,8 @@ MAX_BODY_BYTES = 2**20
 MAX_MASKS_TIMES_TOKENS = 40_000  # An answer has the whole text five times for each mask.
 MAX_BEAMS = 16
 MAX_WAITING = 32  # requests, besides the one that has the model
+MAX_SLOW_CLIENTS = 128  # that the server waits for, to send a request or to read an answer
+CLIENT_SECONDS = 20  # for a request's headers, and again for its body
 MAX_TEMPERATURE = 100
 MAX_TOP_K = 1000
 
@@ -41,6 +43,7 @@ class Serve(Loading, Decoding):
     host: str = setting("127.0.0.1", "the address to listen on")
     port: int | None = setting(None, "the port; 0 is any free one (default: $PORT, or 8000)", least=0, most=65535)
     token: str | None = setting(None, f"the bearer token that requests must carry (default: ${TOKEN_VARIABLE})")
+    allow_host: tuple[str, ...] = setting((), "a name that a reverse proxy gives this server", metavar="NAME")
     log_prompts: bool = setting(False, "write each request's text to the log")
 
 

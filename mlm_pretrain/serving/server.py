@@ -2,11 +2,11 @@
 
 import asyncio
 import dataclasses
-import ipaddress
 import os
 import signal
 import socket
 import threading
+import time
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +14,8 @@ import uvicorn
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.signals import stop_requests
-from mlm_pretrain.config.serving import TOKEN_VARIABLE, Serve
+from mlm_pretrain.config.serving import CLIENT_SECONDS, MAX_SLOW_CLIENTS, TOKEN_VARIABLE, Serve
+from mlm_pretrain.serving.hosts import TrustedHosts, is_loopback
 from mlm_pretrain.serving.routes import make_app
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.worker import Worker, on_passing_thread
@@ -57,7 +58,7 @@ def listen(flags: Serve) -> socket.socket:
 
 
 def warn_if_open(address: str, token: str | None) -> None:
-    if not token and not ipaddress.ip_address(address).is_loopback:
+    if not token and not is_loopback(address):
         log.warning(
             "%s is open to the network, and anyone who reaches it can use the model. Set $%s, or pass --token.",
             address,
@@ -68,10 +69,13 @@ def warn_if_open(address: str, token: str | None) -> None:
 def run(source: Source, flags: Serve, listener: socket.socket, stop: threading.Event) -> None:
     """Serve until `stop`."""
     worker = Worker(stop)
-    config = uvicorn.Config(make_app(source, worker, flags), log_config=None, access_log=False)
+    host, port = listener.getsockname()[:2]
+    app = make_app(source, worker, flags)
+    guarded = app if flags.token else TrustedHosts(app, flags, host)
+    # asyncio accepts a whole backlog at once, and uvicorn's default is more than a process may usually open.
+    config = uvicorn.Config(guarded, ws="none", backlog=MAX_SLOW_CLIENTS, log_config=None, access_log=False)
     follower = threading.Thread(target=source.follow, args=(stop,), name="reload")
     follower.start()
-    host, port = listener.getsockname()[:2]
     log.info("serving %s on http://%s:%d", source.describe(), f"[{host}]" if ":" in host else host, port)
     try:
         _Server(config, stop).run([listener])
@@ -87,18 +91,34 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, stop: threading.Event) -> None:
         super().__init__(config)
         self._stop = stop
+        self._waiting_since: dict[tuple[Any, Any], float] = {}  # by connection, and its latest request
 
     def capture_signals(self) -> Any:
         return nullcontext()
 
     async def on_tick(self, counter: int) -> bool:
+        self._drop_slow_clients()
         return await super().on_tick(counter) or self._stop.is_set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._hang_up)
         await super().shutdown(sockets)
 
+    def _drop_slow_clients(self) -> None:
+        """uvicorn would wait for ever. Of too many, the longest-waiting go, so that they cannot lock others out."""
+        now, connections = time.monotonic(), list[Any](self.server_state.connections)
+        awaited = [(connection, connection.cycle) for connection in connections if _waits_for_client(connection)]
+        since = self._waiting_since = {key: self._waiting_since.get(key, now) for key in awaited}
+        for place, key in enumerate(sorted(since, key=since.__getitem__, reverse=True)):
+            if place >= MAX_SLOW_CLIENTS or now - since[key] > CLIENT_SECONDS:
+                key[0].transport.abort()
+
     def _hang_up(self) -> None:
         """Their requests then end as when a client leaves. uvicorn's own time limit logs a traceback for each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _waits_for_client(connection: Any) -> bool:
+    request = connection.cycle
+    return bool(not request or request.more_body or request.response_complete or connection.flow.write_paused)

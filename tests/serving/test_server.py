@@ -140,7 +140,8 @@ def test_a_half_sent_body_neither_holds_up_a_stop_nor_logs_an_error(causal, monk
     with socket.socket() as sender:
         with serving(causal) as client:
             sender.connect(("127.0.0.1", client.port))
-            sender.sendall(f"{route} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n".encode())
+            sender.sendall(f"{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n".encode())
+            sender.sendall(b"Expect: 100-continue\r\n\r\n")
             assert b"100 Continue" in sender.recv(100)  # So the route is reading.
             sender.sendall(b"{")
         assert sender.recv(100) == b""
