@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import unicodedata
+from collections.abc import Iterable
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -33,6 +35,22 @@ def short_paths(text: str) -> str:
     return re.sub(r"(?<!\S)/(?:[^/\s]+/)*(?=[^/\s]+/[^/\s])", "", text)
 
 
+class Printable(str):
+    """Text whose line ends are all ours. Any text that is made from it is a plain `str` again, and is escaped."""
+
+
+def lines(parts: Iterable[str]) -> Printable:
+    """A message of several lines, for the log, an error or `program.show`. No part can add a line."""
+    return Printable("\n".join(map(printable, parts)))
+
+
 def printable(text: str) -> str:
-    """Whoever makes a shard chooses its name, which must not break a line or steer a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """Whoever makes a file chooses its name, which must not break a line or steer a terminal."""
+    if isinstance(text, Printable):
+        return text
+    return "".join(letter if _is_harmless(letter) else ascii(letter)[1:-1] for letter in text)
+
+
+def _is_harmless(letter: str) -> bool:
+    """Wide spaces and joiners are part of ordinary names in Chinese and Persian."""
+    return letter.isprintable() or letter in "\t\u200c\u200d" or unicodedata.category(letter) == "Zs"

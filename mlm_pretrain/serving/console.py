@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from mlm_pretrain.common import REFUSED, UserError
+from mlm_pretrain.common import REFUSED, UserError, program
+from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.config.serving import Chat, Decoding
 from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from mlm_pretrain.serving.fill_mask import MaskedModel, describe
@@ -49,7 +50,7 @@ def chat(config: Chat) -> int:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    print(f"{source.describe()}\n{hint} Ctrl-C stops an answer; exit or Ctrl-D leaves.", file=sys.stderr)
+    program.show(lines([source.describe(), f"{hint} Ctrl-C stops an answer; exit or Ctrl-D leaves."]), sys.stderr)
 
     refused = False
     for text in _lines():
@@ -57,7 +58,7 @@ def chat(config: Chat) -> int:
             with _ctrl_c() as interrupted:
                 _answer(model, talk, text, config, interrupted.is_set)
         except UserError as error:
-            print(f"error: {error}", file=sys.stderr)
+            program.refuse(error)
             refused = True
         if config.low_memory:
             return_freed_memory()

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from mlm_pretrain.common.program import run_program
+from mlm_pretrain.common.program import run_program, show
 from mlm_pretrain.models.loading import start_again
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -13,11 +13,11 @@ def rebuild(run: Path, folder: Path) -> None:
     stored = read_json(RunFolder(run).settings) or {}
     Snapshot.of(start_again(stored)).write(folder)
     if not stored["pretrained"]:
-        print("random weights")
+        show("random weights")
     elif "model" in stored.get("revisions", {}) and not stored["weights"]:
-        print(stored["model"])
+        show(stored["model"])
     else:  # Files can change, and another run can train on.
-        print(f"{stored['weights'] or stored['model']}, as it is now")
+        show(f"{stored['weights'] or stored['model']}, as it is now")
 
 
 if __name__ == "__main__":
