@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch.utils.data import Dataset
 
-from mlm_pretrain.common import counted, log
+from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.common.aside import Aside
 from mlm_pretrain.common.flat import Flat
 from mlm_pretrain.config.train import SpoolSettings
@@ -131,7 +131,7 @@ class StepStream(Generic[Batches]):
     def _waiting_for(self) -> str:
         leftovers = f" ({counted(len(self._backlog), 'record')} at hand, a step takes {self._room()})"
         first = f"waiting for shards in {self._settings.spool}{leftovers if len(self._backlog) else ''}"
-        return "\n  ".join([first, *self._backlog.supply.remarks])
+        return formatting.lines([first, *(f"  {remark}" for remark in self._backlog.supply.remarks)])
 
     def _plan(self, loader: ThreadPoolExecutor) -> Future[Step[Batches]]:
         """Only while the loader is idle, since what it loads moves the position and fills the replay sample."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlm_pretrain.common.program import run_program
+from mlm_pretrain.common.program import run_program, show
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import parse, read_file
 from mlm_pretrain.config.produce import ProduceConfig
@@ -30,8 +30,7 @@ def _produce(arguments: Sequence[str]) -> None:
         from producer.publishing.accounts import in_words
 
         summary = produce(config, stop, _step_size(arguments))
-    text, encoding = json.dumps(summary) if config.json else in_words(summary), sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))  # A source's name may not fit the locale.
+    show(json.dumps(summary) if config.json else in_words(summary))
 
 
 def _step_size(arguments: Sequence[str]) -> int:

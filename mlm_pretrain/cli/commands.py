@@ -8,6 +8,8 @@ from typing import Any
 
 from mlm_pretrain import api
 from mlm_pretrain.common import REFUSED, UserError, files
+from mlm_pretrain.common.formatting import lines
+from mlm_pretrain.common.program import show
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.finetune import Finetune
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
@@ -42,10 +44,10 @@ def _stop(arguments: commands.Stop) -> None:
     run = RunFolder.existing(arguments.out)
     was_live = run.is_live()
     if was_live:
-        print(f"Waiting for {arguments.out} to finish its step and its checkpoint.", file=sys.stderr)
+        show(f"Waiting for {arguments.out} to finish its step and its checkpoint.", file=sys.stderr)
         run.stop()
     latest = f"Its newest checkpoint is {run.latest.resolve()}." if run.latest.exists() else "It has no checkpoint."
-    print(f"{arguments.out} {'has stopped' if was_live else 'is not running'}. {latest}")
+    show(f"{arguments.out} {'has stopped' if was_live else 'is not running'}. {latest}")
 
 
 def _finish(arguments: commands.Finish) -> None:
@@ -55,19 +57,19 @@ def _finish(arguments: commands.Finish) -> None:
     finish.request(run, arguments.steps)
     at_once = arguments.steps is None and (read_json(run.settings) or {}).get("continual")
     action = "end" if at_once else "start its final decay"
-    print(f"{arguments.out} will {action} {'at its next step' if run.is_live() else 'when it resumes'}.")
+    show(f"{arguments.out} will {action} {'at its next step' if run.is_live() else 'when it resumes'}.")
 
 
 def _release(arguments: commands.Release) -> None:
     from mlm_pretrain.run.release import release
 
-    print(release(arguments.out))
+    show(release(arguments.out))
 
 
 def _rewind(arguments: commands.Rewind) -> None:
     from mlm_pretrain.run.rewind import rewind
 
-    print(rewind(arguments.out, arguments.to))
+    show(rewind(arguments.out, arguments.to))
 
 
 def _status(arguments: commands.Status) -> int:
@@ -76,9 +78,9 @@ def _status(arguments: commands.Status) -> int:
     runs = [comparison.Column.read(str(out), RunFolder.existing(out)) for out in arguments.out]
     values = [{"run": run.name} | dataclasses.asdict(run.status) for run in runs]
     if len(runs) == 1:
-        _print(values[0], "\n".join(status.describe(runs[0].status, runs[0].name)), as_json=arguments.json)
+        _print(values[0], lines(status.describe(runs[0].status, runs[0].name)), as_json=arguments.json)
     else:
-        _print(values, "\n".join(comparison.describe(runs)), as_json=arguments.json)
+        _print(values, lines(comparison.describe(runs)), as_json=arguments.json)
     return int(arguments.check and any(run.status.needs_attention for run in runs))
 
 
@@ -88,7 +90,7 @@ def _report(arguments: commands.Report) -> None:
     runs = {str(out): RunFolder.existing(out) for out in arguments.out}
     target = arguments.to or (arguments.out[0] / "report.html" if len(runs) == 1 else Path("runs.html"))
     write_report(runs, target)
-    print(f"Wrote {target}. Open it in a browser.")
+    show(f"Wrote {target}. Open it in a browser.")
 
 
 def _export(arguments: commands.Export) -> None:
@@ -96,13 +98,13 @@ def _export(arguments: commands.Export) -> None:
 
     run = RunFolder.existing(arguments.out)
     step = export(run, arguments.to, arguments.checkpoint, blend=arguments.blend, bf16=arguments.bf16)
-    print(f"Exported step {step} to {arguments.to}.")
+    show(f"Exported step {step} to {arguments.to}.")
 
 
 def _extend(arguments: commands.Extend) -> None:
     from mlm_pretrain.extending.command import extend
 
-    _print(None, "\n".join(extend(arguments)), as_json=False)
+    show(lines(extend(arguments)))
 
 
 def _inspect(arguments: commands.Inspect) -> int:
@@ -118,7 +120,7 @@ def _inspect(arguments: commands.Inspect) -> int:
         given = "--tokenizer" if arguments.tokenizer else "--objective"
         raise UserError(f"{given} needs --model, which may be a size such as tiny.")
     report = inspection.inspect(arguments.path, expected)
-    _print(report, "\n".join(inspection.describe(report)), as_json=arguments.json)
+    _print(report, lines(inspection.describe(report)), as_json=arguments.json)
     return 0 if report["ok"] else REFUSED
 
 
@@ -127,7 +129,8 @@ def _fill_mask(arguments: commands.FillMask) -> None:
     from mlm_pretrain.serving.fill_mask import Bert4torchFiller, describe
 
     masks = Bert4torchFiller(load_model(arguments.model)).fill(arguments.text, arguments.top_k)
-    _print([[prediction._asdict() for prediction in mask] for mask in masks], describe(masks), as_json=arguments.json)
+    values = [[prediction._asdict() for prediction in mask] for mask in masks]
+    _print(values, lines(describe(masks).split("\n")), as_json=arguments.json)
 
 
 def _finetune(arguments: Finetune) -> None:
@@ -162,7 +165,10 @@ def _require_extra(command: str, extra: str, packages: list[str]) -> None:
 
 
 def _print(value: object, text: str, *, as_json: bool) -> None:
-    print(files.to_json(value).decode().rstrip() if as_json else text.encode(errors="backslashreplace").decode())
+    if as_json:
+        print(files.to_json(value).decode().rstrip())
+    else:
+        show(text)
 
 
 # Each function's name is its command's, and the type of its argument declares the flags.

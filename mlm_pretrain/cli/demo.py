@@ -17,7 +17,7 @@ from typing import IO
 
 import numpy as np
 
-from mlm_pretrain.common import CRASHED, REFUSED, UserError, log
+from mlm_pretrain.common import CRASHED, REFUSED, UserError, formatting, log
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
@@ -132,7 +132,8 @@ def _train(folder: Path) -> int:
             ):
                 while trainer.poll() is None:
                     if producer.poll() is not None:
-                        log.error("the producer ended early:\n%s", (folder / "producer.log").read_text())
+                        said = (folder / "producer.log").read_text().splitlines()
+                        log.error("the producer ended early:\n%s", formatting.lines(said))
                         return CRASHED
                     time.sleep(0.1)
         return trainer.returncode

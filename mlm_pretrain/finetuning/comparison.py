@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from mlm_pretrain.common import counted
+from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.finetuning.noise import noise
 from mlm_pretrain.finetuning.scores import Outcome
 from mlm_pretrain.finetuning.task import Task
@@ -67,7 +67,7 @@ def table(comparison: dict[str, Any]) -> str:
     seeds = len(models[0]["scores"])
     basis = f"mean ± standard deviation of {seeds} seeds" if seeds > 1 else "one seed"
     legend = f"In percent: {basis}, on {counted(comparison['test_examples'], 'test example')}."
-    return "\n".join([*("   ".join(row).rstrip() for row in zip(*padded, strict=True)), "", legend])
+    return formatting.lines([*("   ".join(row).rstrip() for row in zip(*padded, strict=True)), "", legend])
 
 
 def _figure(statistics: dict[str, Any]) -> str:

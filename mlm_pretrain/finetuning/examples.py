@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlm_pretrain.common import UserError, counted
+from mlm_pretrain.common import UserError, counted, formatting
 
 _SHOWN = 5
 
@@ -25,10 +25,10 @@ class BadRow(NamedTuple):
 def require_good(path: Path, rows: Sequence[Example | BadRow]) -> list[Example]:
     """No row is skipped: a score is of the whole file."""
     if bad := [row for row in rows if isinstance(row, BadRow)]:
-        listed = "".join(f"\n  {path}, line {line}: {reason}" for line, reason in bad[:_SHOWN])
-        more = f"\n  and {len(bad) - _SHOWN:,} more" * (len(bad) > _SHOWN)
+        listed = [f"  {path}, line {line}: {reason}" for line, reason in bad[:_SHOWN]]
+        more = [f"  and {len(bad) - _SHOWN:,} more"] * (len(bad) > _SHOWN)
         remedy = f"Correct or remove {'it' if len(bad) == 1 else 'them'}."
-        raise UserError(f"{path} has {counted(len(bad), 'bad row')}. {remedy}{listed}{more}")
+        raise UserError(formatting.lines([f"{path} has {counted(len(bad), 'bad row')}. {remedy}", *listed, *more]))
     return [row for row in rows if isinstance(row, Example)]
 
 

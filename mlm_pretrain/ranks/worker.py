@@ -45,7 +45,7 @@ def work(settings: DeviceSettings, lead: Callable[[Callable[..., Learner]], None
     try:
         team = _form_team(settings, stop, launcher)
     except UserError as error:
-        status = REFUSED if dist.get_rank() else refuse(str(error))
+        status = REFUSED if dist.get_rank() else refuse(error)
         dist.barrier()  # torchrun kills the rest when one exits, so none does until the reason is printed.
     else:
         precision = _agree_on_precision(team.device)

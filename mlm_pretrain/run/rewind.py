@@ -31,7 +31,7 @@ def rewind(path: Path, step: int) -> str:
             history.summarize(step)
         if run.replay.exists():
             Sample(run.replay, target.replay)  # Opening it cuts it back.
-        return "\n".join(_account(path, run, step, undone, claims.numbers()))
+        return formatting.lines(_account(path, run, step, undone, claims.numbers()))
 
 
 def _checkpoint_of(run: RunFolder, step: int) -> Progress:
@@ -59,7 +59,7 @@ def _account(
     yield f"{path} is back at step {step}, which undoes {counted(len(undone), 'shard')}{':' if undone else '.'}"
     for number, name, records in undone:
         fate = "it still exists, and will be trained again" if number in held else "it was deleted"
-        yield f"  {formatting.printable(name)}: {counted(records, 'record')}; {fate}"
+        yield f"  {name}: {counted(records, 'record')}; {fate}"
     if any(number in held for number, _, _ in undone):
         yield f"To leave one out, run `mlm-pretrain release {path}` and remove it from the spool."
     if any(number not in held for number, _, _ in undone):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mlm_pretrain.common import counted, log
+from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.config.produce import Passes
 from producer.cleaning.cleaner import REASONS, Losses
 from producer.cleaning.copies import DUPLICATE
@@ -204,4 +204,4 @@ def in_words(summary: Mapping[str, Any]) -> str:
         )
     if summary["steps_per_pass"] is not None:
         lines.append(_steps_sentence(summary["steps_per_pass"], summary["step_size"]))
-    return "\n".join(lines)
+    return formatting.lines(lines)
