@@ -14,7 +14,7 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers
 from mlm_pretrain.serving.worker import on_passing_thread
-from mlm_pretrain.training.device import choose_device
+from mlm_pretrain.training.device import choose_device, tune
 
 POLL_SECONDS = 0.5
 
@@ -32,6 +32,8 @@ class Source:
 
     def __init__(self, name: str, options: Loading, *, small: bool = False) -> None:
         self.name, self.device = name, choose_device(options.device)
+        if self.device.type == "cuda":  # A CPU's tuning never gives memory back.
+            tune(self.device)
         self._trust, self._small = options.trust_remote_code, small
         self._path = user_path(name).absolute()
         self._is_local = self._path.exists()

@@ -16,6 +16,7 @@ from mlm_pretrain.training.nvidia_smi import Card, DriverFault
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _OR_THE_CPU = "To use the CPU instead, pass --device cpu or set CUDA_VISIBLE_DEVICES=-1."
 
 
@@ -113,16 +114,20 @@ def choose_precision(name: str, device: torch.device) -> str:
 
 
 def tune(device: torch.device) -> None:
-    """Settings of the whole process that make training on `device` faster."""
+    """Settings of the whole process that make work on `device` faster."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cuda.matmul.allow_tf32 = True
         # Newer cards prefer cuDNN's attention, which builds a graph for each new shape, and ours rarely repeat.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+            # Each larger batch would otherwise take new blocks, and strand those of the smaller ones.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     elif device.type == "cpu":
         cpu.keep_freed_memory()
         cpu.limit_kernel_caches()
-        cpu.multiply_with_onednn()
+        if not torch.cuda.is_initialized():  # oneDNN's switch makes torch's getter of the GPU's precision raise.
+            cpu.multiply_with_onednn()
 
 
 @contextmanager
@@ -130,12 +135,13 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    # Of torch's two interfaces, only the newer can always be read, and only the older sets both.
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.fp32_precision == "tf32", False
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        matmul.allow_tf32 = before
 
 
 def describe(device: torch.device) -> str:
