@@ -20,7 +20,7 @@ from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.serving import out_of_memory
-from mlm_pretrain.serving.loading import context_length, set_up_transformers
+from mlm_pretrain.serving.loading import check_embeddings, context_length, set_up_transformers
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _LONGEST = 512  # tokens
@@ -110,7 +110,8 @@ def _from_files(name: str, source: str, task: Task) -> Pretrained:
 
 
 def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
-    body, weights = _body(name, source, len(tokenizer))
+    body, weights = _body(name, source)
+    check_embeddings(name, body, tokenizer)
     tokenizer.model_max_length = min(_LONGEST, context_length(body, tokenizer))
     config = body.config
     config.id2label = dict(enumerate(task.labels))
@@ -121,7 +122,7 @@ def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
     return model
 
 
-def _body(name: str, source: str, tokens: int) -> tuple[Any, dict[str, Tensor]]:
+def _body(name: str, source: str) -> tuple[Any, dict[str, Tensor]]:
     """The network without a head, and copies of the weights that its file has."""
     repository, revision = hub.split(source)
     options = {"revision": revision, "trust_remote_code": False, "use_kernels": False}  # Those too are the hub's code.
@@ -131,8 +132,6 @@ def _body(name: str, source: str, tokens: int) -> tuple[Any, dict[str, Tensor]]:
         raise UserError(f"{name} is an encoder-decoder model. Give a masked or a causal language model.")
     if lacking := sorted(key for key in missing if not key.startswith("pooler.")):
         raise UserError(f"{name} has no weights for {lacking[0]}. Check that its files are whole.")
-    if tokens > (rows := body.get_input_embeddings().num_embeddings):
-        raise UserError(f"{name} has a vocabulary of {rows}, but a tokenizer of {tokens}. Give it its own tokenizer.")
     return body, {key: tensor.clone() for key, tensor in body.state_dict().items() if key not in missing}
 
 

@@ -87,12 +87,24 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
+    check_embeddings(name, network, tokenizer)
     context = context_length(network, tokenizer)
     if small:
         low_memory.shrink(network, dtype)
         network.config.dtype = dtype
         copy_weights(network, network.config.dtype)
     return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)
+
+
+def check_embeddings(name: str, network: Any, tokenizer: Any) -> None:
+    """On a GPU, one id without a row fails every later request too. No text has the id of a vocab.txt's blank line."""
+    added = tokenizer.get_added_vocab()
+    ids = 1 + max(number for token, number in tokenizer.get_vocab().items() if token.strip() or token in added)
+    if ids > (rows := len(network.get_input_embeddings().weight)):
+        raise UserError(
+            f"{name} has a vocabulary of {rows}, but the tokenizer has {ids} tokens. Use the model's own tokenizer, "
+            "or resize its embeddings."
+        )
 
 
 def copy_weights(network: torch.nn.Module, dtype: torch.dtype | None = None) -> None:
