@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ Settings = TypeVar("Settings")
 Lowercase = bool | Literal["auto"] | None
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_ADDRESS = re.compile(r"([^=/]*=)?[a-zA-Z][a-zA-Z0-9+.-]+:/")  # after any NAME=. A Path has lost the second slash.
 
 
 def setting(default: Any, help: str, **details: Any) -> Any:
@@ -86,6 +88,10 @@ def build(kind: type[Settings], values: dict[str, Any], where: str) -> Settings:
 
 def checked(field: dataclasses.Field[Any], given: Any, label: str, base: Path | None) -> Any:
     value = _convert(field.type, given, label, base)
+    for one in value if isinstance(value, tuple) else [value]:
+        is_path = isinstance(one, Path) or "rebase" in field.metadata
+        if is_path and field.name != "inputs" and _ADDRESS.match(str(one)):
+            raise UserError(f"{label} takes a path on this machine, not an address ({given}). Use a local copy.")
     if field.metadata.get("maybe_path") and base and (base / value).exists():
         value = str(base / value)
     if base and "rebase" in field.metadata:
