@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Sets up the environment once, then runs a command. It works from any directory.
 #
-#   ./run.sh [FLAGS]          train from pretrain.toml, and restart the trainer if it crashes
+#   ./run.sh INPUT [FLAGS]    train the model of pretrain.toml on text, and restart the trainer if it crashes
+#   ./run.sh [FLAGS]          the same on the shards that arrive in the spool of pretrain.toml
 #   ./run.sh produce INPUT    turn text into shards, with the settings of pretrain.toml
 #   ./run.sh stop             end the run of pretrain.toml with a checkpoint
 #   ./run.sh demo             see it all work, with nothing to download
@@ -47,9 +48,17 @@ finetune) extras=finetune ;;
 *) extras= ;;
 esac
 
-case ${1:-} in
---version) gpu= ;;
-"" | -* | train | eval | demo | serve | chat | finetune | test) gpu=yes ;;
+# The first word is a command, or else text to train on.
+command=${1:-}
+case $command in
+--version | help | train | produce | test | demo | stop | finish | rewind | release | status | report | export) ;;
+extend | inspect | eval | finetune | fill-mask | serve | chat) ;;
+"" | -* | *[/.*?]*) command= ;;
+*) [[ ! -e $command ]] || command= ;;
+esac
+
+case $command in
+"" | train | eval | demo | serve | chat | finetune | test) gpu=yes ;;
 *) gpu= ;;
 esac
 
@@ -57,9 +66,8 @@ esac
 run() { exec "$python" "$here/scripts/in_environment.py" "$venv" "$extras" "$gpu" "$@"; }
 config=(--config "$here/pretrain.toml") # A later --config replaces it, and flags override it.
 
-case ${1:-} in
---version) run -m mlm_pretrain "$@" ;;
-"" | -*) run -m mlm_pretrain.cli.supervisor "${config[@]}" "$@" ;;
+case $command in
+"") run -m mlm_pretrain.cli.supervisor "${config[@]}" "$@" ;;
 train) run -m mlm_pretrain.cli.supervisor "${@:2}" ;;
 produce) run -m producer "${config[@]}" "${@:2}" ;;
 stop | finish | rewind | release | status | report | export) run -m mlm_pretrain "$1" "${config[@]}" "${@:2}" ;;

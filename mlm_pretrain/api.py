@@ -11,6 +11,7 @@ from mlm_pretrain.config.parsing import as_flags
 from mlm_pretrain.config.train import DeviceSettings, TrainConfig
 from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.settings import Settings
 
 if TYPE_CHECKING:
     from bert4torch.callbacks import Callback
@@ -25,16 +26,18 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     if not log.hasHandlers():
         program.set_up_log()
     run = RunFolder(config.out)
+    with launcher.refusing_once():
+        complete = Settings(run).complete(config)
     # Both come before the seconds that torch takes to import, in which `stop`, `status` and `report` must find the run.
     with stop_requests() as stop, _starting(run):
-        if not launcher.is_worker() and (ranks := launcher.count_ranks(config.only(DeviceSettings))) > 1:
+        if not launcher.is_worker() and (ranks := launcher.count_ranks(complete.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
-            status = launcher.launch(as_flags(config), ranks, stop)
+            status = launcher.launch(as_flags(config.given), ranks, stop)
         else:
             from mlm_pretrain.service import run_trainer
 
-            status = run_trainer(config, callbacks, stop)
+            status = run_trainer(complete, callbacks, stop)
     if status:
         raise SystemExit(status)
     return run.latest

@@ -93,7 +93,9 @@ class Evaluating(Callback):
             self._evaluate({})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if self._is_due() or logs["step"] == self._trainer.schedule.last_step:
+        if self._trainer.took_last_repeat:
+            self._evaluate(logs, near_best=True)
+        elif self._is_due() or logs["step"] == self._trainer.schedule.last_step:
             self._evaluate(logs)
 
     def on_idle(self) -> None:
@@ -110,11 +112,11 @@ class Evaluating(Callback):
         is_early = 16 <= age < self._every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
         return step % self._every_steps == 0 or (is_early and bool(self._examiner.published.current))
 
-    def _evaluate(self, logs: Logs) -> bool:
+    def _evaluate(self, logs: Logs, *, near_best: bool = False) -> bool:
         step = self._trainer.progress.step
-        # A finished run does not start again, so nothing would make up for its last evaluation.
-        stopping = (lambda: False) if self._trainer.schedule.is_over(step) else self._trainer.is_stopping
-        for line in (lines := self._examiner.score(step, stopping)):
+        # Nothing would make up for the last evaluation of a run that is finished, or comes to rest.
+        stopping = (lambda: False) if near_best or self._trainer.schedule.is_over(step) else self._trainer.is_stopping
+        for line in (lines := self._examiner.score(step, stopping, near_best=near_best)):
             self._on_line(line)
             logs[f"{line['name']}_loss"] = line["loss"]
         return bool(lines)
@@ -172,7 +174,7 @@ class Checkpointing(Callback):
         settings = self._settings
         is_milestone = logs["step"] % settings.milestone_steps == 0
         by_steps = is_milestone or logs["step"] % settings.checkpoint_every_steps == 0
-        self._owed |= by_steps or self._trainer.took_short_step or self._is_best()
+        self._owed |= by_steps or self._trainer.took_short_step or self._trainer.took_last_repeat or self._is_best()
         rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
         if self._is_skipping() or (self._is_on_trial() and not self._is_best() and not is_milestone):
             return
@@ -259,7 +261,7 @@ class Reporting(Callback):
 
 @dataclass
 class Pausing:
-    """What happens between steps, where callbacks have no hook: a held-out set arrives, or the data runs out."""
+    """What happens between steps, where callbacks have no hook: a set arrives, a round ends, or the data runs out."""
 
     trainer: Trainer
     writer: CheckpointWriter
@@ -271,10 +273,16 @@ class Pausing:
 
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
         for step in steps:  # A set may come just before its text, and is scored before the model has seen that.
-            if self.evaluating.before_step():
-                self.checkpointing.save_if_best()
-                self.writer.settle()
+            with self.trainer.busy():
+                if self.evaluating.before_step():
+                    self.checkpointing.save_if_best()
+                    self.writer.settle()
             yield step
+
+    def score(self) -> None:
+        with self.trainer.busy():
+            self.evaluating.on_idle()
+            self.checkpointing.save_if_best()
 
     def on_idle(self) -> None:
         history, step = self.trainer.history, self.trainer.progress.step
@@ -285,7 +293,7 @@ class Pausing:
         if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
             self._judged = news
             self.writer.settle()
-            if step:
+            if step and (self.settings["watch"] or not self.settings["inputs"]):  # or the last words follow at once
                 log.info("at rest at step %d. %s", step, closing_words(history, self.settings))
 
 

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,11 +15,12 @@ from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.common.aside import Aside
 from mlm_pretrain.common.flat import Flat
 from mlm_pretrain.config.train import SpoolSettings
-from mlm_pretrain.run.progress import Extent, Portion
+from mlm_pretrain.run.progress import Delivery, Extent, Portion
 from mlm_pretrain.spool.supply import Claim
 from mlm_pretrain.stream.backlog import Backlog
 from mlm_pretrain.stream.decoding import Decoder, claim_random
 from mlm_pretrain.stream.rehearsal import Rehearsal
+from mlm_pretrain.stream.repeats import Repeat, Repeats
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Ids, PlainRecord, Record
 
@@ -60,11 +61,16 @@ class ShardDataset(Dataset[Record]):
 @dataclass(frozen=True)
 class Step(Generic[Batches]):
     batches: Batches
-    new: list[Record]
+    new: list[Record]  # or in a repeat, those that take their place
     portions: list[Portion]
     counts: dict[str, int]  # as its line of the metrics has them
     is_short: bool
     replay: Extent | None  # the sample, with this step's records in it
+    delivery: Delivery | None  # after this step
+    is_last_repeat: bool
+
+
+Load = Callable[[], Step[Batches]]
 
 
 class StepStream(Generic[Batches]):
@@ -87,14 +93,19 @@ class StepStream(Generic[Batches]):
         self._decoder = Aside(Decoder(labeller, seed, keep_plain=rehearsal.is_on))
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
+        self._repeats: Repeats | None = None
 
-    def steps(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> Generator[Step[Batches], None, None]:
+    def steps(
+        self, stopping: Callable[[], bool], on_idle: Callable[[], None], repeats: Repeats | None = None
+    ) -> Generator[Step[Batches], None, None]:
         """Ends when `stopping()`, or after --exit-when-idle. `on_idle` is called again and again during a wait."""
+        self._repeats = repeats
         with closing(self._decoder), ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
+            # A step is planned only while the loader is idle, since loading moves the position and fills the sample.
             ahead = None
-            while ahead or self._wait(stopping, on_idle):
-                step = (ahead or self._plan(loader)).result()
-                ahead = self._plan(loader) if self._gather() else None
+            while ahead or ((load := self._wait(stopping, on_idle)) and (ahead := loader.submit(load))):
+                step = ahead.result()
+                ahead = loader.submit(load) if (load := self._plan_ahead()) else None
                 yield step
 
     def _room(self) -> int:
@@ -103,21 +114,37 @@ class StepStream(Generic[Batches]):
     def _gather(self, timeout: float = 0) -> bool:
         return self._backlog.gather(self._room(), timeout)
 
-    def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> bool:
-        """Wait until a step is due, full or short. False if the stream ends instead."""
+    def _plan_ahead(self) -> Load[Batches] | None:
+        if self._gather():
+            return self._plan()
+        is_dry = self._backlog.supply.is_dry() and not len(self._backlog)
+        return partial(self._repeat, "more") if is_dry and self._repeats and self._repeats.is_within_round() else None
+
+    def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> Load[Batches] | None:
+        """Wait until a step is due: a full one, a short one or a repeat. None if the stream ends instead."""
         settings, seen, since = self._settings, len(self._backlog), time.monotonic()
-        said, remind_at = "", 0.0
+        said, remind_at, tick = "", 0.0, 0.0
         while not stopping():
-            if self._gather(_TICK_SECONDS):
-                return True
+            if self._gather(tick):
+                return self._plan()
+            tick = _TICK_SECONDS
             if len(self._backlog) != seen:
                 seen, since = len(self._backlog), time.monotonic()
             if not self._backlog.supply.is_dry():
                 continue
             waited = time.monotonic() - since
             leaving = settings.exit_when_idle is not None and waited >= settings.exit_when_idle
-            if len(self._backlog) and (leaving or waited >= settings.flush_seconds):
-                return True
+            if len(self._backlog):
+                if leaving or waited >= settings.flush_seconds or (self._repeats and self._repeats.has_score()):
+                    return self._plan()
+            elif self._repeats and (repeat := self._repeats.decide()):
+                # New records that came while the model was scored go first.
+                if self._backlog.supply.is_dry():
+                    return partial(self._repeat, repeat)
+                continue
+            if leaving and self._backlog.supply.is_exhausted():
+                on_idle()
+                break
             if leaving or waited >= _IDLE_SECONDS:
                 if (message := self._waiting_for()) != said or time.monotonic() > remind_at:
                     log.info(said := message)
@@ -126,20 +153,17 @@ class StepStream(Generic[Batches]):
             if leaving:
                 log.info("no data for %g seconds, so stopping", settings.exit_when_idle)
                 break
-        return False
+        return None
 
     def _waiting_for(self) -> str:
         leftovers = f" ({counted(len(self._backlog), 'record')} at hand, a step takes {self._room()})"
         first = f"waiting for shards in {self._settings.spool}{leftovers if len(self._backlog) else ''}"
         return formatting.lines([first, *(f"  {remark}" for remark in self._backlog.supply.remarks)])
 
-    def _plan(self, loader: ThreadPoolExecutor) -> Future[Step[Batches]]:
-        """Only while the loader is idle, since what it loads moves the position and fills the replay sample."""
-        room = self._room()
-        is_short = len(self._backlog) < room
-        return loader.submit(self._load, self._backlog.deal(min(room, len(self._backlog)), self._position), is_short)
+    def _plan(self) -> Load[Batches]:
+        return partial(self._load, self._backlog.deal(min(self._room(), len(self._backlog)), self._position))
 
-    def _load(self, plan: list[tuple[Claim, range]], is_short: bool) -> Step[Batches]:
+    def _load(self, plan: list[tuple[Claim, range]]) -> Step[Batches]:
         plain, new, portions = [], [], []
         for claim, places in plan:
             dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._decoder, self._seed)
@@ -152,16 +176,37 @@ class StepStream(Generic[Batches]):
             portions.append(Portion(*shard, len(taken), *_sizes(taken), retires, claim.shard.manifest.origin))
             plain += unmasked
             new += taken
+        is_short = len(new) < self._room()
+        if self._repeats:
+            self._repeats.note_new(len(new))
         old = self._rehearsal.beside(plain, self._position, self._label)
-        old_tokens, old_labels = _sizes(old)
-        tokens = old_tokens + sum(portion.tokens for portion in portions)
-        labels = old_labels + sum(portion.labels for portion in portions)
-        counts = {"samples": len(new), "tokens": tokens, "labels": labels}
+        return self._step(new, old, portions, is_short=is_short)
+
+    def _repeat(self, repeat: Repeat) -> Step[Batches]:
+        assert self._repeats and self._repeats.delivery
+        again, old = self._rehearsal.repeat(self._repeats.delivery.before, self._position, self._label)
+        self._repeats.note_repeat(len(again), repeat)
+        return self._step(again, old, [], is_last_repeat=repeat == "last")
+
+    def _step(
+        self,
+        first: list[Record],
+        old: list[Record],
+        portions: list[Portion],
+        *,
+        is_short: bool = False,
+        is_last_repeat: bool = False,
+    ) -> Step[Batches]:
+        records = first + old
+        (tokens, labels), samples = _sizes(records), sum(portion.samples for portion in portions)
+        counts = {"samples": samples, "tokens": tokens, "labels": labels}
         if self._rehearsal.is_on:
-            counts |= {"replayed": len(old), "replayed_tokens": old_tokens}
-        batches = self._prepare(new + old, self._position)
-        self._position += len(new) + len(old)
-        return Step(batches, new, portions, counts, is_short, self._rehearsal.extent)
+            new_tokens = sum(portion.tokens for portion in portions)
+            counts |= {"replayed": len(records) - samples, "replayed_tokens": tokens - new_tokens}
+        batches = self._prepare(records, self._position)
+        self._position += len(records)
+        delivery = self._repeats.delivery if self._repeats else None
+        return Step(batches, first, portions, counts, is_short, self._rehearsal.extent, delivery, is_last_repeat)
 
     def _label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
         return self._decoder.call(Decoder.label, Flat(records), rng)

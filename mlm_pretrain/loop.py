@@ -2,14 +2,15 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from bert4torch.callbacks import Callback, CallbackList
 
 from mlm_pretrain.common import UserError, log
-from mlm_pretrain.config.train import OptimizingSettings
+from mlm_pretrain.config.train import SET_LENGTH, OptimizingSettings
 from mlm_pretrain.dataset import Step
 from mlm_pretrain.run import finish
 from mlm_pretrain.run.budget import Budget
@@ -45,9 +46,9 @@ class Trainer:
         self.schedule = Schedule(optimizing)
         self.learner, self.optimizing, self.run, self.history = learner, optimizing, run, history
         self.budget, self._stop_requested = budget, stop_requested
-        self._rate: float | None = next(history.metrics.backwards(), {}).get("lr")  # of the last step
-        self._skipped = 0
-        self.took_short_step = self.is_rising = False
+        self._last_metrics = next(history.metrics.backwards(), None)
+        self._skipped, self._busy_seconds = 0, 0.0
+        self.took_short_step = self.took_last_repeat = self.is_rising = False
 
     def is_finished(self) -> bool:
         request = finish.accept(self.run, self.progress.step, continual=self.optimizing.continual)
@@ -66,17 +67,17 @@ class Trainer:
         hooks.on_train_begin()
         clock = time.perf_counter()
         while not self.is_finished() and not self.is_stopping():
-            asked = time.perf_counter()
+            asked, self._busy_seconds = time.perf_counter(), 0.0
             if (step := next(steps, None)) is None:
                 break
-            waited = time.perf_counter() - asked
+            waited = time.perf_counter() - asked - self._busy_seconds
             done = self.progress.step
             epoch, in_epoch = divmod(done, per_epoch)
             if in_epoch == 0 or not logs:
                 hooks.on_epoch_begin(done, epoch)
             hooks.on_batch_begin(done, in_epoch)
 
-            rate = self._next_rate(done)
+            rate = self._next_rate(done, step.counts)
             outcome = self.learner.step(step.batches, rate)
             seconds = time.perf_counter() - clock
             clock += seconds
@@ -92,27 +93,39 @@ class Trainer:
                 hooks.on_epoch_end(done, epoch, logs)
         hooks.on_train_end(logs)
 
-    def _next_rate(self, done: int) -> float:
-        before, planned = self._rate, self.schedule.rate(done)
-        self._rate = self.schedule.rate_after(done, before)
-        if self._rate < planned and not self.is_rising:
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Work between two steps, which is no wait for data."""
+        began = time.perf_counter()
+        yield
+        self._busy_seconds += time.perf_counter() - began
+
+    def _next_rate(self, done: int, counts: Mapping[str, int]) -> float:
+        schedule, last = self.schedule, self._last_metrics
+        before = last["lr"] / schedule.factor(_records(last)) if last else None
+        rate, planned = schedule.rate_after(done, before), schedule.rate(done)
+        if rate < planned and not self.is_rising:
             log.info("the rate rises from %.2e to %.2e over a short warm-up, rather than at once", before, planned)
-        self.is_rising = self._rate < planned
-        return self._rate
+        self.is_rising = rate < planned
+        return rate * schedule.factor(_records(counts))
 
     def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:
         hooks, per_epoch = CallbackList(callbacks), self.optimizing.steps_per_epoch
-        params = {"epochs": -(-self.optimizing.max_steps // per_epoch), "steps": per_epoch, "metrics": ["loss"]}
+        params = {
+            "epochs": -(-(self.optimizing.max_steps or SET_LENGTH) // per_epoch),
+            "steps": per_epoch,
+            "metrics": ["loss"],
+        }
         hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
         return hooks
 
     def _record(self, step: Step[Any], outcome: Outcome, logs: dict[str, Any]) -> None:
         losses = None if outcome.skipped else outcome.record_losses
         self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
-        self.progress = replace(self.progress, replay=step.replay or self.progress.replay)
-        self.took_short_step = step.is_short
+        self.progress = replace(self.progress, replay=step.replay or self.progress.replay, delivery=step.delivery)
+        self._last_metrics, self.took_short_step, self.took_last_repeat = dict(logs), step.is_short, step.is_last_repeat
         self.budget.count(logs)
-        shards = ", ".join(logs.get("skipped", ()))
+        shards = ", ".join(logs.get("skipped", ())) or "none"
         if outcome.spike:
             log.warning("skipped step %d, whose gradient is a spike. Its shards: %s", logs["step"], shards)
         if outcome.finite:
@@ -127,6 +140,10 @@ class Trainer:
                 "not finite. None reached the weights, and their shards are kept. Resume with a lower --lr or with "
                 f"--precision fp32, or go back further with `mlm-pretrain rewind {self.run.path} --to STEP`."
             )
+
+
+def _records(counts: Mapping[str, int]) -> int:
+    return counts["samples"] + counts.get("replayed", 0)
 
 
 def _metrics(

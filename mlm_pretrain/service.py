@@ -13,6 +13,8 @@ from bert4torch.callbacks import Callback
 
 from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Heeding, Pausing, Reporting, Sampling
 from mlm_pretrain.common import counted, files, log
+from mlm_pretrain.common.formatting import lines
+from mlm_pretrain.common.program import show
 from mlm_pretrain.config import recipes
 from mlm_pretrain.config.train import (
     REPLAY,
@@ -20,6 +22,7 @@ from mlm_pretrain.config.train import (
     CheckpointSettings,
     DeviceSettings,
     EvaluationSettings,
+    InputSettings,
     ModelSettings,
     OptimizingSettings,
     SpoolSettings,
@@ -43,6 +46,7 @@ from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
+from mlm_pretrain.run.inputs import Inputs
 from mlm_pretrain.run.journal import Line
 from mlm_pretrain.run.notify import Notifier
 from mlm_pretrain.run.progress import Progress
@@ -56,6 +60,7 @@ from mlm_pretrain.spool.supply import Claim, Hooks, Supply
 from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
 from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
+from mlm_pretrain.stream.repeats import Repeats
 from mlm_pretrain.stream.screen import Screen, is_surely_language, judge_shard
 from mlm_pretrain.training.announcing import announce, claim_warnings
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
@@ -76,6 +81,7 @@ class _Parts:
     activity: Activity
     notifier: Notifier
     pulse: Pulse
+    inputs: Inputs
 
     def tidy(self) -> None:
         tidy(Checkpoints(self.run), self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
@@ -120,7 +126,7 @@ def _lead(
 
     def stop_requested() -> bool:
         pulse.working()  # All long work asks this often.
-        return stop.is_set() or run.stop_requested()
+        return stop.is_set() or run.stop_requested() or inputs.failure() is not None
 
     def on_quarantine(note: Line) -> None:
         notifier.send("quarantined", f"Quarantined {note['name']}: {note['reason']}", shard=note["name"])
@@ -131,10 +137,11 @@ def _lead(
             learner, config, checkpoint = _pick_up(given, run, settings, make_learner)
         history, activity = History(run, on_quarantine), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
-        parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse)
-        with recovery.holding(run, claims), activity.running():
+        inputs, model = Inputs(config.only(InputSettings), run, config.spool, history), learner.model
+        parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse, inputs)
+        with recovery.holding(run, claims), activity.running(), closing(inputs):
             announce(config.model, config.out, learner, checkpoint, claims)
-            on_claim = claim_warnings(given.mask_rate, config.mask_rate, learner.model.tokenizer.lowercase)
+            on_claim = claim_warnings(config.mask_rate, model.tokenizer.lowercase)
             progress = _return_to(checkpoint, parts)
             while True:
                 budget = parts.budget(progress.step, started)
@@ -144,6 +151,7 @@ def _lead(
                 trainer.config = config
                 try:
                     if not trainer.is_finished():
+                        inputs.start(model.tokenizer, model.objective.name, min(config.max_length, model.max_length))
                         with suppress(Cancelled):  # by a stop, while text was being read
                             _fit(trainer, parts, callbacks, checkpoint, on_claim)
                     return _conclude(trainer, parts)
@@ -160,9 +168,10 @@ def _pick_up(
     """The learner as the newest checkpoint left it, or a new one."""
     settings.check_spool(given.spool)
     checkpoint = Checkpoints(run).recover()
-    if checkpoint and not checkpoint.progress.step and not settings.fits(given):
+    if settings.stored and not (checkpoint and checkpoint.progress.step) and not settings.fits(given):
         log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
-        for path in (run.evaluations, run.held_out, run.budget):
+        own_shards = (run.holding, run.spool) if given.inputs and settings.stored.get("inputs") else ()
+        for path in (run.evaluations, run.held_out, run.budget, *own_shards):
             files.remove(path)
         Checkpoints(run).clear()
         checkpoint = None
@@ -228,13 +237,14 @@ def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
 
 def _stream(
     parts: _Parts, start: Progress, reader: CorpusReader, on_claim: Callable[[Claim], None]
-) -> tuple[Supply, Rehearsal, StepStream[Prepared]]:
+) -> tuple[Supply, Sample | None, Rehearsal, StepStream[Prepared]]:
     config, run, model, spool = parts.config, parts.run, parts.learner.model, parts.config.only(SpoolSettings)
     screening = config.continual if spool.screen is None else spool.screen
     hooks = Hooks(
         screen=Screen(model.tokenizer) if screening else None,
         trained_before=parts.history.trained_before,
         on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
+        is_producing=parts.inputs.is_producing if parts.inputs.has_an_end else None,
     )
     first_claim = recovery.next_claim_number(start, parts.history)
     supply = Supply(parts.claims, model.expected, spool, first_claim, config.step_size, config.seed, hooks)
@@ -244,7 +254,7 @@ def _stream(
     anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
     rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, config.step_size_at, config.seed)
     stream = StepStream(backlog, rehearsal, labeller, parts.learner.prepare, spool, start.records, config.seed)
-    return supply, rehearsal, stream
+    return supply, replay, rehearsal, stream
 
 
 def _fit(
@@ -259,7 +269,7 @@ def _fit(
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
     reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
     given, published = load_sets(config.eval_data, reader), PublishedSets(config.spool, parts.run.held_out, model)
-    supply, rehearsal, stream = _stream(parts, start, reader, on_claim)
+    supply, replay, rehearsal, stream = _stream(parts, start, reader, on_claim)
 
     def on_disk_full(full: bool) -> None:
         supply.pause(full)
@@ -300,7 +310,10 @@ def _fit(
     checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, probe)
     pausing = Pausing(trainer, writer, evaluating, checkpointing, reporting, asdict(config))
 
-    steps = stream.steps(stopping, pausing.on_idle)
+    repeats = None
+    if config.continual and replay is not None:
+        repeats = Repeats(start, replay, config.eval_every_steps, parts.history, pausing.score)
+    steps = stream.steps(stopping, pausing.on_idle, repeats)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
         users = [*callbacks, Heeding(trainer)] if callbacks else []
@@ -313,6 +326,11 @@ def _conclude(trainer: Trainer, parts: _Parts) -> None:
     saved, run, claims = trainer.last_finite, parts.run, parts.claims
     state: Literal["finished", "stopped"] = "finished" if trainer.schedule.is_over(saved.step) else "stopped"
     advice = f"The same command resumes from {run.latest}"
+    if failure := parts.inputs.failure():
+        raise failure
+    if parts.inputs.has_an_end and state == "stopped" and not trainer.is_stopping():
+        parts.inputs.require_trained_text(saved.step)
+        advice = "It is at rest, and the same command takes only new text"
     if state == "finished":
         for number in reversed(claims.numbers()):
             if number >= saved.next_claim:  # A partly trained shard stays, in case the run is extended.
@@ -320,10 +338,14 @@ def _conclude(trainer: Trainer, parts: _Parts) -> None:
         if held := claims.numbers():
             shards = counted(len(held), "partly trained shard")
             log.info("the run still holds %s, which `mlm-pretrain release %s` gives back", shards, run.path)
-        limits = filter(None, ("--max-steps" * (saved.step >= (parts.config.end or math.inf)), trainer.budget.cause))
+        limits = filter(
+            None, ("--max-steps" * (saved.step >= (parts.config.max_steps or math.inf)), trainer.budget.cause)
+        )
         longer = f"remove {run.finish}" if run.finish.exists() else f"raise {' and '.join(limits)}"
         advice = f"The model is {run.latest}; to train it further, {longer}"
     parts.activity.note(state)
-    ending = f"{state} at step {saved.step}. {advice}. {closing_words(parts.history, asdict(parts.config))}"
-    log.info("%s", ending)
-    parts.notifier.send(state, f"The run {ending}", step=saved.step)
+    ending, verdict = f"{state} at step {saved.step}. {advice}.", closing_words(parts.history, asdict(parts.config))
+    log.info("%s", ending if parts.config.inputs else f"{ending} {verdict}")
+    if parts.config.inputs and saved.step:
+        show(lines([verdict, f"The model is in {parts.config.out / run.latest.name}"]))
+    parts.notifier.send(state, f"The run {ending} {verdict}", step=saved.step)

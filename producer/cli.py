@@ -20,17 +20,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _produce(arguments: Sequence[str]) -> None:
-    config = parse(ProduceConfig, arguments, "mlm-produce", section="produce")
+    summary = run(config := parse(ProduceConfig, arguments, "mlm-produce", section="produce"), _step_size(arguments))
+    from producer.publishing.accounts import in_words
+
+    show(json.dumps(summary) if config.json else in_words(summary))
+
+
+def run(config: ProduceConfig, step_size: int = 112) -> dict[str, Any]:
+    """Produce, as the only work of this process, and return the summary."""
     # Workers are the parallelism. Threads of the libraries would only compete with them, and with the trainer.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # The offset of each token is a tuple, and none of them is in a cycle.
     with stop_requests() as stop:
         from producer.pipeline import produce
-        from producer.publishing.accounts import in_words
 
-        summary = produce(config, stop, _step_size(arguments))
-    show(json.dumps(summary) if config.json else in_words(summary))
+        return produce(config, stop, step_size)
 
 
 def _step_size(arguments: Sequence[str]) -> int:

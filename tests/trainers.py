@@ -54,7 +54,7 @@ def _main(words, out, log, before):
 
 
 class Job:
-    """A spool, a run folder and a very small model, with steps of 2 × 2 records."""
+    """A spool, a run folder and a very small model, for a run of a set length with steps of 2 × 2 records."""
 
     def __init__(self, processes, folder, spool=None, objective="mlm", **settings):
         self._processes, self.folder = processes, Path(folder)
@@ -63,7 +63,7 @@ class Job:
         self.model = write_model(self.folder / "model", objective)
         self.settings = {"spool": self.spool, "out": self.run, "model": self.model, "max_length": POSITIONS}
         self.settings |= {"batch_size": 2, "grad_accum": 2, "max_steps": 1000, "warmup_steps": 1, "lr": 0.01}
-        self.settings |= {"precision": "fp32", "device": "cpu"} | settings
+        self.settings |= {"continual": False, "precision": "fp32", "device": "cpu"} | settings
 
     def flags(self, **changes):
         given = {name.replace("_", "-"): value for name, value in (self.settings | changes).items()}

@@ -15,6 +15,7 @@ from mlm_pretrain.config.train import TrainConfig
 from mlm_pretrain.run import pulse
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.notify import Notifier
+from mlm_pretrain.run.settings import Settings
 
 DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # Seconds before each restart since the last new checkpoint. Then it gives up.
 
@@ -22,9 +23,16 @@ _TOLD_TO_EXIT = {128 + number for number in (signal.SIGTERM, signal.SIGINT, sign
 
 
 def supervise(
-    command: Sequence[str], run: RunFolder, delays: Sequence[float] = DELAYS, notify: str | None = None
+    command: Sequence[str],
+    run: RunFolder,
+    delays: Sequence[float] = DELAYS,
+    notify: str | None = None,
+    on_restart: Sequence[str] = (),
 ) -> int:
-    """Run `command` until it ends on purpose, passing signals on. Return its exit status."""
+    """Run `command` until it ends on purpose, passing signals on. Return its exit status.
+
+    A restart has the words `on_restart` too. An input may be a pipe that the shell has opened, so it inherits those.
+    """
     child: subprocess.Popen[bytes] | None = None
     signalled = False
 
@@ -43,7 +51,7 @@ def supervise(
     with closing(Notifier(notify, run)) as notifier, run.locked("supervisor"):
         while not stopping():
             before = run.latest.resolve()
-            child = subprocess.Popen(command)
+            child = subprocess.Popen([*command, *on_restart] if crashes else command, close_fds=False)
             if signalled:  # while it was being started
                 child.terminate()
             status = _watch(child, run, notifier)
@@ -81,7 +89,8 @@ def _watch(child: subprocess.Popen[bytes], run: RunFolder, notifier: Notifier) -
 def _main(arguments: Sequence[str]) -> int:
     config = parse(TrainConfig, arguments, "mlm-pretrain train", "train")
     command = [sys.executable, "-P", "-m", "mlm_pretrain", "train", *arguments]
-    return supervise(command, RunFolder(config.out), notify=config.notify)
+    Settings(run := RunFolder(config.out)).complete(config)  # A refusal, before the run folder is made.
+    return supervise(command, run, notify=config.notify, on_restart=["--no-again"])
 
 
 if __name__ == "__main__":

@@ -67,7 +67,13 @@ def set_up_log() -> None:
     log.setLevel(logging.INFO)
 
 
-def run_program(command: Callable[[], int | None]) -> int:
+def refuse(message: str | UserError) -> int:
+    with suppress(OSError):
+        print(f"error: {_text_of(message)}", file=sys.stderr)
+    return REFUSED
+
+
+def run_program(command: Callable[[], int | None], refuse: Callable[[str | UserError], int] = refuse) -> int:
     """Run `command` with logging set up, and turn its outcome into an exit status."""
     set_up_log()
     try:
@@ -87,9 +93,3 @@ def run_program(command: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     return status
-
-
-def refuse(message: str | UserError) -> int:
-    with suppress(OSError):
-        print(f"error: {_text_of(message)}", file=sys.stderr)
-    return REFUSED

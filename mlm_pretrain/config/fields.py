@@ -15,6 +15,8 @@ from mlm_pretrain.common import UserError, user_path
 Settings = TypeVar("Settings")
 Lowercase = bool | Literal["auto"] | None
 
+NONE = "none"  # for a setting that is `clearable`
+
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 _ADDRESS = re.compile(r"([^=/]*=)?[a-zA-Z][a-zA-Z0-9+.-]+:/")  # after any NAME=. A Path has lost the second slash.
 
@@ -23,14 +25,11 @@ def setting(default: Any, help: str, **details: Any) -> Any:
     """Declare a setting. Its type is the field's; `dataclasses.MISSING` as the default makes it required.
 
     The details are `metavar`; the bounds `least`, `above`, `most` and `below`; `positional`; `short` (a second flag);
-    `flag=False` for what only the file can say; and `maybe_path` for text that may name a file, such as a model.
+    `flag=False` for what only the file can say; `maybe_path` for text that may name a file, such as a model; and
+    `clearable` for what the word `none` switches off, since leaving its flag out keeps a resumed run's value.
     A path in the file is taken from the file's own folder; `rebase(folder, value)` does that for one inside a text.
     """
     return dataclasses.field(default=default, metadata={"help": help, **details})
-
-
-class Unchosen(int):
-    """A default that can be told from the same number when a user gives it."""
 
 
 class Group:
@@ -41,7 +40,7 @@ class Group:
     def __post_init__(self) -> None:
         """Check and convert the values as if they came from flags, so that Python callers get the same."""
         for name, field in fields_of(type(self)).items():
-            if not isinstance(value := getattr(self, name), Unchosen | None):
+            if (value := getattr(self, name)) is not None and value is not field.default:
                 object.__setattr__(self, name, checked(field, value, flag(name), base=None))
 
     def only(self, group: type[Settings]) -> Settings:
@@ -87,6 +86,8 @@ def build(kind: type[Settings], values: dict[str, Any], where: str) -> Settings:
 
 
 def checked(field: dataclasses.Field[Any], given: Any, label: str, base: Path | None) -> Any:
+    if field.metadata.get("clearable") and given in (NONE, [NONE]):
+        return () if field.default == () else None
     value = _convert(field.type, given, label, base)
     for one in value if isinstance(value, tuple) else [value]:
         is_path = isinstance(one, Path) or "rebase" in field.metadata

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 import tomllib
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.fields import (
+    NONE,
     Settings,
-    Unchosen,
     alternatives,
     build,
     checked,
@@ -30,12 +30,14 @@ def parse(kind: type[Settings], arguments: Sequence[str], program: str, section:
     """Read a command line. With a `section`, `--config FILE.toml` supplies what the flags do not."""
     parsed = _Parser(kind, program, takes_file=bool(section)).parse_intermixed_args(arguments)
     given = {name: value for name, value in vars(parsed).items() if value != []}
-    values = read_file(kind, Path(given.pop("config")), section) if section and "config" in given else {}
-    values |= {name: checked(fields_of(kind)[name], value, flag(name), base=None) for name, value in given.items()}
+    path, fields = given.pop("config", None), fields_of(kind)
+    values = {name: checked(fields[name], value, flag(name), base=None) for name, value in given.items()}
+    if section and path:
+        values = read_file(kind, Path(path), section, has_input="inputs" in values) | values
     return build(kind, values, program)
 
 
-def read_file(kind: type, path: Path, section: str) -> dict[str, Any]:
+def read_file(kind: type, path: Path, section: str, *, has_input: bool = False) -> dict[str, Any]:
     """The values for `kind`: the file's top-level keys, which the programs share, and then those of `[section]`."""
     try:
         shared = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -45,22 +47,30 @@ def read_file(kind: type, path: Path, section: str) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     tables = {name: shared.pop(name) for name in _SECTIONS if isinstance(shared.get(name), dict)}
     values = known(shared, _SECTIONS["train"] | _SECTIONS["produce"], f"{path}")
-    values |= known(tables.get(section, {}), _SECTIONS[section], f"{path}, [{section}]")
+    own = known(tables.get(section, {}), _SECTIONS[section], f"{path}, [{section}]")
+    if kind is TrainConfig:
+        # The shared spool is where the two programs meet, and shared inputs are what mlm-produce feeds it with.
+        values.pop("inputs", None)
+        if has_input or "inputs" in own:
+            values.pop("spool", None)
+        values["config_file"] = path.absolute()
     fields, base = fields_of(kind), path.absolute().parent
-    return {
-        name: checked(fields[name], value, f"{path}: {name}", base) for name, value in values.items() if name in fields
-    }
+    named = ((name, value) for name, value in (values | own).items() if name in fields)
+    return {name: checked(fields[name], value, f"{path}: {name}", base) for name, value in named}
 
 
-def as_flags(settings: Any) -> list[str]:
-    """A command line that `parse` reads back as `settings`, which has no positional field."""
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """A command line that gives either program these settings."""
     words = []
-    for name in fields_of(type(settings)):
-        value = getattr(settings, name)
+    for name, value in values.items():
+        option = "--config" if name == "config_file" else flag(name)
         if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif not isinstance(value, Unchosen | None):
-            words += [f"{flag(name)}={item}" for item in (value if isinstance(value, tuple) else [value])]
+            words.append(option if value else flag(f"no_{name}"))
+        elif value in (None, ()):
+            words += [f"{option}={NONE}"] * _SECTIONS["train"][name].metadata.get("clearable", False)
+        else:
+            items = value if isinstance(value, tuple) else [value]
+            words += [str(item) if name == "inputs" else f"{option}={item}" for item in items]
     return words
 
 
@@ -88,7 +98,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_argument(parser: Any, field: dataclasses.Field[Any]) -> None:
     hint, details = alternatives(field.type)[0], field.metadata
-    shown = field.default not in (None, (), dataclasses.MISSING) and not isinstance(field.default, bool)
+    shown = field.default not in (None, (), "", dataclasses.MISSING) and not isinstance(field.default, bool)
     options: dict[str, Any] = {"help": details["help"].replace("%", "%%") + (f" (default: {field.default})" * shown)}
     many = typing.get_origin(hint) is tuple
     if hint is bool:

@@ -68,14 +68,15 @@ def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> S
             # At the full rate, small steps make a base model worse. A narrower model takes more.
             lr = round(recipe.lr_continuing * _BASE_WIDTH / width, 12)
             recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
-    warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * settings.max_steps)))
+    length = settings.max_steps or 0
+    warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * length)))
     lr_from_scratch = recipe.lr_from_scratch * (_BASE_WIDTH / width if recipe.lr_follows_width else 1)
     return replace(
         settings,
         lr=_given(settings.lr, recipe.lr_continuing if pretrained else lr_from_scratch),
         schedule=settings.schedule or recipe.schedule,
         warmup_steps=warmup,
-        decay_steps=_given(settings.decay_steps, round(recipe.decay_share * settings.max_steps)),
+        decay_steps=_given(settings.decay_steps, round(recipe.decay_share * length) if length else None),
         mask_rate=_given(settings.mask_rate, recipe.mask_rate),
     )
 

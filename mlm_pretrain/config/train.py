@@ -1,17 +1,24 @@
 """The trainer's settings, in the groups that its parts receive."""
 
 import re
-from dataclasses import MISSING, dataclass
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
 from mlm_pretrain.common import UserError, user_path
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, Lowercase, Unchosen, setting
+from mlm_pretrain.config.fields import Group, Lowercase, fields_of, setting
+from mlm_pretrain.config.produce import Document, Format
 
 REPLAY = 0.5
+SET_LENGTH = 125_000  # steps, without --continual
 # Under --grad-accum auto, a step has a 250th of the records so far, within these bounds.
 FIRST_STEP, FULL_STEP, GROWTH_STEPS = 8, 112, 250
+
+_DECAYING = ("linear", "cosine", "wsd")
+_STOCK = {"continual": False, "grad_accum": 16}
 
 
 def _seconds(default: float | None, help: str) -> Any:
@@ -25,8 +32,28 @@ def split_name(text: str) -> tuple[str, Path]:
     return Path(text).absolute().stem.replace("=", "_"), user_path(text)
 
 
-def _rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:
+def rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{name}={base / path}" for name, path in map(split_name, sets))
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(Group):
+    """For the producer that is started for an INPUT. What is left open is as in mlm-produce, or in [produce]."""
+
+    inputs: tuple[Path, ...] = setting(
+        (), "text to train on: files, folders or globs", positional=True, metavar="INPUT"
+    )
+    watch: bool = setting(False, "stay when the text is trained, and take new text as it comes")
+    again: bool = setting(False, "take all the text again, and not only what is new")
+    text_field: str | None = setting(None, "the field or column with the text (default: text)", metavar="NAME")
+    format: Format | None = setting(None, "the format of the inputs (default: from each file's name and contents)")
+    encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
+    document: Document | None = setting(None, "what one document is in plain text (default: from each file)")
+    keep_out: tuple[Path, ...] = setting(
+        (), "drop documents that overlap this test file; repeatable", metavar="FILE", clearable=True
+    )
+    clean: bool | None = setting(None, "drop copies and junk (default: on)")
+    config_file: Path | None = setting(None, "the file of --config, for its [produce]", flag=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +61,7 @@ class ModelSettings(Group):
     """What a new run starts from."""
 
     model: str = setting(
-        MISSING,
+        "",
         "a hub name or NAME@REVISION, a model or run folder, a config file, or tiny, mini, base or large",
         maybe_path=True,
     )
@@ -45,9 +72,9 @@ class ModelSettings(Group):
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
     )
     lowercase: Lowercase = setting(
-        None,
-        "lowercase text, as the producer does; --lowercase=auto only if the vocabulary has no capitals "
-        "(default: as the tokenizer says)",
+        "auto",
+        "lowercase text, as the producer does; --lowercase=auto also where the tokenizer does not, "
+        "if its vocabulary has no capitals",
     )
     weights: Path | None = setting(None, "start from these weights, such as the stock bert_model.ckpt", metavar="FILE")
     from_scratch: bool = setting(False, "take the model's shape and tokenizer, but not its weights")
@@ -60,12 +87,19 @@ class OptimizingSettings(Group):
 
     recipe: Literal["default", "stock", "fast"] = setting("default", "the optimizer, and the defaults that suit it")
     continual: bool = setting(
-        False, "learn from a stream: no last step, a constant rate, replay, and checkpoints of averaged weights"
+        True,
+        "replay, averaged weights and no last step; --no-continual is for a run of a set length "
+        "(default: on, except with --recipe stock)",
     )
-    max_steps: int = setting(Unchosen(125_000), "optimizer steps in the whole run; --continual has no default", least=1)
+    max_steps: int | None = setting(
+        None,
+        f"optimizer steps in the whole run (default: none, or {SET_LENGTH} with --no-continual)",
+        least=1,
+        clearable=True,
+    )
     batch_size: int = setting(7, "records in a micro-batch", least=1)
     grad_accum: int | Literal["auto"] = setting(
-        16,
+        "auto",
         f"micro-batches in a step; auto grows a step from {FIRST_STEP} to {FULL_STEP} records as the run gets longer",
         metavar="N|auto",
         least=1,
@@ -73,8 +107,8 @@ class OptimizingSettings(Group):
     lr: float | None = setting(None, "the peak learning rate (default: the recipe's)", least=0)
     schedule: Literal["linear", "cosine", "constant", "wsd", "cosine-restarts", "growing"] | None = setting(
         None,
-        "the rate after warm-up; wsd is constant, then a linear decay; growing rises with the step of "
-        "--grad-accum auto (default: the recipe's)",
+        "the rate after warm-up; wsd is constant, then a linear decay; growing rises with a step's records "
+        "(default: the recipe's)",
     )
     warmup_steps: int | None = setting(None, "steps of linear warm-up (default: the recipe's)", least=0)
     decay_steps: int | None = setting(None, "steps of wsd's final decay (default: the recipe's)", least=0)
@@ -82,9 +116,15 @@ class OptimizingSettings(Group):
     restart_multiplier: int = setting(1, "how many times longer each period is than the one before", least=1)
     restart_floor: float = setting(0.0, "the learning rate that each period decays to", least=0)
     weight_decay: float = setting(0.01, "weight decay, for all but biases and norms", least=0)
-    dropout: float | None = setting(None, "all dropout rates (default: the recipe's or the model's)", least=0, below=1)
+    dropout: float | None = setting(
+        None, "all dropout rates (default: the recipe's or the model's)", least=0, below=1, clearable=True
+    )
     freeze: int | Literal["embeddings"] | None = setting(
-        None, "hold the embeddings still, or those and the lowest N layers", metavar="embeddings|N", least=1
+        None,
+        "hold the embeddings still, or those and the lowest N layers",
+        metavar="embeddings|N",
+        least=1,
+        clearable=True,
     )
     mask_rate: float | None = setting(
         None, "the share of tokens to mask in records without labels (default: the recipe's)", above=0, below=1
@@ -94,22 +134,15 @@ class OptimizingSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.max_steps, Unchosen) and not self.continual:  # Users' own code gets a plain number.
-            object.__setattr__(self, "max_steps", int(self.max_steps))
+        if self.max_steps is None and not self.continual:
+            object.__setattr__(self, "max_steps", SET_LENGTH)
         if self.schedule == "cosine-restarts" and self.lr is not None and self.restart_floor > self.lr:
             raise UserError(f"--restart-floor {self.restart_floor:g} is above the peak rate of {self.lr:g}. Lower it.")
-        if self.continual and self.end is None and self.schedule in ("linear", "cosine", "wsd"):
+        if self.max_steps is None and self.schedule in _DECAYING:
             raise UserError(
                 f"--schedule {self.schedule} decays until the last step, and --continual has none. "
-                "Leave --schedule out, or give --max-steps."
+                "Give --max-steps, or --schedule constant."
             )
-
-    @property
-    def end(self) -> int | None:
-        """The last step, if the run has one."""
-        return (
-            None if self.continual and isinstance(self.max_steps, Unchosen) else self.max_steps and int(self.max_steps)
-        )
 
     @property
     def step_size(self) -> int:
@@ -130,9 +163,13 @@ class OptimizingSettings(Group):
 class BudgetSettings(Group):
     """When to end, on a finished model. Each counts over all of a run's starts."""
 
-    max_hours: float | None = setting(None, "hours that the trainer may run, its waits for data included", above=0)
-    max_tokens: int | None = setting(None, "tokens to train on, replayed ones included", least=1)
-    patience: int | None = setting(None, "end after this many evaluations in a row with no new best", least=1)
+    max_hours: float | None = setting(
+        None, "hours that the trainer may run, its waits for data included", above=0, clearable=True
+    )
+    max_tokens: int | None = setting(None, "tokens to train on, replayed ones included", least=1, clearable=True)
+    patience: int | None = setting(
+        None, "end after this many evaluations in a row with no new best", least=1, clearable=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +184,10 @@ class StreamSettings(Group):
         below=1,
     )
     anchor: Path | None = setting(
-        None, "general text or shards to mix into every step, so that the model keeps what it knew", metavar="PATH"
+        None,
+        "general text or shards to mix into every step, so that the model keeps what it knew",
+        metavar="PATH",
+        clearable=True,
     )
 
 
@@ -160,10 +200,11 @@ class DeviceSettings(Group):
     collective_timeout: float = setting(600.0, "give up on a rank that is this late", metavar="SECONDS", above=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where the device has it")
     micro_batch_tokens: int | Literal["auto"] | None = setting(
-        None,
-        "cut the same step by tokens, not by --batch-size; auto is as many as fit on a GPU",
-        metavar="N|auto",
+        "auto",
+        "cut the same step by tokens; auto is as many as fit on a GPU, and none is by --batch-size, as on a CPU",
+        metavar="N|auto|none",
         least=1,
+        clearable=True,
     )
     compile: bool = setting(False, "compile the model with torch.compile")
     activation_checkpointing: bool = setting(False, "recompute each layer in the backward pass, to save memory")
@@ -173,7 +214,7 @@ class DeviceSettings(Group):
 class CheckpointSettings(Group):
     """When checkpoints are taken, and which are kept."""
 
-    out: Path = setting(MISSING, "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
+    out: Path = setting(Path("runs/pretrain"), "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
     checkpoint_every_steps: int = setting(625, "take a checkpoint at least this often", least=1)
     checkpoint_min_seconds: float = _seconds(300.0, "shards that retire within this time share a checkpoint")
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints to keep", least=1)
@@ -188,11 +229,12 @@ class EvaluationSettings(Group):
         (),
         "held-out text or shards; repeat it for more sets, of which the first decides RUN/best",
         metavar="[NAME=]PATH",
-        rebase=_rebase_sets,
+        rebase=rebase_sets,
+        clearable=True,
     )
     eval_every_steps: int = setting(625, "how often to evaluate", least=1)
     sample_prompt: tuple[str, ...] = setting(
-        (), "a text that a causal model continues in the log; repeat it for more", metavar="TEXT"
+        (), "a text that a causal model continues in the log; repeat it for more", metavar="TEXT", clearable=True
     )
     sample_every_steps: int = setting(625, "how often to continue the prompts", least=1)
     tensorboard: bool = setting(False, "also write TensorBoard events, to RUN/tensorboard")
@@ -205,17 +247,20 @@ class EvaluationSettings(Group):
 class SpoolSettings(Group):
     """Waiting for shards, and what becomes of them."""
 
-    spool: Path = setting(MISSING, "the folder that shards arrive in", metavar="DIR")
+    spool: Path = setting(None, "the folder that shards arrive in (default: RUN/spool, for an INPUT)", metavar="DIR")
     keep_shards: bool = setting(False, "move trained shards to the spool's .archive folder instead of deleting them")
     screen: bool | None = setting(None, "quarantine shards that are not language (default: with --continual)")
     settle_seconds: float = _seconds(60.0, "quarantine an incomplete shard that stays unchanged this long")
     flush_seconds: float = _seconds(60.0, "after waiting this long, train the leftover records as a short step")
     poll_seconds: float = setting(5.0, "how often to look at a spool that sends no events", metavar="SECONDS", above=0)
-    exit_when_idle: float | None = _seconds(None, "stop after waiting this long for data (default: wait for ever)")
+    exit_when_idle: float | None = _seconds(
+        None, "stop after resting this long (default: never, or at once with an INPUT)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
+    InputSettings,
     ModelSettings,
     OptimizingSettings,
     BudgetSettings,
@@ -225,18 +270,30 @@ class TrainConfig(
     EvaluationSettings,
     SpoolSettings,
 ):
-    """Train on the shards that arrive in a spool. The same command, run again, resumes."""
+    """Train a model on text, or on the shards that arrive in a spool. The same command, run again, resumes."""
 
-    everyday = (
-        "spool",
-        "out",
-        "model",
-        "continual",
-        "max_steps",
-        "max_hours",
-        "batch_size",
-        "grad_accum",
-        "lr",
-        "eval_data",
-        "gpus",
-    )
+    everyday = ("inputs", "model", "out", "watch", "spool", "max_hours", "lr", "eval_data", "gpus")
+
+    # The values that nobody chose. As an argument, it lets `dataclasses.replace` hand them on to its copy.
+    _defaults: InitVar[Mapping[str, Any]] = MappingProxyType({})
+
+    def __new__(cls, **passed: Any) -> Self:
+        vars(config := super().__new__(cls))["_passed"] = set(passed)
+        return config
+
+    def __post_init__(self, _defaults: Mapping[str, Any]) -> None:
+        values, fields = vars(self), fields_of(TrainConfig)
+        chosen = {name for name in values.pop("_passed") if (name, values.get(name)) not in _defaults.items()}
+        defaults = {name: field.default for name, field in fields.items() if name not in chosen}
+        values |= defaults
+        if self.recipe == "stock":
+            values |= {name: value for name, value in _STOCK.items() if name in defaults}
+        if self.schedule in _DECAYING and self.max_steps is None and "continual" in defaults:
+            values["continual"] = False
+        super().__post_init__()
+        values["_defaults"] = {name: values[name] for name in defaults}
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that the user chose. For the others, a run that resumes keeps its own values."""
+        return {name: getattr(self, name) for name in fields_of(TrainConfig) if name not in vars(self)["_defaults"]}

@@ -1,28 +1,24 @@
 """The records of text or shards that a flag names, and that do not come through the spool."""
 
 import errno
-import socket
-import subprocess
+import logging
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from typing import Any
 
-from mlm_pretrain.common import REFUSED, BadShard, UserError, files, log
+from mlm_pretrain.common import BadShard, UserError, files
 from mlm_pretrain.models.model import Model
+from mlm_pretrain.run.producer import Producer
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Cancelled, Shard, StoredRecord
 
-# The producer, which ends when its standard input does, and so with us, however we end.
-_PRODUCER = """
-import os, runpy, threading
-threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-runpy.run_module("producer", run_name="__main__")
-"""
-_NO_ROOM = (b"paused: the disk is full", b"Free some space")  # in its log
+# All of the text counts, so none is cleaned away or held out. The shards are only for this process to read.
+_ALL_OF_IT = {"clean": False, "held_out": 0, "mask": "none", "workers": 1}
+_NO_PAUSES = {"max_ready": sys.maxsize, "min_free_gigabytes": 0}
 
 
 @dataclass(frozen=True)
@@ -58,36 +54,21 @@ class CorpusReader:
                     raise UserError(f"{stem}: {error}") from None
 
     def _produce(self, flag: str, text: Path, scratch: Path) -> list[Path]:
-        for name, data in self.model.tokenizer.files().items():
-            (scratch / name).write_bytes(data)
-        flags: dict[str, object] = {"spool": scratch / "spool", "tokenizer": scratch, "mask": "none", "workers": 1}
-        flags |= {"max-length": min(self.max_length, self.model.max_length), "max-ready": sys.maxsize}
-        flags |= {"objective": self.model.objective.name}
-        status, said = self._run([*(f"--{key}={value}" for key, value in flags.items()), str(text.absolute())])
-        if status == REFUSED:
-            reason = said.rpartition("error: ")[2].strip()
+        settings: dict[str, Any] = {
+            "inputs": (text.absolute(),),
+            "spool": scratch / "spool",
+            "objective": self.model.objective.name,
+        }
+        settings |= {"max_length": min(self.max_length, self.model.max_length), **_ALL_OF_IT, **_NO_PAUSES}
+        with closing(Producer(settings, self.model.tokenizer, scratch / "tokenizer", logging.WARNING)) as producer:
+            while producer.is_running(wait_seconds=0.2) and not producer.obstacle:
+                if self.stopping():
+                    raise Cancelled
+        if producer.obstacle:  # Left to itself, it would wait out a full disk.
+            raise OSError(errno.ENOSPC, "no room")
+        if isinstance(failure := producer.failure, UserError):
             use = "evaluated on" if flag == "--eval-data" else f"used as {flag}"
-            raise UserError(f"{text} cannot be {use}: {reason} (To use mlm-produce's flags, make shards first.)")
-        if status:
-            raise RuntimeError(f"the producer failed on {text}:\n{said}")
-        for line in said.splitlines():
-            if warning := line.partition(" warning: ")[2]:
-                log.warning(warning)
+            raise UserError(f"{text} cannot be {use}: {failure} (To use mlm-produce's flags, make shards first.)")
+        if failure:
+            raise failure
         return find_stems(scratch / "spool")
-
-    def _run(self, arguments: list[str]) -> tuple[int, str]:
-        """The producer's exit status and its log. Left to itself, it would wait out a full disk."""
-        command, (theirs, ours) = [sys.executable, "-P", "-c", _PRODUCER, *arguments], socket.socketpair()
-        # In a session of its own: a Ctrl-C that cut it short would leave a part of the set.
-        producer = subprocess.Popen(command, stdin=theirs.fileno(), stdout=DEVNULL, stderr=PIPE, start_new_session=True)
-        with producer, theirs, ours:
-            while not self.stopping():
-                try:
-                    said = producer.communicate(timeout=0.2)[1]
-                except subprocess.TimeoutExpired as unfinished:
-                    said = unfinished.stderr or b""
-                if any(words in said for words in _NO_ROOM):
-                    raise OSError(errno.ENOSPC, "no room")
-                if producer.returncode is not None:
-                    return producer.returncode, said.decode(errors="replace")
-        raise Cancelled

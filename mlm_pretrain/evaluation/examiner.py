@@ -1,6 +1,8 @@
 """Score a run's model on its held-out sets, and keep the scores comparable as sets come and change."""
 
+import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.evaluation.held_out import HeldOut
@@ -12,6 +14,8 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.journal import Line
 from mlm_pretrain.training.step import Learner
+
+_NEAR_BEST = 0.005  # of the loss
 
 
 class Examiner:
@@ -33,8 +37,20 @@ class Examiner:
         self.published.take_new()
         return any(self._last_step(one) is None for one in self._sets())
 
-    def score(self, step: int, stopping: Callable[[], bool]) -> list[Line]:
-        """On the sets that have not scored this step: on all of them, or on none if `stopping()` comes first."""
+    def score(self, step: int, stopping: Callable[[], bool], *, near_best: bool = False) -> list[Line]:
+        """On the sets that have not scored this step: on all of them, or on none if `stopping()` comes first.
+
+        With `near_best`, a model that is worse than the best is first blended with it, as little as will mend that.
+        """
+        if (lines := self._lines(step, stopping)) and near_best:
+            lines = self._blend_with_best(step, lines)
+        if lines:
+            self._history.record_evaluation(lines)
+        for line in lines:
+            log.info("step %d on %s: %s", step, line["name"], describe(line))
+        return lines
+
+    def _lines(self, step: int, stopping: Callable[[], bool]) -> list[Line]:
         deciding = [*self._given[:1], *self.published.current]
         marks = {"among": [one.digest for one in deciding]} if self.published.current else {}
         lines = []
@@ -49,11 +65,29 @@ class Examiner:
                 self._note_change(one)
                 line["earlier"] = self._earlier(one, step)
             lines.append(line | {"from_spool": True} if one.from_spool else line)
-        if lines:
-            self._history.record_evaluation(lines)
-        for line in lines:
-            log.info("step %d on %s: %s", step, line["name"], describe(line))
         return lines
+
+    def _blend_with_best(self, step: int, lines: list[Line]) -> list[Line]:
+        self._settle()
+        scores, folders = self._history.scores_with(lines), self._kept_models()
+        if (best := next((one for one in scores.steps_by_merit if one in folders), None)) is None:
+            return lines
+        model, limit = None, scores.overall[best] * (1 + _NEAR_BEST)
+        for quarters in range(1, 5):
+            if self._history.scores_with(lines).overall.get(step, math.inf) <= limit:
+                break
+            model = model or load_model(str(folders[best]))
+            self._learner.blend_average(model, 1 / (5 - quarters))
+            lines = [line | {"blend": quarters / 4, "blend_with": best} for line in self._lines(step, lambda: False)]
+        if model:
+            log.info("step %d scored better, so the model is now %.0f%% of that one", best, 100 * lines[0]["blend"])
+        return lines
+
+    def _kept_models(self) -> dict[int, Path]:
+        """The first and the best, by their steps."""
+        checkpoints = Checkpoints(self._run)
+        folders = {0: self._run.first} if checkpoints.has_first() else {}
+        return folders | ({step_of(best): best} if (best := checkpoints.best()) else {})
 
     def _sets(self) -> list[HeldOut]:
         return [*self._given, *self.published.current]
@@ -78,9 +112,8 @@ class Examiner:
     def _earlier(self, one: HeldOut, step: int) -> dict[str, float]:
         """Without these, a new set would make the present model the best, whatever it is, and show no gain."""
         self._settle()
-        checkpoints, losses = Checkpoints(self._run), {}
-        folders = {0: self._run.first} if checkpoints.has_first() else {}
-        folders |= {step_of(best): best} if (best := checkpoints.best()) and step_of(best) != step else {}
+        losses, folders = {}, self._kept_models()
+        folders.pop(step, None)
         for earlier, folder in folders.items():
             try:
                 scores = evaluate_model(load_model(str(folder)), one.records, self._learner.device)

@@ -76,7 +76,7 @@ class Probe:
         if useful := [record for record in records if len(record.labelled)]:
             tokens = sum(len(record.ids) for record in useful)
             self._recent = useful[:: math.ceil(tokens / _TOKENS)]  # from each of its shards
-            if not self._records or (not self._memory.is_language and all(map(self._is_language, self._current))):
+            if not self._records or (not self._memory.is_language and self._is_current_language()):
                 self._adopt_recent()
 
     def check(self, step: int, *, learning: bool = False) -> float | None:
@@ -119,6 +119,10 @@ class Probe:
         records = [[column.tolist() for column in record] for record in self._records]
         return json.dumps(asdict(memory) | {"records": records}).encode() if records else None
 
+    def _is_current_language(self) -> bool:
+        """A step of replay alone has no shard to tell by."""
+        return all(map(self._is_language, self._current)) if self._current else self._memory.is_language
+
     def _junk(self) -> dict[int, str]:
         return {claim: why for claim in sorted(self._since_checkpoint) if (why := self._screen(claim))}
 
@@ -138,7 +142,7 @@ class Probe:
     def _adopt_recent(self) -> float:
         self._records = [Record(*record) for record in self._recent]
         self._memory.best = self._memory.at_checkpoint = self._loss(self._records)
-        self._memory.is_language = all(map(self._is_language, self._current))
+        self._memory.is_language = self._is_current_language()
         return self._memory.best
 
     def _loss(self, records: Sequence[Record]) -> float:

@@ -13,9 +13,7 @@ from mlm_pretrain.common import UserError, files, log, require_format
 from mlm_pretrain.run import rewinds, sample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
-from mlm_pretrain.run.progress import Progress
-
-FORMAT_VERSION = 2
+from mlm_pretrain.run.progress import FORMAT_VERSION, Progress
 
 TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
 LIVE_WEIGHTS = f"{TRAINER}/live.safetensors"  # where the model itself is an average
@@ -237,7 +235,7 @@ def read_checksums(folder: Path) -> list[tuple[str, str]]:
 
 
 def _seal(folder: Path, progress: Progress) -> None:
-    (folder / _STATE).write_bytes(files.to_json(progress.to_json(averaged=(folder / LIVE_WEIGHTS).exists())))
+    (folder / _STATE).write_bytes(files.to_json(progress.to_json()))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     (folder / _CHECKSUMS).write_text("".join(f"{_sha256(path)}  {path.relative_to(folder)}\n" for path in paths))
     for path in (*paths, folder / _CHECKSUMS, *_inner_folders(folder), folder):

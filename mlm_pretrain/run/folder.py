@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from mlm_pretrain.common import UserError, files, locks, require_format
 
-FORMAT_VERSION = 2  # A file says 1 unless it has what version 1 could not say, such as --continual.
+FORMAT_VERSION = 3  # of settings.json. The other files are at 1.
 
 Role = Literal["supervisor", "starter", "trainer"]  # The starter becomes the trainer, or launches its ranks.
 
@@ -36,6 +36,8 @@ class RunFolder:
         self.first = self.path / "first"
         self.replay = self.path / "replay"
         self.anchor = self.path / "anchor"
+        self.spool = self.path / "spool"  # for a run that produces its own shards
+        self.tokenizer = self.path / ".tokenizer"  # for its producer
         self.held_out = self.path / "held-out"
         self.latest = self.path / "latest"
         self.best = self.path / "best"

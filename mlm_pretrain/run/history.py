@@ -46,10 +46,14 @@ class History:
             else:
                 tallies[portion.claim] = tally
         records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
-        next_claim = max(before.next_claim, *(portion.claim + 1 for portion in portions))
-        after = Progress(step, records, next_claim, tallies, before.replay)
+        next_claim = max([before.next_claim, *(portion.claim + 1 for portion in portions)])
+        after = replace(before, step=step, records=records, next_claim=next_claim, open=tallies)
         self._underway.note(after, portions)
         return after
+
+    def scores_with(self, lines: Sequence[Line]) -> Scores:
+        """As they would be if these lines were recorded."""
+        return Scores([*self._scored, *lines])
 
     def record_evaluation(self, lines: Sequence[Line]) -> None:
         self.evaluations.append(*lines)

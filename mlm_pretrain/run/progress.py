@@ -1,8 +1,10 @@
 """How far a run has come: with the weights and the optimizer's state, all that a checkpoint has to hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
+
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,21 @@ class Extent(NamedTuple):
     lowest: int = 0  # level
     levels: tuple[tuple[int, int], ...] = ()  # the records and bytes of each, from that one up
 
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> Self:
+        lowest, levels = values
+        return cls(lowest, tuple(map(tuple, levels)))
+
+
+class Delivery(NamedTuple):
+    """The records that have been new since the run last came to rest, which it may go over again."""
+
+    before: Extent  # the replay sample without them
+    records: int = 0
+    steps: int = 0  # that had some of them
+    last_step: int = 0  # of those
+    repeated: int = 0  # the records in steps of replay alone, so far
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -35,6 +52,7 @@ class Progress:
     next_claim: int = 1  # Each claim before it has retired, or is open.
     open: Mapping[int, Tally] = field(default_factory=dict)  # the claims that are partly trained
     replay: Extent = Extent()
+    delivery: Delivery | None = None
 
     def has_retired(self, claim: int) -> bool:
         return claim < self.next_claim and claim not in self.open
@@ -43,36 +61,18 @@ class Progress:
         """The place of a claim's next record in its shuffled order."""
         return self.open[claim].samples if claim in self.open else 0
 
-    def to_json(self, *, averaged: bool) -> dict[str, Any]:
-        """In format 1, which has one open claim at most, if that can say it all."""
-        claim = min(self.open, default=self.next_claim)
-        tallies = {number: asdict(tally) for number, tally in self.open.items()}
-        values = {
-            "format_version": 1,
-            "step": self.step,
-            "records": self.records,
-            "claim": claim,
-            "tally": tallies.get(claim),
-        }
-        if not averaged and self.from_json(values) == self:
-            return values
-        return values | {"format_version": 2, "next_claim": self.next_claim, "open": tallies, "replay": self.replay}
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
-        if values["format_version"] == 1:
+        if values["format_version"] == 1:  # It has one open claim at most, and no replay.
             claim, tally = values["claim"], values["tally"]
-            values = {
-                **values,
-                "next_claim": claim + bool(tally),
-                "open": {claim: tally} if tally else {},
-                "replay": Extent(),
-            }
+            values = {**values, "next_claim": claim + bool(tally), "open": {claim: tally} if tally else {}}
         tallies = {int(number): Tally(**tally) for number, tally in values["open"].items()}
-        lowest, levels = values["replay"]
-        return cls(
-            values["step"], values["records"], values["next_claim"], tallies, Extent(lowest, tuple(map(tuple, levels)))
-        )
+        replay, delivery = Extent.from_json(values.get("replay", Extent())), values.get("delivery")
+        delivery = delivery and Delivery(Extent.from_json(delivery[0]), *delivery[1:])
+        return cls(values["step"], values["records"], values["next_claim"], tallies, replay, delivery)
 
 
 class Portion(NamedTuple):

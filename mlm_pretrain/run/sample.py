@@ -45,7 +45,11 @@ class Sample:
             self._lowest, self._levels = 0, {}
 
     def __len__(self) -> int:
-        return sum(level.records for level in self._kept())
+        return self.count()
+
+    def count(self, after: Extent | None = None) -> int:
+        """With `after`, only of the records that have come since the sample had that extent."""
+        return sum(len(places) for _, places in self._places(after))
 
     @property
     def extent(self) -> Extent:
@@ -60,9 +64,10 @@ class Sample:
         while len(self) > CAPACITY:
             self._lowest += 1
 
-    def draw(self, count: int, rng: np.random.Generator) -> list[PlainRecord]:
+    def draw(self, count: int, rng: np.random.Generator, after: Extent | None = None) -> list[PlainRecord]:
         """`count` different records. There are fewer only if the sample has too few that are whole."""
-        return list(itertools.islice(self._at(rng.choice(len(self), min(len(self), 8 * count), replace=False)), count))
+        size = self.count(after)
+        return list(itertools.islice(self._at(rng.choice(size, min(size, 8 * count), replace=False), after), count))
 
     def sync(self) -> None:
         for level in list(self._levels.values()):
@@ -73,12 +78,16 @@ class Sample:
     def _kept(self) -> list["_Level"]:
         return [level for number, level in self._levels.items() if number >= self._lowest]
 
-    def _at(self, places: np.ndarray) -> Iterator[PlainRecord]:
-        levels = self._kept()
-        starts = [0, *itertools.accumulate(level.records for level in levels)]
-        for place in places.tolist():
-            found = bisect.bisect(starts, place) - 1
-            if record := levels[found].read(place - starts[found]):
+    def _places(self, after: Extent | None) -> list[tuple["_Level", range]]:
+        had = {number: records for number, (records, _) in enumerate(after.levels, after.lowest)} if after else {}
+        return [(one, range(had.get(n, 0), one.records)) for n, one in enumerate(self._kept(), self._lowest)]
+
+    def _at(self, indices: np.ndarray, after: Extent | None) -> Iterator[PlainRecord]:
+        levels = self._places(after)
+        starts = [0, *itertools.accumulate(len(places) for _, places in levels)]
+        for index in indices.tolist():
+            level, places = levels[found := bisect.bisect(starts, index) - 1]
+            if record := level.read(places[index - starts[found]]):
                 yield record
 
 

@@ -5,23 +5,25 @@ import hashlib
 import json
 import os
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import UserError, hub, log
-from mlm_pretrain.config.fields import flag
-from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig
-from mlm_pretrain.run.folder import RunFolder, read_json, write_json
+from mlm_pretrain.config.fields import fields_of, flag
+from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, rebase_sets
+from mlm_pretrain.run.checkpoints import step_folders, step_of
+from mlm_pretrain.run.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
+_OF_SHARDS = ("inputs", "text_field", "format", "encoding", "document", "keep_out", "clean")
 _MAYBE_PATHS = ("model", "tokenizer")
-_ONCE_IMPLIED = {
-    "continual": False,
-    "replay": 0,
-}  # in a run from before these settings, whose other new ones are not set
+_IN_FORMAT_1 = {"continual": False, "replay": 0.0}  # what a run that does not store them had
+_OF_ONE_START = ("inputs", "watch", "again", "exit_when_idle", "config_file", "out")
+_FOLLOWING_CONTINUAL = ("max_steps", "schedule", "warmup_steps", "decay_steps", "replay")
 
 
 class Settings:
@@ -29,10 +31,43 @@ class Settings:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self.stored: dict[str, Any] = read_json(run.settings) or {}
+        self.stored: dict[str, Any] = _IN_FORMAT_1 | stored if (stored := read_json(run.settings)) else {}
         if not self.stored and (run.metrics.exists() or any(run.checkpoints.glob("*"))):
             raise UserError(f"{run.path} has checkpoints or metrics but no settings.json. Choose another --out.")
         self.run_id: str = self.stored.get("run_id") or secrets.token_hex(6)
+
+    def complete(self, config: TrainConfig) -> TrainConfig:
+        """Add what the user did not give: the run's own values, or the defaults if it is new."""
+        given = config.given
+        # One that has made no step has nothing to keep, so a first command that was wrong can simply be typed anew.
+        has_trained = any(map(step_of, step_folders(self._run.checkpoints)))
+        kept = self._kept(given) if has_trained or not config.model else {}
+        values = kept | given
+        if not values.get("model"):
+            raise UserError(f"a new run needs --model: {fields_of(TrainConfig)['model'].metadata['help']}.")
+        if not config.spool:
+            values["spool"] = self._spool(kept.get("spool"), has_input=bool(values.get("inputs")))
+        if not values["spool"]:
+            raise UserError("there is nothing to train on. Name text as INPUT, or give the --spool of mlm-produce.")
+        if values.get("inputs") and not values.get("watch") and values.get("exit_when_idle") is None:
+            values["exit_when_idle"] = 0.0
+        return TrainConfig(**values)
+
+    def _kept(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        stored = {name: self.stored[name] for name in fields_of(TrainConfig) if name in self.stored}
+        left_open = set(_OF_ONE_START)
+        if not given.keys() & {"inputs", "spool"}:  # Nothing says where text comes from, so it is as last time.
+            left_open -= {"inputs", "watch"}
+        if given.get("continual", stored.get("continual")) != stored.get("continual"):
+            left_open.update(_FOLLOWING_CONTINUAL)
+        if stored.get("schedule") != "wsd":  # No other schedule has used it.
+            left_open.add("decay_steps")
+        return {name: value for name, value in stored.items() if name not in left_open}
+
+    def _spool(self, stored: str | None, *, has_input: bool) -> Path | str | None:
+        """The run's own is found again when the run has been moved, and when another has fed it in between."""
+        own = self._run.spool
+        return own if has_input and (own.exists() or not stored) else stored
 
     def check_spool(self, spool: Path) -> None:
         """Refuse to go on where that would strand, or later delete, shards that are claimed and not yet trained."""
@@ -66,14 +101,16 @@ class Settings:
         return None
 
     def fits(self, config: TrainConfig) -> bool:
+        """Whether what a run without a step has made so far suits these settings, its own shards included."""
+        given, of_shards = _values(config), (*_OF_SHARDS, "max_length") if config.inputs else ()
         with suppress(UserError):
-            return bool(self.resume(config))
+            return bool(self.resume(config)) and all(given[name] == self.stored.get(name) for name in of_shards)
         return False
 
     def resume(self, config: TrainConfig) -> TrainConfig:
         """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
         config = dataclasses.replace(config, objective=config.objective or self.stored["objective"])
-        if config.lowercase == "auto":  # It is decided once, and the released pretrain.toml said true.
+        if config.lowercase == "auto":  # It is decided at the first start.
             config = dataclasses.replace(config, lowercase=self.stored["lowercase"])
         for name, commit in self.stored.get("revisions", {}).items():  # A pin of what the run has is no change.
             if hub.split(getattr(config, name) or "") == (hub.split(self.stored[name])[0], commit):
@@ -85,12 +122,7 @@ class Settings:
         for name, fingerprint in _fingerprints(config).items():
             if stored["fingerprints"].get(name, fingerprint) != fingerprint:
                 raise self._refusal(flag(name), "as it was then", f"what {given[name] or given['model']} holds now")
-        config = self._with_its_step(config)
-        if stored["schedule"] == "growing" and config.continual:  # Or a lower --lr could raise the rate.
-            config = dataclasses.replace(config, schedule=config.schedule or "growing")
-        if config.warmup_steps is None and (stored.get("continual") or not config.continual):
-            return dataclasses.replace(config, warmup_steps=stored["warmup_steps"])
-        return config
+        return self._with_its_step(config)
 
     def _with_its_step(self, config: TrainConfig) -> TrainConfig:
         was = OptimizingSettings(batch_size=self.stored["batch_size"], grad_accum=self.stored["grad_accum"])
@@ -115,16 +147,15 @@ class Settings:
         values = {"run_id": self.run_id, **given, "pretrained": pretrained, "fingerprints": fingerprints}
         if revisions := self.stored.get("revisions") if resumed else _revisions(config):
             values["revisions"] = revisions
-        before = dict.fromkeys(given) | _ONCE_IMPLIED | self.stored if self.stored else given
+        before = given | self.stored
         changes = [
             f"{flag(name)} from {_shown(before[name])} to {_shown(value)}"
             for name, value in given.items()
-            if before[name] != value
+            if before[name] != value and name not in _OF_ONE_START
         ]
         if changes:
             log.info("changed since the last start: %s", "; ".join(changes))
-        is_new = config.continual or config.replay or config.anchor or config.grad_accum == "auto"
-        write_json(self._run.settings, values | {"format_version": 2 if is_new else 1})
+        write_json(self._run.settings, values | {"format_version": FORMAT_VERSION})
         self.stored = values
 
     def _refusal(self, setting: str, was: str, now: str) -> UserError:
@@ -136,17 +167,23 @@ class Settings:
 
 def _values(config: TrainConfig) -> dict[str, Any]:
     """Paths are made absolute, so that the same run is recognised from any directory."""
-    values: dict[str, Any] = dataclasses.asdict(config) | {"max_steps": config.end}
+    values: dict[str, Any] = dataclasses.asdict(config)
+    values["eval_data"] = rebase_sets(Path.cwd(), config.eval_data)
     del values["notify"]  # It may hold a secret, and these go into the log and the report.
     for name, value in values.items():
         if isinstance(value, Path):
             values[name] = str(value.resolve())
         elif isinstance(value, tuple):
-            values[name] = list(value)
+            values[name] = [_anchored(item) if isinstance(item, Path) else item for item in value]
     for name in _MAYBE_PATHS:
         if values[name] and os.path.exists(values[name]):
             values[name] = os.path.abspath(values[name])
     return values
+
+
+def _anchored(path: Path) -> str:
+    """Standard input and an address such as s3://bucket are the same from anywhere."""
+    return str(path) if str(path) == "-" or (path.parts and path.parts[0].endswith(":")) else os.path.abspath(path)
 
 
 def _revisions(config: ModelSettings) -> dict[str, str]:

@@ -20,6 +20,7 @@ from mlm_pretrain.spool.watch import watching
 from mlm_pretrain.text.records import Expected
 
 _REST_SECONDS = 0.02  # between two looks, however many events a busy folder sends
+_PRODUCER_SECONDS = 0.1  # between two looks at whether the run's own producer has finished
 
 
 class Claim(NamedTuple):
@@ -46,6 +47,7 @@ class Hooks(NamedTuple):
     screen: Callable[[Shard], str | None] | None = None  # Says why it is junk. It is pickled, and must need no torch.
     trained_before: Callable[[Sequence[str]], Sequence[tuple[int, int]]] = lambda quarantines: ()
     on_disk_full: Callable[[bool], None] = lambda full: None
+    is_producing: Callable[[], bool] | None = None  # Of the run's own producer, if the run waits for all its shards.
 
 
 @dataclass
@@ -90,7 +92,7 @@ class Supply:
         self._checked: deque[Claim] = deque()
         self._lock = threading.Condition()
         self._wake, self._closing = threading.Event(), threading.Event()
-        self._paused = self._found_nothing = self._interrupted = False
+        self._paused = self._found_nothing = self._interrupted = self._was_producing = False
         self._failure: Exception | None = None
         self.remarks: list[str] = []
 
@@ -122,9 +124,13 @@ class Supply:
             return self._checked.popleft()
 
     def is_dry(self) -> bool:
-        """Whether there is no claim to take because the spool has no whole shard, rather than not yet."""
+        """Whether there is no claim to take because no whole shard is to be had, rather than not yet."""
         with self._lock:
             return self._found_nothing and not self._checked
+
+    def is_exhausted(self) -> bool:
+        """Whether the run's own producer has finished, and all its shards are taken."""
+        return self._hooks.is_producing is not None and self.is_dry()
 
     def is_plentiful(self, shards: int) -> bool:
         """Whether another claim is to be had, and would leave each other trainer `shards` that are ready."""
@@ -177,6 +183,10 @@ class Supply:
         if self._held:
             self._check(self._held.popleft())
             return None
+        is_producing = bool(self._hooks.is_producing and self._hooks.is_producing())
+        if self._was_producing and not is_producing:  # Its last shard may have come after the last look.
+            self._arrivals.scan()
+        self._was_producing = is_producing
         if is_fresh := self._arrivals.look(self._settings.poll_seconds, self._settings.settle_seconds):
             self._remove_late_backups()
         incomplete = self._arrivals.incomplete()
@@ -188,6 +198,8 @@ class Supply:
                 self._tidy_after_claim(name)
                 self._check(self._number)
             return None
+        if is_producing:
+            return _PRODUCER_SECONDS
         if not self._arrivals.ready():
             if not is_fresh:  # Other trainers have taken all that we knew of.
                 return None
@@ -200,7 +212,8 @@ class Supply:
 
     def _choose(self) -> str | None:
         while ready := self._arrivals.ready():
-            name = ready[random.Random(f"{self._seed}:{self._number}").randrange(len(ready))]
+            place = random.Random(f"{self._seed}:{self._number}").randrange(len(ready))
+            name = ready[0 if self._hooks.is_producing else place]  # so that the producer's pace decides nothing
             if self._arrivals.pick(name):
                 return name
         return None

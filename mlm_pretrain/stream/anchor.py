@@ -27,8 +27,7 @@ def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> Sample:
     with suppress(UserError, KeyError, TypeError, ValueError):  # Whatever is wrong with it, it can be made again.
         stored = read_json(folder / _SOURCE) or {}
         if wanted.items() <= stored.items() and signature in (None, stored["signature"]):
-            lowest, levels = stored["extent"]
-            kept = Sample(folder, Extent(lowest, levels))
+            kept = Sample(folder, Extent.from_json(stored["extent"]))
             if len(kept) == stored["records"] or (len(kept) and not signature):
                 if not signature:
                     log.warning("--anchor %s is gone, so the run's own copy of it serves", path)

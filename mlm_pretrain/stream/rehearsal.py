@@ -12,6 +12,8 @@ from mlm_pretrain.text.records import PlainRecord, Record
 
 ANCHOR_SHARE = 0.125
 
+Label = Callable[[Sequence[PlainRecord], np.random.Generator], list[Record]]
+
 
 def divide_step(size: int, replay: float, *, anchor: bool) -> tuple[int, int]:
     """The replayed records of a full step, and the anchor's. Each has at least one, if it is asked for."""
@@ -48,25 +50,32 @@ class Rehearsal:
         """The new records that fill the next step."""
         return self._step_size_at(position) - sum(count for _, count in self._shares(position))
 
-    def beside(
-        self,
-        new: Sequence[PlainRecord],
-        position: int,
-        label: Callable[[Sequence[PlainRecord], np.random.Generator], list[Record]],
-    ) -> list[Record]:
-        """The old records for a step with these new ones, with fresh masks. A short step gets fewer of them too."""
+    def beside(self, new: Sequence[PlainRecord], position: int, label: Label) -> list[Record]:
+        """The old records for a step with these new ones, with fresh masks."""
         if not self.is_on:
             return []
-        rng, fullness = np.random.default_rng([0, position, self._seed]), len(new) / self.room(position)
-        shares = self._shares(position)
-        old = [record for sample, count in shares for record in sample.draw(math.ceil(count * fullness), rng)]
+        old = self._old(len(new), position, rng := self._random(position))
         if self._replay is not None:
             self._replay.offer(new, rng)
         return label(old, rng)
 
+    def repeat(self, after: Extent, position: int, label: Label) -> tuple[list[Record], list[Record]]:
+        """A step without new records: those that came `after` that extent take their place. Then the old ones."""
+        rng = self._random(position)
+        again = self._replay.draw(self.room(position), rng, after) if self._replay else []
+        return label(again, rng), label(self._old(len(again), position, rng), rng)
+
     def sync(self) -> None:
         if self._replay is not None:
             self._replay.sync()
+
+    def _random(self, position: int) -> np.random.Generator:
+        return np.random.default_rng([0, position, self._seed])
+
+    def _old(self, others: int, position: int, rng: np.random.Generator) -> list[PlainRecord]:
+        """A short step gets fewer of these too."""
+        fullness, shares = others / self.room(position), self._shares(position)
+        return [record for sample, count in shares for record in sample.draw(math.ceil(count * fullness), rng)]
 
     def _shares(self, position: int) -> list[tuple[Sample, int]]:
         quotas = divide_step(self._step_size_at(position), self._replay_share, anchor=self._anchor is not None)

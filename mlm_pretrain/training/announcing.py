@@ -15,13 +15,13 @@ def announce(model: str, out: Path, learner: Learner, checkpoint: Checkpoint | N
     millions = sum(parameter.numel() for parameter in learner.model.network.parameters()) / 1e6
     log.info("%s (%.1f million parameters) on %s", model, millions, learner.describe())
     settings = learner.optimizing
-    steps = f"{settings.end or 'any number of'} steps"
+    steps = f"{settings.max_steps or 'any number of'} steps"
     log.info(
         "%s %s: %s of %s records, peak rate %g after %d steps of warm-up",
         f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
         *(out, steps, settings.step_in_words, settings.lr, settings.warmup_steps),
     )
-    if settings.end and (settings.warmup_steps or 0) >= settings.end:
+    if settings.max_steps and (settings.warmup_steps or 0) >= settings.max_steps:
         log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
     for other in claims.others():
         if held := other.numbers():
@@ -29,9 +29,9 @@ def announce(model: str, out: Path, learner: Learner, checkpoint: Checkpoint | N
             log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
 
 
-def claim_warnings(given_rate: float | None, rate: float | None, lowercase: bool) -> Callable[[Claim], None]:
-    """Say once each that shards ignore a mask rate which was asked for, and that their case is not the run's."""
-    rate_unsaid, case_unsaid = given_rate is not None or rate != RECIPES["default"].mask_rate, True
+def claim_warnings(rate: float | None, lowercase: bool) -> Callable[[Claim], None]:
+    """Say once each that shards ignore a mask rate which is not the usual one, and that their case is not the run's."""
+    rate_unsaid, case_unsaid = rate != RECIPES["default"].mask_rate, True
 
     def on_claim(claim: Claim) -> None:
         nonlocal rate_unsaid, case_unsaid

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from mlm_pretrain.config.train import FIRST_STEP, FULL_STEP, GROWTH_STEPS, OptimizingSettings
+from mlm_pretrain.config.train import FULL_STEP, OptimizingSettings
 from mlm_pretrain.run.finish import Finish
 
 _SHORTEST_RISE, _LONGEST_RISE = 20, 100  # steps, from zero
@@ -21,18 +21,22 @@ class Schedule:
 
     @property
     def last_step(self) -> int | None:
-        ends = (self.settings.end, sum(self.finish) if self.finish else None)
+        ends = (self.settings.max_steps, sum(self.finish) if self.finish else None)
         return min((end for end in ends if end is not None), default=None)
 
     def is_over(self, done: int) -> bool:
         return self.last_step is not None and done >= self.last_step
 
     def rate(self, done: int) -> float:
-        """The rate of the step that follows `done` steps."""
+        """The rate of the step that follows `done` steps, before its `factor`."""
         if self.finish and self.last_step and done >= self.finish.from_step:
             left = (self.last_step - done) / (self.last_step - self.finish.from_step)
             return self._planned(self.finish.from_step) * left
         return self._planned(done)
+
+    def factor(self, records: int) -> float:
+        """Under `growing`, a step's rate goes with the square root of the records that it has."""
+        return math.sqrt(min(max(1, records), FULL_STEP) / FULL_STEP) if self.settings.schedule == "growing" else 1.0
 
     def rate_after(self, done: int, previous: float | None) -> float:
         """The same, but if the last step had less than this schedule says, the rate only rises to it by and by.
@@ -40,7 +44,7 @@ class Schedule:
         That happens after a resume with a later end or a higher rate. It needs no state, so it resumes exactly too.
         """
         rate = self.rate(done)
-        if previous is None or previous >= self.rate(done - 1):
+        if previous is None or previous >= self.rate(done - 1) * (1 - 1e-9):  # It has been through a factor.
             return rate
         warmup = self.settings.warmup_steps or 0
         goal = self._planned(warmup) if done < warmup else rate
@@ -49,9 +53,6 @@ class Schedule:
     def _planned(self, done: int) -> float:
         settings = self.settings
         peak, warmup = settings.lr or 0.0, settings.warmup_steps or 0
-        if settings.schedule == "growing":  # as the square root of the step's size under --grad-accum auto
-            growth = max(0.0, done / GROWTH_STEPS - 1)
-            peak *= math.exp(min(0.0, growth - math.log(FULL_STEP / FIRST_STEP)) / 2)
         if done < warmup:
             return peak * done / warmup
         if settings.schedule in ("constant", "growing"):
@@ -59,10 +60,11 @@ class Schedule:
         if settings.schedule == "cosine-restarts":
             share = _share_of_period(done - warmup, settings.restart_steps, settings.restart_multiplier)
             return settings.restart_floor + (peak - settings.restart_floor) * (1 + math.cos(math.pi * share)) / 2
-        decay = settings.max_steps - warmup
+        length = settings.max_steps or 0
+        decay = length - warmup
         if settings.schedule == "wsd":
             decay = min(decay, settings.decay_steps or 0)
-        left = min(1.0, (settings.max_steps - done) / max(1, decay))
+        left = min(1.0, (length - done) / max(1, decay))
         return peak * ((1 - math.cos(math.pi * left)) / 2 if settings.schedule == "cosine" else left)
 
 

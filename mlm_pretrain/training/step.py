@@ -109,6 +109,11 @@ class Learner:
         with self._explaining_memory():
             self._average = Average(self._parameters)
 
+    def blend_average(self, model: Model, share: float) -> None:
+        """Mix another model's weights into what a checkpoint holds. Those that training goes on from stay."""
+        if self._average:
+            self._average.blend(dict(model.network.named_parameters()), share)
+
     def finished(self) -> AbstractContextManager[None]:
         """For a while, make the model what a checkpoint holds: the average, if one is kept."""
         return self._average.applied() if self._average else nullcontext()

@@ -1,0 +1,70 @@
+"""The producer as a child process, which ends when its parent does. producer/child.py is the other end."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlm_pretrain.common import UserError, files, log
+from mlm_pretrain.config.parsing import as_flags
+from mlm_pretrain.text.tokenizer import Tokenizer
+
+_TRACEBACK_BYTES = 10_000
+
+
+class Producer:
+    """It gets a copy of `tokenizer` in `folder`. What it logs at `level` or above goes into our log."""
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer, folder: Path, level: int) -> None:
+        files.remove(folder)
+        files.make_folder(folder)
+        for name, data in tokenizer.files().items():
+            (folder / name).write_bytes(data)
+        flags = as_flags({"tokenizer": folder, "lowercase": "auto" if tokenizer.lowercase else False, **settings})
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "producer.child", *flags],
+                stdout=theirs.fileno(),
+                stderr=theirs.fileno(),
+                start_new_session=True,  # Ctrl-C is for the parent to heed.
+                close_fds=False,  # An input may be a pipe that the shell has opened.
+            )
+        self.summary: dict[str, Any] = {}  # as `mlm-produce --json` prints it
+        self.failure: Exception | None = None
+        self.obstacle: dict[str, str] = {}  # the `kind` and `message` of the last thing that made it pause
+        self._listener = threading.Thread(target=self._listen, args=[level], name="producer", daemon=True)
+        self._listener.start()
+
+    def is_running(self, wait_seconds: float = 0) -> bool:
+        self._listener.join(wait_seconds)
+        return self._listener.is_alive()
+
+    def close(self) -> None:
+        """Ask it to stop, and wait until it has."""
+        self._process.terminate()
+        self._listener.join()
+        self._socket.close()
+
+    def _listen(self, level: int) -> None:
+        stray = b""
+        with self._socket.makefile("rb") as lines:
+            for line in lines:
+                match json.loads(line) if line.startswith(b'{"') and line.endswith(b"}\n") else None:
+                    case {"summary": summary}:
+                        self.summary = summary
+                    case {"error": message}:
+                        self.failure = UserError(message)
+                    case {"level": said_at, "message": message, "obstacle": kind}:
+                        if said_at >= level:
+                            log.log(said_at, "%s", message)
+                        if kind:
+                            self.obstacle = {"kind": kind, "message": message}
+                    case _:
+                        stray = (stray + line)[-_TRACEBACK_BYTES:]
+        if (status := self._process.wait()) and not self.failure:
+            self.failure = RuntimeError(f"the producer ended with status {status}\n{stray.decode(errors='replace')}")

@@ -1,0 +1,74 @@
+"""Whether to go over the latest text again, when no new records are ready.
+
+Repeats come in rounds, and the held-out sets are scored after each. Every decision follows from the run's progress and
+those scores, so a resume decides the same.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+from mlm_pretrain.run.history import History
+from mlm_pretrain.run.progress import Delivery, Progress
+from mlm_pretrain.run.sample import Sample
+
+MOST_PASSES = 32  # over a delivery, so that a small one makes few steps
+_SHORTEST_ROUND = 8  # steps
+_LEAST_GAIN = 0.003  # of the loss, over two rounds
+
+Repeat = Literal["more", "last"]
+
+
+class Repeats:
+    """It follows the stream, which may be a step ahead of training.
+
+    `score` has the model scored as it is, if anything is held out.
+    """
+
+    def __init__(
+        self, start: Progress, sample: Sample, longest_round: int, history: History, score: Callable[[], None]
+    ) -> None:
+        self.delivery, self._step = start.delivery, start.step
+        self._sample, self._longest_round, self._history, self._score = sample, longest_round, history, score
+
+    def has_score(self) -> bool:
+        """Without a held-out score nothing says when to stop, so there are no repeats."""
+        return bool(self._history.scores.overall)
+
+    def note_new(self, records: int) -> None:
+        """For a step with new records, before they enter the replay sample."""
+        self._step += 1
+        old = self.delivery or Delivery(self._sample.extent)
+        self.delivery = old._replace(records=old.records + records, steps=old.steps + 1, last_step=self._step)
+
+    def note_repeat(self, records: int, repeat: Repeat) -> None:
+        self._step += 1
+        old = self.delivery
+        self.delivery = old._replace(repeated=old.repeated + records) if old and repeat == "more" else None
+
+    def is_within_round(self) -> bool:
+        """Whether the next step is a repeat whatever the scores are, so that it can be loaded ahead."""
+        if not (delivery := self.delivery):
+            return False
+        return (self._step - delivery.last_step) % self._round(delivery) > 0 and not self._has_had_enough(delivery)
+
+    def decide(self) -> Repeat | None:
+        """What the next step is, or None for a rest. Ask when training has caught up with the stream."""
+        if self.is_within_round():
+            return "more"
+        if not (delivery := self.delivery) or not self._sample.count(after=delivery.before):
+            return None
+        self._score()
+        if self._step not in (losses := self._history.scores.overall):
+            return None
+        earlier = self._step - 2 * self._round(delivery)
+        is_early = earlier < delivery.last_step or earlier not in losses
+        is_improving = is_early or losses[self._step] < (1 - _LEAST_GAIN) * losses[earlier]
+        return "more" if is_improving and not self._has_had_enough(delivery) else "last"
+
+    def _round(self, delivery: Delivery) -> int:
+        """Half a pass, within bounds."""
+        return max(_SHORTEST_ROUND, min(delivery.steps // 2, self._longest_round))
+
+    def _has_had_enough(self, delivery: Delivery) -> bool:
+        """A corpus that has outgrown the replay sample needs no repeats."""
+        return delivery.repeated >= MOST_PASSES * delivery.records or self._sample.extent.lowest > 0
