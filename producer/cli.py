@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mlm_pretrain.common.program import run_program, show
 from mlm_pretrain.common.signals import stop_requests

@@ -193,7 +193,7 @@ def test_a_resume_skips_the_same_spike_and_a_plain_run_none(processes, tmp_path)
     job.train(max_steps=24)
     job.train(faults.scale_gradients({2}, 10**5), max_steps=30)
     assert "skipped" in job.metrics[25] and whole_state(job) == whole_state(calm)
-    assert "skipped" not in plain.train(faults.scale_gradients({26}, 10**5), continual=None).log
+    assert "skipped" not in plain.train(faults.scale_gradients({26}, 10**5), continual=False).log
 
 
 def _copy(job, processes, folder):

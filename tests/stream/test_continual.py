@@ -105,11 +105,11 @@ def test_evaluating_and_sampling_leave_training_as_it_is(processes, tmp_path, ob
 def test_it_can_be_switched_on_and_off_with_nothing_lost_or_repeated(job, noted):
     fill(job.spool, [21] * 10)
     job.settings |= {"schedule": "constant"}
-    job.train(faults.note_records(noted), continual=None, max_steps=3)
+    job.train(faults.note_records(noted), continual=False, max_steps=3)
     assert state_json(job)["format_version"] == 1 and "replayed" not in job.metrics[-1]
     job.train(faults.note_records(noted), max_steps=18)
     assert state_json(job)["format_version"] == 2 and len(state_json(job)["open"]) > 1
-    job.train(faults.note_records(noted), continual=None, max_steps=1000)
+    job.train(faults.note_records(noted), continual=False, max_steps=1000)
 
     assert sorted(serial for new, _ in steps_of(job, noted) for serial in new) == list(range(210))
     assert [line["samples"] for line in job.ledger] == [21] * 10 and shard_files(job.spool) == []
@@ -126,7 +126,7 @@ def test_a_blend_mixes_in_the_first_model_though_its_source_is_gone(processes, t
     first = load_file(source := job.settings["model"] / "model.safetensors")
     fill(job.spool, [40], labelled=False)
     if not from_the_start:
-        job.train(continual=None, max_steps=2)
+        job.train(continual=False, max_steps=2)
         assert "no first model" in export(job, "--blend=0.3", status=2).log
     job.train(max_steps=4)
     source.unlink()
@@ -157,13 +157,13 @@ def test_a_folder_of_the_users_called_first_is_never_deleted(job):
     (job.run / "first").mkdir(parents=True)
     (notes := job.run / "first/notes.txt").write_text("mine")
     assert "Move what is there" in pretrain(job).train(status=2).log
-    job.train(continual=None)
+    job.train(continual=False)
     assert notes.read_text() == "mine"
 
 
 def test_switching_it_on_shortens_the_warm_up_and_earlier_cards_stay_true(job):
     fill(job.spool, [200])
-    job.train(continual=None, warmup_steps=3125, max_steps=5)
+    job.train(continual=False, warmup_steps=3125, max_steps=5)
     log = job.train(warmup_steps=None, max_steps=25).log
     assert job.metrics[-1]["lr"] == 0.01 and "holds 1 partly trained shard" in log
     export(job, "--checkpoint=5")

@@ -38,7 +38,7 @@ def test_each_record_is_new_once_and_only_trained_ones_are_replayed(processes, t
 
 def test_replay_works_alone_and_a_short_step_keeps_its_share(job):
     fill(job.spool, [8 + 6 + 3])
-    job.train(continual=None, replay=0.25, max_steps=10)
+    job.train(continual=False, replay=0.25, max_steps=10)
     assert [(line["samples"], line["replayed"]) for line in job.metrics] == [(8, 0), (6, 2), (3, 1)]
     assert not (job.run / "latest/trainer/live.safetensors").exists()
 
