@@ -33,6 +33,17 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
+def producers_of(trainer):
+    return [child for child in psutil.Process(trainer.pid).children() if "producer" in " ".join(child.cmdline())]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Watched:
     """A process whose output goes to the files `_out` and `_log`."""
 

@@ -66,7 +66,9 @@ def test_imports_point_down(layer):
 
 
 def test_the_producers_stages_import_only_earlier_ones():
-    stages = [f"producer.{name}" for name in ("reading", "cleaning", "records", "publishing", "pipeline", "cli")]
+    stages = [
+        f"producer.{name}" for name in ("reading", "cleaning", "records", "publishing", "pipeline", "cli", "child")
+    ]
     for number, stage in enumerate(stages, 1):
         modules = [name for name in TREES if within(name, [stage])]
         assert modules

@@ -60,7 +60,7 @@ class Settings:
             left_open -= {"inputs", "watch"}
         if given.get("continual", stored.get("continual")) != stored.get("continual"):
             left_open.update(_FOLLOWING_CONTINUAL)
-        if stored.get("schedule") != "wsd":  # No other schedule has used it.
+        if given.get("schedule") == "wsd" != stored.get("schedule"):  # No other schedule has used it.
             left_open.add("decay_steps")
         return {name: value for name, value in stored.items() if name not in left_open}
 

@@ -1,7 +1,7 @@
 """Flags and the settings file."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.fields import flag, groups_of
 from mlm_pretrain.config.parsing import as_flags, parse
 from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import SpoolSettings, TrainConfig
 from tests.support import ROOT
 
@@ -20,15 +21,40 @@ def train(*words):
     return parse(TrainConfig, [str(word) for word in words], "train", "train")
 
 
-def test_the_shipped_file_serves_both_programs():
+def test_the_shipped_file_names_only_the_paths_and_the_model():
     trainer = train("--config", ROOT / "pretrain.toml")
     producer = parse(ProduceConfig, ["a", "--config", str(ROOT / "pretrain.toml"), "b"], "produce", "produce")
-    assert (trainer.batch_size, trainer.grad_accum, trainer.step_size, trainer.max_length) == (7, "auto", 112, 512)
-    assert (trainer.continual, trainer.end, trainer.warmup_steps, trainer.weight_decay) == (True, None, None, 0.01)
-    assert trainer.model.endswith("bert-base-chinese") and trainer.spool == ROOT / "spool"
-    for name in ("spool", "model", "max_length", "lowercase"):
-        assert getattr(trainer, name) == getattr(producer, name)
-    assert (producer.passes, producer.held_out, producer.inputs) == (4, 0.05, (Path("a"), Path("b")))
+    assert trainer.given.keys() == {"spool", "out", "model", "config_file"}
+    assert trainer.model == producer.model and trainer.model.endswith("bert-base-chinese")
+    assert trainer.spool == producer.spool == ROOT / "spool" and producer.inputs == (Path("a"), Path("b"))
+    assert train("texts", "--config", ROOT / "pretrain.toml").spool is None, "an input gets the run's own"
+
+
+def test_flags_and_python_have_the_same_defaults():
+    config = train("--model", "tiny")
+    assert config == TrainConfig(model="tiny") and config.out == Path("runs/pretrain")
+    assert (config.continual, config.max_steps, config.grad_accum, config.step_size) == (True, None, "auto", 112)
+    assert (config.lowercase, config.micro_batch_tokens, config.weight_decay) == ("auto", "auto", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--recipe=stock"], (False, 125_000, 16, 3125)),
+        (["--no-continual"], (False, 125_000, "auto", 3125)),
+        (["--schedule=linear"], (False, 125_000, "auto", 3125)),
+        (["--no-continual", "--max-steps=1000"], (False, 1000, "auto", 25)),
+        (["--recipe=stock", "--continual"], (True, None, 16, 3125)),
+    ],
+)
+def test_a_run_of_a_set_length(words, expected):
+    config = resolve(train(*REQUIRED, *words), pretrained=True)
+    assert (config.continual, config.max_steps, config.grad_accum, config.warmup_steps) == expected
+
+
+def test_a_copy_remembers_what_the_user_chose():
+    config = replace(TrainConfig(model="tiny", batch_size=7), recipe="stock")
+    assert config.given == {"model": "tiny", "batch_size": 7, "recipe": "stock"} and config.grad_accum == 16
 
 
 def test_flags_beat_the_section_which_beats_the_top_and_paths_start_at_the_file(tmp_path):
@@ -43,7 +69,8 @@ def test_flags_beat_the_section_which_beats_the_top_and_paths_start_at_the_file(
 
 def test_settings_survive_being_turned_into_flags():
     config = train(*REQUIRED, "--gpus", "all", "--no-lowercase", "--keep-shards", "--lr", "1e-7", "--seed", 2**62 + 1)
-    assert train(*as_flags(config)) == config and config.seed == 2**62 + 1
+    config = replace(config, inputs=("a b", "c"), anchor="none", eval_data="none")
+    assert train(*as_flags(config.given)).given == config.given and config.seed == 2**62 + 1
 
 
 @pytest.mark.parametrize(
@@ -71,7 +98,6 @@ def test_a_bad_flag_is_named(words, message):
         ("seed = true", "seed must be a whole number"),
         ('keep_shards = "yes"', "must be true or false"),
         ("model = tiny", "not valid TOML.*line 1"),
-        ('model = "tiny"', "needs --spool"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
@@ -110,6 +136,7 @@ def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_
     assert [*shown] == [
         "options",
         "everyday",
+        "input",
         "model",
         "optimizing",
         "budget",
@@ -119,6 +146,7 @@ def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_
         "evaluation",
         "spool",
     ]
-    assert shown["everyday"][:3] == REQUIRED[::2] and "--precision" in shown["device"]
+    assert {*REQUIRED[::2], "--watch"} < {*shown["everyday"]} and "--precision" in shown["device"]
     listed = [name for names in shown.values() for name in names]
-    assert sorted(listed) == sorted(["--config", *(flag(field.name) for field in fields(TrainConfig))])
+    flags = [flag(field.name) for field in fields(TrainConfig) if field.name not in ("inputs", "config_file")]
+    assert sorted(listed) == sorted(["--config", *flags])

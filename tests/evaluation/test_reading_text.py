@@ -5,23 +5,11 @@ import os
 import resource
 import signal
 
-import psutil
 import pytest
 
 from tests import faults
 from tests.shards import fill
-from tests.support import wait_until
-
-
-def producers_of(trainer):
-    return [child for child in psutil.Process(trainer.pid).children() if "producer" in " ".join(child.cmdline())]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support import has_ended, producers_of, wait_until
 
 
 @pytest.mark.parametrize(("flag", "ending"), [("eval_data", "stop"), ("anchor", "stop"), ("eval_data", "kill")])

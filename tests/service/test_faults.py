@@ -193,7 +193,7 @@ def test_resuming_with_settings_that_do_not_fit_is_refused(job, tmp_path):
     before = job.history()
     other = write_model(tmp_path / "other", hidden_size=32)
     changes = {"model": other, "tokenizer": other.parent, "batch_size": 3, "grad_accum": 1, "seed": 5}
-    changes |= {"recipe": "stock", "lowercase": True, "max_length": 99, "spool": tmp_path / "elsewhere"}
+    changes |= {"recipe": "stock", "lowercase": False, "max_length": 99, "spool": tmp_path / "elsewhere"}
     for name, value in changes.items():
         assert f"--{name.replace('_', '-')}" in job.train(status=2, **{name: value}).log
 
@@ -282,6 +282,6 @@ def test_a_folder_with_someone_elses_checkpoints_is_refused(job):
 
 def test_running_out_of_memory_exits_2_and_suggests_another_cut(job):
     fill(job.spool, [4])
-    assert "--batch-size 1 --grad-accum 4" in job.train(faults.out_of_memory(), status=2).log
+    assert "--batch-size 1 --grad-accum 4" in job.train(faults.out_of_memory(), micro_batch_tokens="none", status=2).log
     job.train(batch_size=1, grad_accum=4)
     assert len(job.ledger) == 1

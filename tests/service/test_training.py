@@ -157,7 +157,7 @@ def test_a_mask_rate_without_effect_gets_one_warning(job):
     fill(job.spool, [4, 4])
     assert job.train(mask_rate=0.3).log.count("has no effect") == 1
     fill(job.spool, [4], first=8)
-    assert "has no effect" not in job.train().log
+    assert "has no effect" not in job.train(mask_rate=0.15).log
 
 
 def test_a_step_without_labels_is_harmless(job):

@@ -11,7 +11,7 @@ from tests.trainers import Job
 
 def continual(processes, folder, **settings):
     """With steps of 2 × 4 records, which are random ids that the screen would stop."""
-    usual = {"continual": True, "max_steps": None, "grad_accum": 4, "screen": False}
+    usual = {"continual": True, "max_steps": "none", "grad_accum": 4, "screen": False}
     return Job(processes, folder, **usual | settings)
 
 

@@ -32,9 +32,9 @@ def test_the_rate_warms_up_briefly_and_stays_and_there_is_no_last_step(job):
 
 @pytest.mark.parametrize(("words", "end"), [([], None), (["--max-steps=125000"], 125_000), (["--max-steps=9"], 9)])
 def test_only_a_last_step_that_is_given_counts_also_on_other_ranks(words, end):
-    config = parse(mlm_pretrain.TrainConfig, ["--spool=s", "--out=o", "--model=tiny", "--continual", *words], "train")
-    again = parse(mlm_pretrain.TrainConfig, as_flags(config), "train")
-    assert recipes.resolve(config, pretrained=True).end == again.end == end
+    config = parse(mlm_pretrain.TrainConfig, ["--spool=s", "--out=o", "--model=tiny", *words], "train")
+    again = parse(mlm_pretrain.TrainConfig, as_flags(config.given), "train")
+    assert recipes.resolve(config, pretrained=True).max_steps == again.max_steps == end
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ class Weights(Callback):
 def test_the_model_is_the_average_and_the_live_weights_are_the_trainers(job, tmp_path):
     fill(job.spool, [244])
     held_out, weights = fill(tmp_path, [20], first=1000)[0], Weights()
-    settings = {name: value for name, value in job.settings.items() if value is not None}
+    settings = {name: value for name, value in job.settings.items() if value is not None} | {"max_steps": 60}
     config = mlm_pretrain.TrainConfig(**settings, exit_when_idle=0, eval_data=held_out, eval_every_steps=7)
     latest = mlm_pretrain.train(config, [weights])
 
@@ -98,7 +98,7 @@ def test_evaluating_and_sampling_leave_training_as_it_is(processes, tmp_path, ob
         watched.settings |= {"sample_prompt": "w7", "sample_every_steps": 12}
     for job in (plain, watched):
         fill(job.spool, [100], labelled=False)
-        job.train()
+        job.train(max_steps=24)
     assert watched.history() == plain.history()
 
 
@@ -106,9 +106,9 @@ def test_it_can_be_switched_on_and_off_with_nothing_lost_or_repeated(job, noted)
     fill(job.spool, [21] * 10)
     job.settings |= {"schedule": "constant"}
     job.train(faults.note_records(noted), continual=False, max_steps=3)
-    assert state_json(job)["format_version"] == 1 and "replayed" not in job.metrics[-1]
+    assert "replayed" not in job.metrics[-1]
     job.train(faults.note_records(noted), max_steps=18)
-    assert state_json(job)["format_version"] == 2 and len(state_json(job)["open"]) > 1
+    assert len(state_json(job)["open"]) > 1
     job.train(faults.note_records(noted), continual=False, max_steps=1000)
 
     assert sorted(serial for new, _ in steps_of(job, noted) for serial in new) == list(range(210))

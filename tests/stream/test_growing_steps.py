@@ -8,7 +8,6 @@ import pytest
 
 from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import OptimizingSettings
-from mlm_pretrain.training.schedules import Schedule
 from tests import faults
 from tests.ranks.launching import train_ranks
 from tests.shards import fill
@@ -20,22 +19,25 @@ def sizes(job):
 
 
 def test_a_step_has_a_250th_of_the_records_so_far_within_its_bounds():
-    growing, fixed = OptimizingSettings(grad_accum="auto", batch_size=3), OptimizingSettings(batch_size=3)
+    growing, fixed = OptimizingSettings(batch_size=3), OptimizingSettings(grad_accum=16, batch_size=3)
     assert [growing.step_size_at(n) for n in (0, 2249, 2250, 10_000, 28_000, 10**12)] == [8, 8, 9, 40, 112, 112]
     assert {fixed.step_size_at(n) for n in (0, 10_000, 10**12)} == {48}
 
 
 @pytest.mark.parametrize(("width", "peak"), [(768, 1e-4), (128, 6e-4)])
-def test_a_rate_that_is_left_open_follows_the_root_of_the_step_and_the_width(width, peak):
-    settings = resolve(OptimizingSettings(grad_accum="auto", continual=True), pretrained=True, width=width)
-    position = 0
-    for done in range(1500):
-        position += (size := settings.step_size_at(position))
-        expected = peak * min(1, done / 20) * (size / 112) ** 0.5
-        assert Schedule(settings).rate(done) == pytest.approx(expected, rel=0.15)
-    assert size == 112 and Schedule(settings).rate(10**9) == pytest.approx(peak)
-    given = resolve(OptimizingSettings(grad_accum="auto", continual=True, lr=0.5), pretrained=True, width=width)
-    assert Schedule(given).rate(20) == 0.5
+def test_a_rate_that_is_left_open_follows_the_width(width, peak):
+    settings = resolve(OptimizingSettings(), pretrained=True, width=width)
+    assert (settings.schedule, settings.lr) == ("growing", pytest.approx(peak))
+    assert resolve(OptimizingSettings(lr=0.5), pretrained=True, width=width).schedule == "constant"
+
+
+def test_the_growing_rate_follows_the_records_that_each_step_really_has(processes, tmp_path):
+    job = continual(processes, tmp_path, schedule="growing", batch_size=14, warmup_steps=0)
+    for first, size in ((0, 56 + 28 + 1), (100, 28 + 7)):
+        fill(job.spool, [size], labelled=False, first=first)
+        job.train()
+    assert sizes(job) == [56, 56, 2, 56, 14]
+    assert [line["lr"] for line in job.metrics] == pytest.approx([0.01 * (size / 112) ** 0.5 for size in sizes(job)])
 
 
 def test_until_it_grows_it_is_a_run_of_small_steps(processes, tmp_path):
