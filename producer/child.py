@@ -23,7 +23,7 @@ class _Forwarder(logging.Handler):
 
 def _send(**event: Any) -> None:
     with suppress(OSError):
-        print(json.dumps(event), flush=True)
+        os.write(sys.stdout.fileno(), f"\n{json.dumps(event)}\n".encode())  # In one piece, on a line of its own.
 
 
 def _refuse(message: str | UserError) -> int:

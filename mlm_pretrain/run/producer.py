@@ -54,7 +54,7 @@ class Producer:
         stray = b""
         with self._socket.makefile("rb") as lines:
             for line in lines:
-                match json.loads(line) if line.startswith(b'{"') and line.endswith(b"}\n") else None:
+                match _event(line):
                     case {"summary": summary}:
                         self.summary = summary
                     case {"error": message}:
@@ -64,7 +64,14 @@ class Producer:
                             log.log(said_at, "%s", message)
                         if kind:
                             self.obstacle = {"kind": kind, "message": message}
-                    case _:
+                    case _ if line.strip():
                         stray = (stray + line)[-_TRACEBACK_BYTES:]
         if (status := self._process.wait()) and not self.failure:
             self.failure = RuntimeError(f"the producer ended with status {status}\n{stray.decode(errors='replace')}")
+
+
+def _event(line: bytes) -> object:
+    try:
+        return json.loads(line)
+    except ValueError:  # A traceback, or a library's warning.
+        return None

@@ -89,7 +89,7 @@ def test_a_kill_or_ctrl_c_leaves_no_producer_and_loses_nothing(job, tmp_path, en
 
 
 def test_with_watch_it_stays_and_takes_text_as_it_comes(job):
-    trainer = start(job, watch=True)
+    trainer = start(job, watch=True, flush_seconds=0)
     trainer.wait_for("waiting for shards")
     for count, first in enumerate((0, 20), 1):
         write(job, f"{first}.txt", first, 20)
