@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 PEERS = Path(__file__).with_name("peers.py")
+ALL_OF_IT = ("--no-clean", "--held-out=0")  # for the producer
 
 
 @dataclass
@@ -68,6 +69,31 @@ def write_peer_config(path, size, vocab_size, max_length, objective="mlm", dropo
         config |= dict.fromkeys(("embedding_dropout", "mlp_dropout", "attention_dropout"), dropout)
     path.write_text(json.dumps(config))
     return path
+
+
+def excerpt(source, path, kilobytes):
+    """Write the whole lines of a file's start, or with a negative size those of its end."""
+    data = source.read_bytes()
+    lines = (
+        data[: 1000 * kilobytes].rpartition(b"\n")[0] if kilobytes > 0 else data[1000 * kilobytes :].partition(b"\n")[2]
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(lines)
+    return path
+
+
+def score(folder, paths, length=512):
+    """A model's loss on each text or spool, with the masks that `eval` makes."""
+    import torch
+
+    from mlm_pretrain.evaluation.corpus import CorpusReader
+    from mlm_pretrain.evaluation.held_out import load_sets
+    from mlm_pretrain.evaluation.scoring import evaluate_model
+    from mlm_pretrain.models.loading import load_model
+
+    model = load_model(str(folder))
+    sets = load_sets(list(map(str, paths)), CorpusReader(model, length))
+    return [evaluate_model(model, one.records, torch.device("cpu"))["loss"] for one in sets]
 
 
 def spread(values, digits=0):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from contest import flags, run_python
+from contest import ALL_OF_IT, flags, run_python, score
 
 from mlm_pretrain import TrainConfig, train
 from mlm_pretrain.config.train import REPLAY
@@ -66,22 +66,14 @@ class Stage:
         return spool
 
     def score(self, folder):
-        import torch
-
-        from mlm_pretrain.evaluation.corpus import CorpusReader
-        from mlm_pretrain.evaluation.held_out import load_sets
-        from mlm_pretrain.evaluation.scoring import evaluate_model
-        from mlm_pretrain.models.loading import load_model
-
-        model = load_model(str(folder))
-        sets = load_sets(self.held_out, CorpusReader(model, LENGTH))
-        return {one.name: round(evaluate_model(model, one.records, torch.device("cpu"))["loss"], 4) for one in sets}
+        losses = score(folder, self.held_out, LENGTH)
+        return {Path(path).name: round(loss, 4) for path, loss in zip(self.held_out, losses, strict=True)}
 
     def _produce(self, text):
         """Without masks, so that each pass and each replay gets new ones of the same kind."""
         spool = Path(tempfile.mkdtemp(dir=self.folder))
         options = flags(spool=spool, tokenizer=self.model, max_length=LENGTH, mask="none", max_ready=10**6)
-        run_python("-m", "producer", text, *options)
+        run_python("-m", "producer", text, *options, *ALL_OF_IT)
         records = []
         for shard in map(Shard, find_stems(spool)):
             self.objective = shard.objective.name
@@ -100,7 +92,7 @@ def run(stage, plan):
     logging.basicConfig(level=logging.ERROR)
     way, domains = WAYS[plan["way"]], list(stage.domains.items())[:: -1 if plan["order"] == "backward" else 1]
     settings = {"model": stage.model, "lr": stage.lr, "seed": plan["seed"], "device": "cpu", "precision": "fp32"}
-    settings |= {"batch_size": BATCH, "grad_accum": 1, "exit_when_idle": 0, **way.settings}
+    settings |= {"batch_size": BATCH, "grad_accum": 1, "exit_when_idle": 0, "continual": False, **way.settings}
     arrivals = [[domain] for domain in domains] if way.in_turn else [domains]
     if way.passes:
         everything = [record for _, records in domains for record in records]
