@@ -71,7 +71,7 @@ def save(path, texts):
 def produce(corpus, spool, language, *flags):
     """The summary, with the seconds and the peak megabytes of the main process."""
     command = [sys.executable, "-c", MEASURED, corpus, "--spool", spool, "--tokenizer", TOKENIZERS[language]]
-    command += ["--lowercase", "--max-ready=9999", "--json", *flags]
+    command += ["--lowercase", "--max-ready=9999", "--json", "--no-clean", "--held-out=0", *flags]
     started, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)

@@ -47,9 +47,10 @@ def run_peer(name, **options):
 
 
 def run_ours(shards, folder, *extra, **options):
-    """The real `train` command, on a copy of the spool `shards`. That and the run go into `folder`."""
+    """The real `train` command, of a set length, on a copy of the spool `shards`. That and the run go into `folder`."""
     spool = shutil.copytree(shards, folder / "spool", copy_function=os.link)
-    run = run_python("-m", "mlm_pretrain", "train", *extra, *flags(spool=spool, out=folder / "run", **options))
+    words = flags(spool=spool, out=folder / "run", **options)
+    run = run_python("-m", "mlm_pretrain", "train", "--no-continual", *extra, *words)
     run.steps = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     return run
 

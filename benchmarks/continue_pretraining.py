@@ -15,11 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from contest import flags, print_table, run_python
+from contest import ALL_OF_IT, flags, print_table, run_python
 
 MODEL, LENGTH, BATCH, RATE = "google/bert_uncased_L-2_H-128_A-2", 128, 32, 1e-3
 SETS = {"python": "python-held-out.txt", "general": "general.txt"}
-PRODUCE = ["-m", "producer", "python.txt", *flags(tokenizer=MODEL, max_length=LENGTH, shard_records=1000)]
+PRODUCE = ["-m", "producer", "python.txt", *ALL_OF_IT, *flags(tokenizer=MODEL, max_length=LENGTH, shard_records=1000)]
 PLAIN_LOOP = Path(__file__).resolve().with_name("plain_loop.py")
 
 
@@ -49,7 +49,7 @@ def train_ours(steps):
         producer = subprocess.Popen([sys.executable, *PRODUCE, *feeding], stdout=log, stderr=log)
     try:
         places = flags(model=MODEL, spool="spool", out="runs/python", exit_when_idle=60)
-        run_python("-m", "mlm_pretrain", "train", *places, *plan, *scoring)
+        run_python("-m", "mlm_pretrain", "train", "--no-continual", *places, *plan, *scoring)
         seconds = time.time() - started
     finally:
         producer.terminate()

@@ -3,7 +3,7 @@
 import math
 import shutil
 
-from contest import flags, run_ours, run_python
+from contest import ALL_OF_IT, flags, run_ours, run_python
 from peers import held_out_loss, records_in, transformers_loss
 from transformers import AutoModelForMaskedLM
 from transformers.utils import logging
@@ -47,5 +47,5 @@ class Corpus:
 
     def _produce(self, spool, *inputs, **options):
         options |= {"spool": self.folder / spool, "tokenizer": self.tokenizer, "max_length": LENGTH}
-        run_python("-m", "producer", *inputs, *flags(max_ready=10**6, **options))
+        run_python("-m", "producer", *inputs, *ALL_OF_IT, *flags(max_ready=10**6, **options))
         return self.folder / spool

@@ -63,7 +63,8 @@ class Bench:
     @contextmanager
     def trainer(self, name: str, *flags: object) -> Iterator[psutil.Popen]:
         (folder := self.folder / name).mkdir(exist_ok=True)
-        words = ["train", "--spool=spool", "--out=run", "--model=tiny", "--tokenizer=..", "--precision=fp32", *flags]
+        words = ["train", "--spool=spool", "--out=run", "--model=tiny", "--tokenizer=..", "--precision=fp32"]
+        words += ["--no-continual", "--grad-accum=16", *flags]
         command = [sys.executable, "-m", "mlm_pretrain", *map(str, words)]
         with psutil.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
             try:
@@ -187,7 +188,7 @@ def checkpointing(bench: Bench) -> None:
     bench.fill("checkpoint", 1, 100)
     paths = {"spool": bench.folder / "checkpoint/spool", "out": bench.folder / "checkpoint/run"}
     steps = {"batch_size": 1, "grad_accum": 1, "max_steps": 4, "checkpoint_every_steps": 1, "steps_per_epoch": 1}
-    train(TrainConfig(model="base", tokenizer=str(bench.folder), **paths, **steps), [Stopwatch()])
+    train(TrainConfig(model="base", tokenizer=str(bench.folder), continual=False, **paths, **steps), [Stopwatch()])
 
 
 if __name__ == "__main__":

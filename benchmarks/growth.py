@@ -74,7 +74,7 @@ class Bench:
         options = flags(spool=spool, out=run, model=self.folder / "config.json", max_length=LENGTH, device="cpu")
         options += flags(batch_size=RECORDS, grad_accum=1, schedule="constant", warmup_steps=1, lr=1e-4)
         options += flags(max_steps=done + steps, max_tokens=10**15, eval_data=self.folder / "held")
-        usage, timed = self.command("train", *options), last_lines(run / "metrics.jsonl", TIMED + 1)
+        usage, timed = self.command("train", "--no-continual", *options), last_lines(run / "metrics.jsonl", TIMED + 1)
         return usage, (timed[-1]["time"] - timed[0]["time"]) / TIMED
 
 

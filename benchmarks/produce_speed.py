@@ -82,7 +82,7 @@ def producer(corpus, tokenizer_folder, workers):
     """Tokens per CPU-second, and per second."""
     with tempfile.TemporaryDirectory() as spool:
         command = [sys.executable, "-m", "producer", corpus, "--spool", spool, "--tokenizer", tokenizer_folder]
-        command += ["--document", "line", "--workers", str(workers), "--json"]
+        command += ["--no-clean", "--held-out=0", "--document", "line", "--workers", str(workers), "--json"]
         cpu, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()
         tokens = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tokens"]
         seconds = time.perf_counter() - started

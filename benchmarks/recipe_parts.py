@@ -15,7 +15,7 @@ from mlm_pretrain.config.train import TrainConfig
 
 def changes(model, steps):
     """The flags of each run, besides `--recipe fast`."""
-    config = TrainConfig(spool=Path(), out=Path(), model=model, recipe="fast", max_steps=steps)
+    config = TrainConfig(spool=Path(), out=Path(), model=model, recipe="fast", continual=False, max_steps=steps)
     fast = resolve(config, pretrained=False, width=SIZES[model][1]) if model in SIZES else resolve(config, True)
     but_muon = {key: getattr(fast, key) for key in ("schedule", "warmup_steps", "mask_rate")}
     but_muon |= {"recipe": "default", "dropout": RECIPES["fast"].dropout}

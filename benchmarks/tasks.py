@@ -1,4 +1,4 @@
-"""The whole promise: continue a model on a domain's text with the shipped settings, and fine-tune it on a task there.
+"""The whole promise: continue a model on a domain's text with the default settings, and fine-tune it on a task there.
 
 It runs the README's commands, so the only choices are the model and the files. TEXT has a document on each line, and
 any that holds a test text is left out. Without it, the task's training texts serve.
@@ -19,7 +19,6 @@ from contest import flags
 from mlm_pretrain.config.finetune import TaskSettings
 from mlm_pretrain.finetuning.task import read_task
 
-SHIPPED = Path(__file__).resolve().parent.parent / "pretrain.toml"
 FEW_OF_A_CLASS, FEW_SENTENCES = 10, 300
 
 
@@ -58,9 +57,7 @@ def measure(arguments, folder):
     documents = without_test_text(given, task)
     (text := folder / "text.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in documents))
 
-    both, out = flags(config=SHIPPED, spool=folder / "spool", seed=arguments.seed), folder / "run"
-    run("producer", text, *both, "--tokenizer", arguments.model)
-    run("mlm_pretrain", "train", *both, *flags(out=out, model=arguments.model, exit_when_idle=0))
+    run("mlm_pretrain", "train", text, *flags(out=(out := folder / "run"), model=arguments.model, seed=arguments.seed))
     status = json.loads(run("mlm_pretrain", "status", out, "--json"))
     facts = {"task": arguments.train.absolute().parent.name, "seed": arguments.seed, "steps": status["step"]}
     facts |= {

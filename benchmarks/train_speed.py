@@ -119,7 +119,6 @@ def take_turn(name, folder, seed, options):
     common["seed"] = seed
     if name == "ours":
         extra = ["--objective", options.objective, "--dropout", options.dropout, *["--compile"] * options.compile]
-        extra += ["--micro-batch-tokens", "auto"]  # as in pretrain.toml. On a CPU it changes nothing.
         model = {"model": FAMILIES[options.family].size_prefix + options.size, "max_length": options.length}
         run = run_ours(shards, folder / "ours", *extra, **model, tokenizer=folder, max_steps=steps, **common)
         shutil.rmtree(folder / "ours")

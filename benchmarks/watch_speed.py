@@ -23,6 +23,7 @@ def main(folder: Path) -> None:
         (path := folder / f"texts/{number % 100}/{number}.txt").parent.mkdir(parents=True, exist_ok=True)
         path.write_text(" ".join(str(number)) + " word\n")
     words = ["texts", "--spool=spool", "--tokenizer=.", "--passes=4", "--watch", f"--quiet-seconds={QUIET_SECONDS}"]
+    words += ["--no-clean", "--held-out=0"]
     delays, spool = [], folder / "spool"
     with psutil.Popen([sys.executable, "-m", "producer", *words], cwd=folder, stderr=subprocess.DEVNULL) as process:
         wait_for_shard(spool, 0)

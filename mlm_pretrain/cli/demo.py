@@ -33,6 +33,7 @@ max_length = {_LENGTH}
 [train]
 out = "run"
 recipe = "fast"
+continual = false
 batch_size = 32
 grad_accum = 1
 max_steps = 1500
@@ -43,6 +44,8 @@ eval_every_steps = 300
 inputs = ["text.jsonl"]
 passes = "forever"
 mask = "none"
+clean = false
+held_out = 0
 shard_records = 4000
 max_ready = 2
 workers = 1
