@@ -1,4 +1,4 @@
-"""With no new records, the trainer goes over its latest text again while the held-out score improves, and then rests."""
+"""With no new records, the trainer goes over its latest text again while the held-out score improves."""
 
 import json
 import random
