@@ -53,38 +53,44 @@ class Journal(GrowingFile):
                 start += len(block)
 
     def rewind(self, is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]) -> None:
-        """Revise, or drop, each line after the last that `is_settled`. Only those are parsed, however long the file."""
-        if not self.path.exists():
-            return
-        with self._lock, self.path.open("rb") as file:
-            lines, end = [], 0
-            for line, line_end in self._from_the_end():
-                if is_settled(line):
-                    end = line_end
-                    break
-                if revised := revise(line):
-                    lines.append(encode(revised))
-            kept = b"".join(reversed(lines))
+        """Revise, or drop, each line after the last that `is_settled`. Only those are parsed, however long the file.
+
+        Lines that wait in memory for room on the disk are among them, and go on waiting.
+        """
+        with self._lock:
+            self._take_back_torn_line()
+            waiting = _lines_from_the_end([(0, bytes(self._unwritten))])
+            end, kept = _revised(waiting, is_settled, revise)
+            if not end and self.path.exists():
+                self._replace_end(*_revised(self._from_the_end(), is_settled, revise))
+            self._unwritten[end:] = kept
+
+    def _take_back_torn_line(self) -> None:
+        """A disk that fills up takes the start of a line, and leaves its end in memory."""
+        if self._unwritten and self.path.exists():
+            end = next((start + len(block) for start, block in self._blocks_from_the_end() if block), 0)
+            with self.path.open("rb") as file:
+                file.seek(end)
+                torn = file.read()
+            files.truncate(self.path, end)
+            self._unwritten[:0] = torn
+
+    def _replace_end(self, end: int, kept: bytes) -> None:
+        with self.path.open("rb") as file:
             file.seek(end)
             if (tail := file.read(len(kept) + 1)) == kept:
                 return
-            self._before_changing(end)
-            if tail.startswith(kept):
-                files.truncate(self.path, end + len(kept))
-            else:
-                files.replace(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
+        self._before_changing(end)
+        if tail.startswith(kept):
+            files.truncate(self.path, end + len(kept))
+        else:
+            files.replace(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
 
     def _before_changing(self, offset: int) -> None:
         """What lies beyond `offset` is about to be cut off or revised."""
 
     def _from_the_end(self) -> Iterator[tuple[Line, int]]:
-        """Each line with the offset of its end."""
-        for start, block in self._blocks_from_the_end():
-            end = start + len(block)
-            for text in reversed(block.split(b"\n")[:-1]):
-                for line in decode([text]):
-                    yield line, end
-                end -= len(text) + 1
+        return _lines_from_the_end(self._blocks_from_the_end())
 
     def _blocks_from_the_end(self) -> Iterator[tuple[int, bytes]]:
         with suppress(FileNotFoundError), self.path.open("rb", buffering=0) as file:
@@ -112,6 +118,30 @@ def decode(texts: Iterable[bytes]) -> Iterator[Line]:
             continue
         if isinstance(line, dict):
             yield line
+
+
+def _lines_from_the_end(blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[Line, int]]:
+    """Each line with the offset of its end."""
+    for start, block in blocks:
+        end = start + len(block)
+        for text in reversed(block.split(b"\n")[:-1]):
+            for line in decode([text]):
+                yield line, end
+            end -= len(text) + 1
+
+
+def _revised(
+    backwards: Iterable[tuple[Line, int]], is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]
+) -> tuple[int, bytes]:
+    """Where the last settled line ends, or 0, and what is to follow it."""
+    lines, end = [], 0
+    for line, line_end in backwards:
+        if is_settled(line):
+            end = line_end
+            break
+        if revised := revise(line):
+            lines.append(encode(revised))
+    return end, b"".join(reversed(lines))
 
 
 def _having(text: bytes, block: bytes) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import resource
 from unittest import mock
 
 import pytest
@@ -34,6 +35,23 @@ def test_lines_come_back_whole_wherever_the_blocks_end(tmp_path, lines, unfinish
         Journal(path).rewind(lambda _: next(places) <= keep, lambda _: None)
         Journal(path).append({"name": "new"})
         assert Journal(path).read() == [*whole[:keep], {"name": "new"}]
+
+
+@pytest.mark.parametrize("keep", range(5))
+def test_a_rewind_reaches_the_lines_that_a_full_disk_has_left_in_memory(tmp_path, keep):
+    lines = [{"step": step, "stays": step % 2 == 0} for step in range(1, 5)]
+    expected = lines[:keep] + [line | {"stays": "revised"} for line in lines[keep:] if line["stays"]]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in range(0, len(b"".join(map(encoded, lines))) + 7, 7):
+        full = Journal(tmp_path / str(room))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            full.append(*lines)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        full.rewind(lambda line: line["step"] <= keep, lambda line: line["stays"] and line | {"stays": "revised"})
+        full.sync()
+        assert full.path.read_bytes() == b"".join(map(encoded, expected)), room
 
 
 def test_a_reader_survives_a_resume_that_cuts_the_file(tmp_path):
