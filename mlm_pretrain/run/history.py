@@ -59,6 +59,18 @@ class History:
         self.evaluations.append(*lines)
         self._score(self.evaluations.abridge(lines, after=self._scored))
 
+    def forget_set(self, digest: str) -> None:
+        """Remove a published set's scores, and its part in deciding which step is best."""
+
+        def revise(line: Line) -> Line | None:
+            if line["digest"] == digest and line.get("from_spool"):
+                return None
+            return line | {"among": [one for one in line["among"] if one != digest]} if "among" in line else line
+
+        self.evaluations.sync()
+        self.evaluations.rewind(lambda _: False, revise)
+        self._score(self.evaluations.abridged())
+
     def record_quarantined(self, note: Line) -> None:
         if not self.ledger.mentions(f'"id": "{note["id"]}"'):
             log.warning("quarantined %s: %s", note["name"], note["reason"])

@@ -83,8 +83,10 @@ class Metrics(Indexed):
 
 
 class Ledger(Indexed):
-    MEASURES: ClassVar = {outcome: _count_of(f'"outcome": "{outcome}"') for outcome in ("trained", "quarantined")}
-    KEYS = tuple(map(re.compile, (rb'"sha256": "[^"\n]*"', rb'"id": "[^"\n]*"', rb'"flagged": "')))
+    MEASURES: ClassVar = {"lost": _sum_of("lost")} | {
+        outcome: _count_of(f'"outcome": "{outcome}"') for outcome in ("trained", "quarantined")
+    }
+    KEYS = tuple(map(re.compile, (rb'"(?:sha256|id|name)": "[^"\n]*"', rb'"flagged": "')))
 
     def flagged(self) -> Iterator[Line]:
         return self.having('"flagged": "')

@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from mlm_pretrain.common import files, log
 from mlm_pretrain.run.journal import Journal, Line, encode
 
-_VERSION = 1
+_VERSION = 2
 _WORTH_IT = 1 << 18  # new bytes in the journal
 _SLOW = 1 << 26
 _CHECKED = 1 << 12  # the last bytes of the part that it stands for

@@ -211,6 +211,11 @@ class Claims:
         files.remove(trash)
 
 
+def is_set_aside(stem: Path) -> bool:
+    """Whether the shard at `stem` is in quarantine, or is on its way out of a claim."""
+    return stem.parent.name == format.QUARANTINE or (stem.parent / _LEAVING).exists()
+
+
 def _mark(stem: Path, note: QuarantineNote) -> str:
     """Prepare a shard for being moved back, and say what will happen then."""
     marked = False

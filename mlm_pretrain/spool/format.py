@@ -98,6 +98,7 @@ class Manifest:
     screened: bool = False  # It was stopped as junk once. If it is here again, somebody wants it trained.
     quarantines: list[str] = field(default_factory=list)  # the ids of ledger lines that say how much was trained
     origin: dict[str, Any] = field(default_factory=dict)  # `files` that its text came from, and a count of `more_files`
+    shards: list[str] = field(default_factory=list)  # of a held-out set: those that its text came with
 
     @classmethod
     def read(cls, stem: Path) -> "Manifest":
@@ -120,6 +121,8 @@ class Manifest:
                 raise BadShard(f"the manifest's {key} is {value!r:.40}, not a {kinds[key].__name__}. Correct it.")
         if type(passes := values.get("passes")) is int and passes > 1:
             given["passes"] = passes
+        if isinstance(shards := values.get("shards"), list):
+            given["shards"] = [name for name in shards if isinstance(name, str)]
         return cls(count, **given, origin=_origin(values))
 
 
