@@ -32,6 +32,7 @@ from mlm_pretrain.dataset import StepStream
 from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.examiner import Examiner
 from mlm_pretrain.evaluation.held_out import load_sets
+from mlm_pretrain.evaluation.junk import JunkFinder
 from mlm_pretrain.evaluation.probe import Probe
 from mlm_pretrain.evaluation.published import PublishedSets
 from mlm_pretrain.loop import Trainer
@@ -85,6 +86,10 @@ class _Parts:
 
     def tidy(self) -> None:
         tidy(Checkpoints(self.run), self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
+
+    def screen(self) -> Screen | None:
+        is_on = self.config.continual if self.config.screen is None else self.config.screen
+        return Screen(self.learner.model.tokenizer) if is_on else None
 
     def budget(self, step: int, started: float) -> Budget:
         config, limits = self.config, self.config.only(BudgetSettings)
@@ -239,9 +244,8 @@ def _stream(
     parts: _Parts, start: Progress, reader: CorpusReader, on_claim: Callable[[Claim], None]
 ) -> tuple[Supply, Sample | None, Rehearsal, StepStream[Prepared]]:
     config, run, model, spool = parts.config, parts.run, parts.learner.model, parts.config.only(SpoolSettings)
-    screening = config.continual if spool.screen is None else spool.screen
     hooks = Hooks(
-        screen=Screen(model.tokenizer) if screening else None,
+        screen=parts.screen(),
         trained_before=parts.history.trained_before,
         on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
         is_producing=parts.inputs.is_producing if parts.inputs.has_an_end else None,
@@ -268,7 +272,7 @@ def _fit(
     keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
     reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
-    given, published = load_sets(config.eval_data, reader), PublishedSets(config.spool, parts.run.held_out, model)
+    given = load_sets(config.eval_data, reader)
     supply, replay, rehearsal, stream = _stream(parts, start, reader, on_claim)
 
     def on_disk_full(full: bool) -> None:
@@ -278,6 +282,11 @@ def _fit(
     def saved_model(step: int | None) -> Model:
         writer.wait()
         return parts.saved_model(step)
+
+    def forget_set(digest: str) -> None:
+        writer.wait()
+        parts.history.forget_set(digest)
+        writer.settle()
 
     def screen(claim: int) -> str | None:
         return None if config.screen is False else judge_shard(shard_of(claim), model.tokenizer)
@@ -304,6 +313,8 @@ def _fit(
     probe = Probe(learner, checkpoint.folder if checkpoint else None, saved_model, screen, is_language)
     guarding = Guarding(trainer, probe)
     reporting = Reporting(trainer, parts.activity, tensorboard=config.tensorboard)
+    junk = JunkFinder(config.spool, parts.history.ledger, parts.screen())
+    published = PublishedSets(config.spool, parts.run.held_out, model, junk, forget_set)
     examiner = Examiner(learner, parts.run, parts.history, given, published, writer.settle)
     evaluating = Evaluating(trainer, examiner, config.eval_every_steps, reporting.on_evaluation)
     saved_step = start.step if checkpoint else None
