@@ -1,91 +1,130 @@
 """The held-out sets that producers publish. A run keeps its own copies, so its scores outlast the spool's."""
 
 import os
+import re
 import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
-from mlm_pretrain.common import UserError, counted, files, formatting, log
+from mlm_pretrain.common import BadShard, UserError, counted, files, formatting, log
 from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.held_out import HeldOut, load_set
+from mlm_pretrain.evaluation.junk import JunkFinder
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.inspection import find_stems
 
 MOST_SETS = 8
-_STAGING = ".copying"
+_STAGING, _NAME = ".copying", ".name"
+_LONGEST_PART = 30  # characters of a folder's or a file's name
 
 
 class PublishedSets:
-    """The copy of the Nth is in the folder `N-STEM`, which stays, empty, once the set is no longer current."""
+    """The copy of the Nth is in the folder `N-STEM`, which keeps only its name once the set is no longer current.
 
-    def __init__(self, spool: Path, folder: Path, model: Model) -> None:
-        self._published, self._folder = spool / format.HELD_OUT, folder
+    `forget` removes a set's scores from the run, given its digest.
+    """
+
+    def __init__(
+        self, spool: Path, folder: Path, model: Model, junk: JunkFinder, forget: Callable[[str], None]
+    ) -> None:
+        self._spool, self._folder, self._junk, self._forget = spool, folder, junk, forget
         self._reader = CorpusReader(model, model.max_length)
-        copies = {int(copy.name[:6]): copy for copy in sorted(folder.glob("[0-9]" * 6 + "-*"))}
-        self._count, self._known = max(copies, default=0), {copy.name[7:] for copy in copies.values()}
+        self._copies = {int(copy.name[:6]): copy for copy in sorted(folder.glob("[0-9]" * 6 + "-*"))}
+        self._known = {copy.name[7:] for copy in self._copies.values()}
         self._sets: dict[int, HeldOut] = {}
-        self._listed: list[str] = []
+        self._listed: list[list[str]] | None = None
         self._unfit: dict[str, dict[str, int]] = {}
+        self._refused: set[str] = set()
         self._last_errno: int | None = None
-        for number, copy in copies.items():
-            if find_stems(copy) and (one := self._load(number, copy.name[7:], copy)):
-                self._sets[number] = one
+        for number, copy in self._copies.items():
+            if find_stems(copy) and (one := self._load(copy.name[7:], copy)):
+                self._sets[number] = one._replace(name=_stored_name(copy))
 
     @property
     def current(self) -> list[HeldOut]:
         return list(self._sets.values())
 
     def take_new(self) -> None:
-        """It costs one listing of a small folder if there is none. What cannot be copied now is tried again."""
+        """It costs a listing of two small folders if there is no news. What cannot be done now is tried again."""
         try:
-            if self._published.exists() and ((listed := os.listdir(self._published)) != self._listed or self._unfit):
-                for stem in find_stems(self._published):
-                    if stem.name not in self._known and self._unfit.get(stem.name) != _sizes(stem):
-                        self._copy(stem)
-                self._listed = listed
+            published, quarantine = self._spool / format.HELD_OUT, self._spool / format.QUARANTINE
+            listed = [os.listdir(folder) if folder.exists() else [] for folder in (published, quarantine)]
+            if has_changed := listed != self._listed:
+                self._withdraw_junk()
+            for stem in find_stems(published) if listed[0] and (has_changed or self._unfit) else ():
+                is_due = self._unfit[stem.name] != _sizes(stem) if stem.name in self._unfit else has_changed
+                if is_due and stem.name not in self._known and not self._is_junk(stem):
+                    self._copy(stem)
+            self._listed = listed
         except OSError as error:
             if error.errno != self._last_errno:
-                log.warning("a held-out set cannot be copied yet: %s", error)
+                log.warning("the held-out sets cannot be brought up to date yet: %s", error)
             self._last_errno = error.errno
 
     def drop_those_of_earlier_runs(self) -> None:
         """Before a run's first step: those whose producer has nothing in the spool, unless that is all of them."""
-        spool, gone = self._published.parent, []
+        spool, gone = self._spool, []
         shards = [path.name for path in spool.rglob(f"train_*{format.DATA}") if format.ARCHIVE not in path.parts]
         for number in self._sets:
-            producer = format.producer_of_set(next(self._folder.glob(f"{number:06d}-*")).name[7:])
+            producer = format.producer_of_set(self._copies[number].name[7:])
             if producer and not any(name.startswith(f"train_{producer}_") for name in shards):
                 gone.append(number)
         for number in gone if len(gone) < len(self._sets) else ():
             self._drop(number, "its text was used up before this run")
 
+    def _is_junk(self, stem: Path) -> bool:
+        with suppress(BadShard, OverflowError):  # Loading it says what is wrong.
+            if shard := self._junk.junk_of(stem):
+                if stem.name not in self._refused:
+                    log.warning("a held-out set does not count, since %s is junk", formatting.printable(shard))
+                self._refused.add(stem.name)
+                return True
+        return False
+
+    def _withdraw_junk(self) -> None:
+        """As if the set had never come, so that it is taken anew if its shard is moved back from quarantine."""
+        for number, one in list(self._sets.items()):
+            copy = self._copies[number]
+            if self._is_junk(copy / copy.name[7:]):
+                self._forget(one.digest)  # First, since after a crash only the copy can tell that this is owed.
+                files.remove(self._folder / _STAGING)
+                files.rename(copy, self._folder / _STAGING)
+                del self._sets[number], self._copies[number]
+                self._known.remove(copy.name[7:])
+                files.remove(self._folder / _STAGING)
+
     def _copy(self, stem: Path) -> None:
         files.remove(staging := self._folder / _STAGING)
         files.make_folder(staging)
-        sizes, number = _sizes(stem), self._count + 1
+        sizes, number = _sizes(stem), max(self._copies, default=0) + 1
         for name in sizes:
             files.sync(shutil.copyfile(stem.with_name(name), staging / name))
-        files.sync(staging)
-        if not (one := self._load(number, stem.name, staging)):
+        if not (one := self._load(stem.name, staging)):
             self._unfit[stem.name] = sizes  # Someone may still be copying it in.
         else:
             if all(one.digest != other.digest for other in self.current):
-                source = formatting.printable(format.Manifest.read(staging / stem.name).source or stem.name)
-                files.rename(staging, self._folder / f"{number:06d}-{stem.name}")
-                self._count, self._sets[number] = number, one
-                log.info("%s of %s are held out, as %s", counted(len(one.records), "record"), source, one.name)
+                copy = self._folder / f"{number:06d}-{stem.name}"
+                taken = set(map(_stored_name, self._copies.values()))
+                if name := _name_by_origin(format.Manifest.read(staging / stem.name), taken):
+                    files.write(staging / _NAME, name.encode())
+                files.sync(staging)
+                files.rename(staging, copy)
+                self._copies[number], self._sets[number] = copy, one._replace(name=_stored_name(copy))
+                log.info("%s: %s held out", self._sets[number].name, counted(len(one.records), "record"))
             self._known.add(stem.name)
             self._unfit.pop(stem.name, None)
         files.remove(staging)
         self._thin()
 
-    def _load(self, number: int, stem: str, copy: Path) -> HeldOut | None:
+    def _load(self, stem: str, copy: Path) -> HeldOut | None:
         try:
-            one = load_set(f"set-{number}-{formatting.printable(stem[:10])}", copy, self._reader)
+            return load_set(stem, copy, self._reader)._replace(from_spool=True)
         except UserError as error:
             log.warning("the held-out set %s is left out: %s", formatting.printable(stem), error)
             return None
-        return one._replace(from_spool=True)
 
     def _thin(self) -> None:
         """Keep the first and the newest, and of the others fewer the older they are."""
@@ -96,8 +135,26 @@ class PublishedSets:
 
     def _drop(self, number: int, reason: str) -> None:
         log.info("%s is no longer scored, since %s", self._sets.pop(number).name, reason)
-        for path in self._folder.glob(f"{number:06d}-*/*"):
+        for path in self._copies[number].glob("[!.]*"):
             path.unlink()
+
+
+def _name_by_origin(manifest: format.Manifest, taken: Collection[str]) -> str:
+    """Such as `texts/news.txt`. No name of --eval-data can have a slash, and TensorBoard takes every character."""
+    first, *others = manifest.origin.get("files") or [manifest.source or ""]
+    parts = [re.sub(r"[^\w.-]+", "_", part)[-_LONGEST_PART:] for part in first.split("/") if part.strip(".")]
+    if not parts:
+        return ""
+    more = len(others) + manifest.origin.get("more_files", 0)
+    name = "/".join(["from", *parts][-2:]) + f"-and-{more}-more" * bool(more)
+    return next(one for one in chain([name], (f"{name}-{number}" for number in count(2))) if one not in taken)
+
+
+def _stored_name(copy: Path) -> str:
+    """A set of unknown origin goes by its number and its day, as do all that earlier releases copied."""
+    with suppress(FileNotFoundError):
+        return (copy / _NAME).read_bytes().decode()
+    return f"set-{int(copy.name[:6])}-{formatting.printable(copy.name[7:17])}"
 
 
 def _sizes(stem: Path) -> dict[str, int]:

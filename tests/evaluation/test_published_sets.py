@@ -8,9 +8,11 @@ import pytest
 
 from tests import faults
 from tests.evaluation.test_evaluation import always, evaluations
+from tests.guards.texts import PROSE, junk, move_back, outcomes, reader, records
 from tests.reports.runs import status_of, words_of
 from tests.shards import file, shard_files, write_shard
 from tests.stream.runs import pretrain
+from tests.support import read_lines
 from tests.trainers import Job
 
 
@@ -132,6 +134,130 @@ def test_a_new_run_is_not_judged_on_text_that_an_earlier_one_used_up(job):
         job.train()
     assert [step for step, number in scored(job) if number == 1] == [0]
     assert list(status_of(job)["held_out"]) == ["set-2-2030-01-02"] and status_of(job)["best_step"] == 21
+
+
+def test_sets_are_named_by_their_origin_for_good_and_apart_from_any_other(job, tmp_path):
+    origins = [
+        ({"files": ["/data/texts/news.txt"]}, "texts/news.txt"),
+        ({"files": ["/other/texts/news.txt"], "source": "all"}, "texts/news.txt-2"),
+        ({"files": ["s3://b/医学/a b\n<i>.txt", "c"], "more_files": 3}, "医学/a_b_i_.txt-and-4-more"),
+        ({"source": "news"}, "from/news"),
+        ({"files": ["x" * 200]}, "from/" + "x" * 30),
+        ({}, "set-6-2030-01-06"),
+    ]
+    for day, (origin, _) in enumerate(origins, 1):
+        write_shard(job.spool / f".held-out/2030-01-0{day}", [always(7)] * day, **origin)
+    job.settings["eval_data"] = f"news={write_shard(tmp_path / 'given', [always(8)])}"
+    job.train()
+    assert [line["name"] for line in evaluations(job)] == ["news", *(name for _, name in origins)]
+    write_shard(job.spool / ".held-out/2029", [always(9)], **origins[0][0])
+    feed(job, 7, 1)
+    job.train()
+    assert [*status_of(job)["held_out"]][1:] == [*(name for _, name in origins), "texts/news.txt-3"]
+
+
+def test_a_set_that_was_copied_without_a_name_keeps_the_one_that_its_scores_have(job):
+    publish(job, 1, 7)
+    feed(job, 7, 2)
+    job.train()
+    (manifest,) = job.run.glob("held-out/*/*.json")
+    manifest.write_text(json.dumps({"samples_num": 100, "source": "/data/texts"}))
+    feed(job, 7, 2)
+    job.train()
+    assert scored(job) == [(0, 1), (2, 1), (4, 1)] and status_of(job)["best_step"] == 4
+
+
+@pytest.fixture
+def reading(processes, tmp_path):
+    """A screened run that has scored a set of prose, and trained that set's shard."""
+    job = reader(processes, tmp_path / "reading", continual=True, replay=0)
+    write_shard(job.spool / ".held-out/1", records(PROSE, 40, first=3000), source="prose", shards=["prose"])
+    write_shard(job.spool / "prose", records(PROSE, 160))
+    return job
+
+
+def publish_junk(job, **manifest):
+    """Too little for the screen to judge."""
+    write_shard(job.spool / ".held-out/2", records(junk("base64"), 10, first=500), source="junk", **manifest)
+
+
+def names(job):
+    return {line["name"] for line in evaluations(job)}
+
+
+@pytest.mark.parametrize("place", ["", ".producers/one/staged", ".claimed/another/000001"])
+def test_a_set_that_came_with_junk_is_never_scored_until_its_shard_is_moved_back(reading, place):
+    publish_junk(job := reading, shards=["prose", "junk"])
+    write_shard(job.spool / place / "junk", records(junk("base64"), 160))
+    assert "does not count, since junk is junk" in job.train().log
+    assert names(job) == {"from/prose"} and evaluations(job)[0]["step"] == 0
+    if not place:
+        assert outcomes(job)["junk"] == "quarantined"
+        trainer = job.start()
+        trainer.wait_for("at rest")
+        assert names(job) == {"from/prose"}
+        move_back(job)
+        trainer.wait_for("at rest at step 20")
+        assert names(job) == {"from/prose", "from/junk"}
+
+
+def test_junk_that_was_deleted_from_quarantine_is_remembered(reading):
+    write_shard((job := reading).spool / "junk", records(junk("base64"), 160))
+    job.train()
+    shutil.rmtree(job.spool / "quarantine")
+    publish_junk(job, shards=["junk"])
+    job.train()
+    assert names(job) == {"from/prose"}
+
+
+def test_a_set_that_names_no_shard_is_screened_itself(reading):
+    write_shard((job := reading).spool / ".held-out/2", records(junk("base64"), 100), source="junk")
+    job.train()
+    assert names(job) == {"from/prose"}
+
+
+@pytest.mark.parametrize("unscreened", [{"screen": False}, {"continual": False}])
+def test_without_the_screen_every_set_counts(reading, unscreened):
+    publish_junk(job := reading, shards=["junk"])
+    write_shard(job.spool / "junk", records(junk("base64"), 32))
+    job.train(**unscreened)
+    assert names(job) == {"from/prose", "from/junk"}
+
+
+def with_late_junk(job):
+    """A set decides, and only then does its shard come, as when a spool is copied from elsewhere."""
+    publish_junk(job, shards=["junk"])
+    job.train()
+    assert names(job) == {"from/prose", "from/junk"}
+    write_shard(job.spool / "junk", records(junk("base64"), 160))
+    return job
+
+
+def test_a_set_whose_shard_turns_out_to_be_junk_leaves_no_trace(reading, processes, tmp_path):
+    clean = reader(processes, tmp_path / "clean", continual=True, replay=0)
+    shutil.copytree(reading.spool, clean.spool, dirs_exist_ok=True)
+    clean.train()
+    with_late_junk(reading).train()
+    assert evaluations(reading) == evaluations(clean)
+    assert (reading.run / "best").readlink() == (clean.run / "best").readlink()
+    assert status_of(reading)["verdict"]["kind"] == status_of(clean)["verdict"]["kind"] == "improving"
+
+
+@pytest.mark.slow
+def test_a_kill_while_a_set_is_withdrawn_changes_nothing(reading, tmp_path):
+    job = with_late_junk(reading)
+    shutil.copytree(job.folder, tmp_path / "saved", symlinks=True)
+    job.train(faults.trace_files(job.folder, tmp_path / "trace"))
+    calm = evaluations(job), (job.run / "best").readlink(), shard_files(job.run / "held-out")
+    trace = [line for line in read_lines(tmp_path / "trace") if line["thread"] == "MainThread"]
+    touched = [line for line in trace if any(word in str(line["paths"]) for word in ("held-out", "eval", "best"))]
+    assert len(touched) >= 4
+    for line in touched:
+        shutil.rmtree(job.folder)
+        shutil.copytree(tmp_path / "saved", job.folder, symlinks=True)
+        job.start(faults.die_at_operation(job.folder, "MainThread", line["number"]), exit_when_idle=0).wait(60)
+        job.train()
+        assert (evaluations(job), (job.run / "best").readlink(), shard_files(job.run / "held-out")) == calm, line
 
 
 @pytest.mark.slow

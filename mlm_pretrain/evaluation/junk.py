@@ -1,0 +1,53 @@
+"""Whether a held-out set came with a shard of junk. A set is too small a sample for the screen, so its shards answer."""
+
+import glob
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from mlm_pretrain.common import BadShard
+from mlm_pretrain.run.indexed import Ledger
+from mlm_pretrain.spool import format
+from mlm_pretrain.spool.claims import is_set_aside
+from mlm_pretrain.spool.reader import Shard
+
+# In the order in which a shard passes through them, so that a search cannot miss one that moves on meanwhile.
+_PLACES = (".producers/*/staged/", "", f"{format.CLAIMED}/*/*/", f"{format.QUARANTINE}/")
+_TRIES, _PAUSE_SECONDS = 20, 0.05  # for a shard whose files are on the move
+
+
+class JunkFinder:
+    """It screens a shard that still waits, with the answer that the supply will get. `screen` is None if that is off."""
+
+    def __init__(self, spool: Path, ledger: Ledger, screen: Callable[[Shard], str | None] | None) -> None:
+        self._spool, self._ledger, self._screen = spool, ledger, screen
+        self._screened: dict[str, bool] = {}
+
+    def junk_of(self, held_out: Path) -> str | None:
+        """The name of a shard of junk that the set at this stem was drawn from. One that names none is judged itself."""
+        if names := format.Manifest.read(held_out).shards:
+            return next(filter(self._is_junk, names), None)
+        return held_out.name if self._fails_screen(held_out) else None
+
+    def _is_junk(self, name: str) -> bool:
+        for _ in range(_TRIES):
+            if not (stem := self._find(name)):
+                lines = [{}, *self._ledger.having(f'"name": {json.dumps(name, ensure_ascii=False)}')]
+                return "screened" in lines[-1]
+            with suppress(BadShard, OSError, OverflowError):
+                was_stopped = format.Manifest.read(stem).screened
+                return was_stopped if is_set_aside(stem) else not was_stopped and self._fails_screen(stem)
+            time.sleep(_PAUSE_SECONDS)
+        return False  # It is damaged, which says nothing of its text.
+
+    def _find(self, name: str) -> Path | None:
+        pattern = glob.escape(Path(name).name + format.MANIFEST)
+        manifests = (path for place in _PLACES for path in self._spool.glob(place + pattern))
+        return next((path.with_suffix("") for path in manifests), None)
+
+    def _fails_screen(self, stem: Path) -> bool:
+        if stem.name not in self._screened:
+            self._screened[stem.name] = bool(self._screen and self._screen(Shard(stem)))
+        return self._screened[stem.name]
