@@ -229,7 +229,7 @@ def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
     step = checkpoint.progress.step if checkpoint else 0
     log.warning("%s. Going back to step %d.", ruin, step)
     rewinds.record(parts.run, rewinds.entry("ruin", ruin.step, step, str(ruin)))
-    verdict = setback.blame(parts.run, parts.claims, ruin, step, parts.config.lr or 0.0)
+    verdict = setback.blame(parts.run, parts.claims, ruin, step)
     progress = _return_to(checkpoint, parts)
     if verdict:
         raise Diverged(verdict)

@@ -63,13 +63,13 @@ def _finish(arguments: commands.Finish) -> None:
 def _release(arguments: commands.Release) -> None:
     from mlm_pretrain.run.release import release
 
-    show(release(arguments.out))
+    show(release(arguments.out, arguments.spool))
 
 
 def _rewind(arguments: commands.Rewind) -> None:
     from mlm_pretrain.run.rewind import rewind
 
-    show(rewind(arguments.out, arguments.to))
+    show(rewind(arguments.out, arguments.to, arguments.spool))
 
 
 def _status(arguments: commands.Status) -> int:

@@ -41,12 +41,17 @@ class Finish(OnRun):
     )
 
 
-class Release(OnRun):
+@dataclass(frozen=True, kw_only=True)
+class OnShards(OnRun):
+    spool: Path | None = setting(None, "where the run's spool is now, if it has been moved", metavar="DIR")
+
+
+class Release(OnShards):
     """Give a stopped run's shards back to the spool, and say how many records will repeat."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rewind(OnRun):
+class Rewind(OnShards):
     """Make an earlier checkpoint of a stopped run the newest, and say which shards that undoes."""
 
     to: int = setting(MISSING, "the step of one of the run's checkpoints", metavar="STEP", least=0)

@@ -1,4 +1,4 @@
-"""Whether a held-out set came with a shard of junk. A set is too small a sample for the screen, so its shards answer."""
+"""Whether a held-out set came with a shard of junk. A set is too small for the screen, so its shards answer."""
 
 import glob
 import json
@@ -19,28 +19,29 @@ _TRIES, _PAUSE_SECONDS = 20, 0.05  # for a shard whose files are on the move
 
 
 class JunkFinder:
-    """It screens a shard that still waits, with the answer that the supply will get. `screen` is None if that is off."""
+    """A shard that still waits is put to the `screen`, if that is on, which will tell the supply the same."""
 
     def __init__(self, spool: Path, ledger: Ledger, screen: Callable[[Shard], str | None] | None) -> None:
         self._spool, self._ledger, self._screen = spool, ledger, screen
         self._screened: dict[str, bool] = {}
 
     def junk_of(self, held_out: Path) -> str | None:
-        """The name of a shard of junk that the set at this stem was drawn from. One that names none is judged itself."""
-        if names := format.Manifest.read(held_out).shards:
-            return next(filter(self._is_junk, names), None)
-        return held_out.name if self._fails_screen(held_out) else None
+        """The name of a shard of junk that the set at this stem came with. If none is known, it is judged itself."""
+        answers = {name: self._is_junk(name) for name in format.Manifest.read(held_out).shards}
+        if set(answers.values()) <= {None}:
+            answers = {held_out.name: self._fails_screen(held_out)}
+        return next(filter(answers.get, answers), None)
 
-    def _is_junk(self, name: str) -> bool:
+    def _is_junk(self, name: str) -> bool | None:
         for _ in range(_TRIES):
             if not (stem := self._find(name)):
-                lines = [{}, *self._ledger.having(f'"name": {json.dumps(name, ensure_ascii=False)}')]
-                return "screened" in lines[-1]
+                lines = list(self._ledger.having(f'"name": {json.dumps(name, ensure_ascii=False)}'))
+                return "screened" in lines[-1] if lines else None
             with suppress(BadShard, OSError, OverflowError):
                 was_stopped = format.Manifest.read(stem).screened
                 return was_stopped if is_set_aside(stem) else not was_stopped and self._fails_screen(stem)
             time.sleep(_PAUSE_SECONDS)
-        return False  # It is damaged, which says nothing of its text.
+        return None  # It is damaged, which says nothing of its text.
 
     def _find(self, name: str) -> Path | None:
         pattern = glob.escape(Path(name).name + format.MANIFEST)

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from mlm_pretrain.common import formatting, log
-from mlm_pretrain.config.fields import flag
 from mlm_pretrain.evaluation.scoring import evaluate, evaluate_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.run.checkpoints import read_probe
@@ -132,11 +131,7 @@ class Probe:
 
     def _ruin(self, step: int, loss: float, junk: dict[int, str]) -> Ruin:
         memory = self._memory
-        raised = [
-            f"{flag(name)} {value:g}" + (f", up from {before:g}" if before is not None else "")
-            for name, value in self._settings.items()
-            if (value or 0) > ((before := memory.settings[name]) or 0)
-        ]
+        raised = {name: was for name, was in memory.settings.items() if (self._settings[name] or 0) > (was or 0)}
         return Ruin(step, memory.best, loss, self._since_check, junk, raised, memory.healthy_step)
 
     def _adopt_recent(self) -> float:

@@ -12,7 +12,7 @@ from typing import Literal
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.reports.card import model_card
-from mlm_pretrain.reports.verdict import remark_on_choice
+from mlm_pretrain.reports.judging import remark_on_choice
 from mlm_pretrain.run.checkpoints import (
     TRAINER,
     Checkpoints,

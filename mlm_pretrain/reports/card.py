@@ -12,6 +12,7 @@ from typing import Any
 from mlm_pretrain.common import counted, formatting, hub
 from mlm_pretrain.config.families import FAMILIES
 from mlm_pretrain.config.train import OptimizingSettings
+from mlm_pretrain.reports.judging import judge
 from mlm_pretrain.reports.totals import by_source, describe_loss, in_steps, recent_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import Evaluations
@@ -74,7 +75,7 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
         "## Data",
         _table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
         "## Held-out loss",
-        _held_out(run, step),
+        _held_out(run, settings, step),
         "## Use",
         *(use.format(auto_class=auto_class, head=head, name=quoted) for use in uses),
     ]
@@ -136,15 +137,16 @@ def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
         yield from [{"source": source, "samples": 0, "tokens": 0}] * (len(begun) - 1)
 
 
-def _held_out(run: RunFolder, step: int) -> str:
-    sets = Scores(Evaluations(run).abridge(_up_to(step, run.evaluations))).sets
-    if not sets:
+def _held_out(run: RunFolder, settings: dict[str, Any], step: int) -> str:
+    scores = Scores(Evaluations(run).abridge(_up_to(step, run.evaluations)))
+    if not scores.sets:
         return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []
-    for name, lines in sets.items():
+    for name, lines in scores.sets.items():
         losses = (f"{formatting.loss(line['loss'])} at step {line['step']:,}" for line in (lines[0], lines[-1]))
         rows.append([name, *losses, f"{lines[-1]['accuracy']:.1%}", f"{lines[-1]['labels']:,}"])
-    return _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
+    verdict = _text(judge(scores, settings, step, is_final=True).text)
+    return f"{verdict}\n\n" + _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -54,6 +54,8 @@ def describe(runs: Sequence[Column]) -> Iterator[str]:
 
 def _facts(status: Status) -> dict[str, str]:
     kind, since = status.verdict.kind.replace("-", " "), status.verdict.since_step
+    if kind == "worse":
+        kind += " than its start" + f" on {status.verdict.set}" * bool(status.verdict.set)
     partly = status.shards_partly_trained
     return {
         "state": status.state,

@@ -81,7 +81,7 @@ def _of_several(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
         "name": f"{len(runs)} runs",
         "columns": columns,
         "rows": list(comparison.rows(columns)),
-        "remarks": [f"{column.name}: {remark}" for column in columns for remark in remarks(column.status)],
+        "remarks": [(column, remarks(column.status)) for column in columns],
         "sets": {digest: name for column in columns[::-1] for digest, name in column.sets.items()},
         "data": {"runs": charted, "events": {}, "sources": [], "shards": []},
     }

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from itertools import islice, pairwise
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting
+from mlm_pretrain.reports.judging import Verdict
 from mlm_pretrain.reports.totals import LOSS_STEPS, describe_loss, mean_loss, recent_loss
-from mlm_pretrain.reports.verdict import Verdict, judge, remark_on_warm_up
+from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
 from mlm_pretrain.run import pulse
 from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.checkpoints import step_folders, step_of
@@ -19,15 +19,16 @@ from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.indexed import Ledger, Metrics
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.moved import find_spool
 from mlm_pretrain.run.underway import partly_trained
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
 _PACE_STEPS = 1000  # Many shards' worth, since a trainer that lacks data waits only between shards.
-_STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.0
+_STARVED_SHARE, _STARVED_SECONDS = 0.1, 10.0
+_RESTART_SECONDS = 0.1  # of a gap between two steps, which within one start follow each other without any
 _FLAGS_SHOWN = 5
 _TROUBLE = ("crashed", "stalled", "disk-full", "diverged")
-_TOO_EARLY = Verdict("unknown", "No verdict yet: no step has been trained.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +80,8 @@ def read_status(run: RunFolder) -> Status:
     seconds, waited = (sum(line[key] for line in recent) for key in ("seconds", "wait_seconds"))
     waiting = _current_wait(run) if state == "waiting" else 0.0
     share = (waited + waiting) / (seconds + waiting) if seconds + waiting else None
-    ready, claimed = _in_spool(settings)
-    starved = not ready and waited >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
+    ready, claimed = _in_spool(run, settings)
+    starved = not ready and _waited_under_way(recent) >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
     left = [max(0, last_step - step) * seconds / len(recent)] if recent and last_step else []
     if settings.get("max_hours"):
         left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
@@ -113,7 +114,7 @@ def read_status(run: RunFolder) -> Status:
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
         steps_skipped=int(skipped),
         rewinds=len(Journal(run.rewinds).read()),
-        verdict=judge(scores, settings) if step else _TOO_EARLY,
+        verdict=read_verdict(run, scores),
         warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
 
@@ -133,6 +134,12 @@ def _state(run: RunFolder) -> tuple[str, str | None]:
     return state, pulse.failed_start(run) or activity["error"]
 
 
+def _waited_under_way(steps: Sequence[Line]) -> float:
+    """The first step of each start waits for a shard to be checked, however many are ready."""
+    gaps = ((step, step["time"] - step["seconds"] - before["time"]) for before, step in pairwise(steps))
+    return float(sum(step["wait_seconds"] for step, gap in gaps if gap < _RESTART_SECONDS))
+
+
 def _current_wait(run: RunFolder) -> float:
     return _age((read_json(run.activity) or {}).get("since")) or 0.0
 
@@ -149,11 +156,11 @@ def _trend(scores: Sequence[Line]) -> Line:
     return {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
 
 
-def _in_spool(settings: dict[str, Any]) -> tuple[int | None, int | None]:
+def _in_spool(run: RunFolder, settings: dict[str, Any]) -> tuple[int | None, int | None]:
     """The shards that are ready, and those that this run has claimed. Unknown where the spool is out of reach."""
     with suppress(OSError):
         if settings:
-            spool = Path(settings["spool"])
+            spool = find_spool(run, settings)
             return len(format.candidates(format.file_names(spool))), len(Claims(spool, settings["run_id"]).numbers())
     return None, None
 
@@ -248,12 +255,12 @@ def remarks(status: Status) -> Iterator[str]:
         yield "The trainer is waiting for room on the disk of the run or of the spool. Free some, and it goes on."
     if status.error:
         yield f"It stopped with an error: {status.error}"
-    if status.state == "waiting" and status.verdict.kind != "unknown":
-        yield "It has trained all that it was given. If a producer is still at work, that is the bottleneck."
+    if status.state == "waiting" and status.step:
+        yield "It has trained all that it was given, and rests until more comes."
     elif status.producer_is_bottleneck and status.state in ("training", "waiting"):
         yield (
             "The producer is the bottleneck: the trainer runs out of shards. "
-            "Check that a producer is running, give it more --workers, or start another."
+            "If mlm-produce feeds it, check that it is running, or give it more --workers."
         )
     elif status.producer_is_bottleneck:
         yield "The producer was the bottleneck: the trainer ran out of shards."

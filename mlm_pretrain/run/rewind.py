@@ -1,12 +1,14 @@
 """`rewind`: make an earlier checkpoint the newest."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, formatting
 from mlm_pretrain.run import recovery, rewinds
-from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
+from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_probe, read_progress, step_of
+from mlm_pretrain.run.commands import Commands
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
@@ -15,15 +17,18 @@ from mlm_pretrain.run.sample import Sample
 from mlm_pretrain.spool.claims import Claims
 
 
-def rewind(path: Path, step: int) -> str:
+def rewind(path: Path, step: int, spool: Path | None = None) -> str:
     """Return what was done, in words."""
-    with taken_over(path) as (run, history, claims):
+    with taken_over(path, spool) as (run, history, claims):
         checkpoints = Checkpoints(run)
         newest = recovery.return_to(run, checkpoints.recover(), history, claims)
         target = _checkpoint_of(run, step)
-        undone = _trained_since(target, newest, history, claims)
+        undone, held = _trained_since(target, newest, history, claims), {*claims.numbers(), *claims.archived()}
 
-        line = rewinds.entry("rewind", newest.step, step, "it was rewound by hand") if step < newest.step else None
+        # The ledger forgets a deleted shard that began after the step, so its records are counted here.
+        dropped = sum(records for number, _, records in undone if number not in {*target.open, *held})
+        entry = rewinds.entry("rewind", newest.step, step, "it was rewound by hand") | {"dropped": dropped}
+        line = entry if step < newest.step else None
         write_json(run.rewinding, {"step": step, "line": line})  # From here on, any start finishes it.
         recovery.return_to(run, checkpoints.recover(), history, claims)
         checkpoints.mark_best(history.scores.steps_by_merit)
@@ -31,7 +36,7 @@ def rewind(path: Path, step: int) -> str:
             history.summarize(step)
         if run.replay.exists():
             Sample(run.replay, target.replay)  # Opening it cuts it back.
-        return formatting.lines(_account(path, run, step, undone, claims.numbers()))
+        return formatting.lines(_account(path, run, step, undone, claims))
 
 
 def _checkpoint_of(run: RunFolder, step: int) -> Progress:
@@ -39,7 +44,8 @@ def _checkpoint_of(run: RunFolder, step: int) -> Progress:
     if step not in folders:
         remedy = f"Give --to one of {', '.join(map(str, folders))}." if folders else "It has none yet."
         if (milestone := run.milestones / f"step-{step}").exists():
-            remedy += f" A milestone has no optimizer, but a new run can start from it, with --model {milestone}."
+            model = shlex.quote(str(milestone))
+            remedy += f" A milestone has no optimizer, but a run with another --out can start from `--model {model}`."
         raise UserError(f"{run.path} has no checkpoint of step {step}. {remedy}")
     if damage := find_damage(folders[step]):
         raise UserError(f"{folders[step]} is damaged: {damage}. Give --to another step.")
@@ -54,15 +60,18 @@ def _trained_since(target: Progress, newest: Progress, history: History, claims:
 
 
 def _account(
-    path: Path, run: RunFolder, step: int, undone: list[tuple[int, str, int]], held: list[int]
+    path: Path, run: RunFolder, step: int, undone: list[tuple[int, str, int]], claims: Claims
 ) -> Iterator[str]:
+    held, commands = claims.numbers(), Commands(run, step, spool=claims.spool)
+    as_then = commands.lowering(read_probe(run.latest).get("settings", {}))
     yield f"{path} is back at step {step}, which undoes {counted(len(undone), 'shard')}{':' if undone else '.'}"
     for number, name, records in undone:
         fate = "it still exists, and will be trained again" if number in held else "it was deleted"
         yield f"  {name}: {counted(records, 'record')}; {fate}"
     if any(number in held for number, _, _ in undone):
-        yield f"To leave one out, run `mlm-pretrain release {path}` and remove it from the spool."
+        yield f"To leave one out, run `{commands.on_shards('release')}`, and remove its files from {claims.spool}."
     if any(number not in held for number, _, _ in undone):
-        yield "To train a deleted one after all, produce its text again."
+        yield f"To train the deleted ones after all, {commands.again(*as_then)}."
+    yield f"To go on from here, run `{commands.resume(*as_then)}`."
     if run.undone.exists():
         yield f"The later models are in {run.undone}, until you remove them."

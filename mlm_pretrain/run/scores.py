@@ -20,6 +20,7 @@ def noise(loss: float, labels: float) -> float:
 
 class Scores:
     def __init__(self, lines: Sequence[Line]) -> None:
+        self._lines = lines
         last = next((line for line in reversed(lines) if line["decides"]), None)
         self._deciding: list[str] = last.get("among", [last["digest"]]) if last else []
         digests = {line["name"]: line["digest"] for line in lines}
@@ -29,6 +30,9 @@ class Scores:
             is_retired = line.get("from_spool") and line["digest"] not in self._deciding
             if line["digest"] == digests[line["name"]] and not is_retired:
                 self.sets.setdefault(line["name"], []).append(line)
+
+    def up_to(self, step: int) -> "Scores":
+        return Scores([line for line in self._lines if line["step"] <= step])
 
     def curve(self, name: str) -> dict[int, float]:
         """A set's loss at each step, in order."""
@@ -48,6 +52,18 @@ class Scores:
         curves = [self.curve(name) for name in self.deciding]
         steps = [step for step in (curves[0] if curves else ()) if all(step in curve for curve in curves)]
         return {step: self.mean([curve[step] for curve in curves]) for step in steps}
+
+    @property
+    def at_start(self) -> float:
+        """The same figure, with each set at its `start`."""
+        return self.mean([self.curve(name)[self.start(name)] for name in self.deciding])
+
+    @property
+    def blend(self) -> tuple[float, int] | None:
+        """The share and the step of the earlier model that the last scored one was blended with, if it was."""
+        last = max(self.overall, default=None)
+        blended = (line for line in self._lines if line["step"] == last and "blend" in line)
+        return next(((line["blend"], line["blend_with"]) for line in blended), None)
 
     def mean(self, values: Sequence[float]) -> float:
         """Of one value for each of the sets that decide."""
@@ -83,6 +99,11 @@ class Scores:
 
     def since(self, name: str) -> int:
         return int(self.sets[name][0]["step"])
+
+    def start(self, name: str) -> int:
+        """The step that a set's gain counts from: 0 if the first model has a score on it, or else when it came."""
+        curve = self.curve(name)
+        return next((step for step in curve if not step or step >= self.since(name)), min(curve))
 
     def is_published(self, name: str) -> bool:
         return bool(self.sets[name][-1].get("from_spool"))

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlm_pretrain.common import formatting, log
+from mlm_pretrain.config.fields import flag
+from mlm_pretrain.run.commands import Commands
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.run.history import History
 from mlm_pretrain.spool import format
@@ -20,7 +22,7 @@ class Ruin(Exception):
     loss: float
     suspects: Mapping[int, str]  # the claims since the model was last seen to be good, each with its identity
     junk: Mapping[int, str]  # the claims since the checkpoint that are not language, and why
-    raised: list[str]  # the settings that are higher than the checkpoint's, in words
+    raised: Mapping[str, float | None]  # the settings that are higher than the checkpoint's, with what they were
     healthy_step: int | None  # the checkpoint from before any sign of it
 
     def __str__(self) -> str:
@@ -28,7 +30,7 @@ class Ruin(Exception):
         return f"the model went bad by step {self.step}: its loss on records that it knew {losses}"
 
 
-def blame(run: RunFolder, claims: Claims, ruin: Ruin, good_step: int, lr: float) -> str | None:
+def blame(run: RunFolder, claims: Claims, ruin: Ruin, good_step: int) -> str | None:
     """Decide which shards go into quarantine, or come out. If none is to blame, return why the run must end.
 
     Junk is guilty. Of other suspects, one is left out at a time, and is innocent if the ruin comes again without it.
@@ -51,7 +53,7 @@ def blame(run: RunFolder, claims: Claims, ruin: Ruin, good_step: int, lr: float)
     if not suspects or (not trial and not has_other_data and (ruin.raised or not good_step)):
         write_json(run.setback, {"trial": None, "leaving": [], "acquitted": acquitted})
         again = " It happened again on other data, so no shard did it, and the suspects are back in the spool."
-        return f"{ruin}.{again * bool(trial)} {_advice(run, ruin, good_step, lr)}"
+        return f"{ruin}.{again * bool(trial)} {_advice(run, ruin, good_step)}"
 
     number, accused = suspects.popitem()  # The newest, since all was well before it came.
     order = _order(number, ruin, "if that happens again without it, it will be moved back as innocent.", junk=False)
@@ -65,12 +67,20 @@ def _order(claim: int, ruin: Ruin, why: str, *, junk: bool) -> dict[str, object]
     return {"claim": claim, "id": secrets.token_hex(8), "reason": reason, "junk": junk}
 
 
-def _advice(run: RunFolder, ruin: Ruin, good_step: int, lr: float) -> str:
-    cause = " or ".join(ruin.raised) or f"--lr {lr:g}, which is too high for this model, or too short a warm-up"
+def _advice(run: RunFolder, ruin: Ruin, good_step: int) -> str:
+    has_slipped = ruin.healthy_step not in (None, good_step)
+    commands = Commands(run, (ruin.healthy_step or 0) if has_slipped else good_step)
+    causes = (
+        f"{flag(name)} {commands.settings[name]:g}" + ("" if before is None else f", up from {before:g}")
+        for name, before in ruin.raised.items()
+    )
+    cause = " or ".join(causes) or f"--lr {commands.settings['lr']:g}, which is too high for this model"
+    remedy = commands.resume(*commands.lowering(ruin.raised) or commands.lower_rate())
     kept = f"{run.latest} is the last good model, of step {good_step}." if good_step else "No good step was saved."
-    if ruin.healthy_step not in (None, good_step):
-        kept = f"{run.latest} has slipped too, so first run `mlm-pretrain rewind {run.path} --to {ruin.healthy_step}`."
-    return f"The likely cause is {cause}. Correct that, and resume. {kept}"
+    if has_slipped:
+        kept = f"{run.latest} has slipped too."
+        remedy = f"{commands.on_shards('rewind', '--to', ruin.healthy_step)} && {remedy}"
+    return f"The likely cause is {cause}. {kept} To correct that, run `{remedy}`."
 
 
 def carry_out(run: RunFolder, history: History, claims: Claims) -> None:

@@ -90,6 +90,9 @@ class Claims:
     def numbers(self) -> list[int]:
         return sorted(_numbers(self.folder))
 
+    def archived(self) -> list[int]:
+        return sorted(_numbers(self._archive))
+
     def stem(self, number: int) -> Path:
         # The longest, since the data of a one-file shelve may be named `corpus.json` too.
         manifest = max(self._claim(number).glob(_MANIFESTS), key=lambda path: len(path.name))
@@ -142,7 +145,7 @@ class Claims:
 
     def restore(self, has_retired: Callable[[int], bool]) -> None:
         """Take archived shards back, for a run that has fallen back to a checkpoint before them."""
-        for again in sorted(filterfalse(has_retired, _numbers(self._archive))):
+        for again in filterfalse(has_retired, self.archived()):
             files.rename(self._archive / self._claim(again).name, self._claim(again))
 
     def repair(self) -> None:

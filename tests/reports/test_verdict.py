@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from mlm_pretrain.reports.verdict import judge, remark_on_choice
+from mlm_pretrain.reports.judging import judge, remark_on_choice
 from mlm_pretrain.run.scores import Scores
 from tests.reports.runs import always, status_of
 from tests.reports.test_report import MARKUP, drawn
@@ -15,7 +15,7 @@ from tests.support import read_lines
 from tests.trainers import Job
 
 
-def scores(labels=5000, **curves):
+def scores(labels=5000, last=(), **curves):
     """Each curve has a loss, or None, for steps 0, 100, 200 and so on. `general` is given, and does not decide."""
     lines = []
     for place, losses in enumerate(zip(*curves.values(), strict=True)):
@@ -24,21 +24,30 @@ def scores(labels=5000, **curves):
         for name, loss in present.items():
             line = {"step": 100 * place, "name": name, "digest": name, "loss": loss, "labels": labels, "among": among}
             lines.append(line | {"decides": name in among, "from_spool": name in among})
-    return Scores(lines)
+    return Scores([*lines[:-1], *(line | dict(last) for line in lines[-1:])])
 
 
 @pytest.mark.parametrize(
     ("curves", "kind", "since", "words"),
     [
-        ({}, "unknown", None, "--held-out 0.05"),
+        ({}, "unknown", None, "nothing is held out"),
         ({"a": [5]}, "unknown", None, "No verdict yet"),
         ({"a": [5, 4.5, 4.2, 4]}, "improving", None, "from 5.000 at step 0 to 4.000 at step 300 (-20.0%)"),
-        ({"a": [5, 4.2, 4.005, 4]}, "levelled-off", None, "Export the model"),
-        ({"a": [5, 4.2, 4, 4.03]}, "levelled-off", None, "Export the model"),
-        ({"a": [5, 5, 4.99, 5]}, "levelled-off", None, "no real gain"),
-        ({"a": [5.24, 4.9, 5.5, 6.62]}, "overfitting", 100, "--checkpoint best"),
-        ({"a": [5.24, 6.62]}, "overfitting", 0, "was better before"),
-        ({"a": [5, 4, 4.5, 5], "b": [6, 5, 5.2, 5.5]}, "overfitting", 100, "lowest, 4.500"),
+        ({"a": [5, 4.2, 4.005, 4]}, "levelled-off", None, "Levelled off"),
+        ({"a": [5, 4.2, 4, 4.03]}, "levelled-off", None, "Levelled off"),
+        ({"a": [5, 5, 4.99, 5]}, "no-gain", None, "No better than its start"),
+        ({"a": [5, 5.04, 5.04, 4.99]}, "no-gain", None, "No better than its start"),
+        ({"labels": 100, "a": [5, 5.1, 5.14, 5.06]}, "no-gain", None, "(+1.2%)"),
+        ({"a": [5.24, 4.9, 5.5, 6.62]}, "worse", None, "Worse than its start. Held-out loss went from 5.240"),
+        ({"a": [5.24, 6.62]}, "worse", None, "Worse than its start."),
+        (
+            {"a": [5, 4, 4, 5.5], "b": [6, 5, 4, 3]},
+            "worse",
+            None,
+            "Worse than its start on a. Its loss rose from 5.000",
+        ),
+        ({"a": [5, 4, 3, 2], "b": [None, 6, 7, 6.5]}, "worse", None, "on b. Its loss rose from 6.000 at step 100"),
+        ({"a": [5, 4, 4.5, 5], "b": [6, 5, 5.2, 5.5]}, "overfitting", 100, "lowest there, 4.500"),
         (
             {"a": [5, 4, 4.2, 4.4], "b": [None, 6, 5, 4]},
             "forgetting",
@@ -46,18 +55,36 @@ def scores(labels=5000, **curves):
             "Forgetting a. Its loss rose from 4.000",
         ),
         ({"a": [5, 4, 4.01, 4.02], "b": [None, 6, 5, 4]}, "improving", None, "Still improving"),
-        ({"a": [5, 4.5, 4], "general": [3, 3.2, 3.5]}, "forgetting", 0, "--anchor"),
+        ({"a": [5, 4.5, 4], "general": [3, 3.2, 3.5]}, "worse", None, "Worse than its start on general"),
         ({"a": [5, 4.5, 4], "general": [3, 3, 3]}, "improving", None, "Held-out loss on a went from 5.000"),
         ({"a": [5, 4.5, 4, 3.5], "general": [3, 3.2, 3.5, None]}, "improving", None, "Still improving"),
-        ({"a": [5, 4, 9, 6], "b": [None, None, 6, 4]}, "improving", None, "5.500 when each set came"),
+        ({"a": [5, 4, 9, 4.5], "b": [None, None, 6, 4]}, "improving", None, "5.500 when each set came"),
         ({"a": [5, 4.5, 4.2, 4], "b": [None, None, None, 6]}, "improving", None, "Still improving"),
         ({"a": [5, 4, 4, 4], "b": [None, None, None, 6]}, "unknown", None, "only just come"),
-        ({"labels": 100, "a": [5, 4.2, 4, 4.1]}, "levelled-off", None, "Export the model"),
+        ({"labels": 100, "a": [5, 4.2, 4, 4.1]}, "levelled-off", None, "Levelled off"),
     ],
 )
 def test_the_verdict(curves, kind, since, words):
     verdict = judge(scores(**curves), {"replay": 0.5})
     assert (verdict.kind, verdict.since_step) == (kind, since) and words in verdict.text
+
+
+def test_a_set_that_came_late_is_measured_from_what_the_first_model_scores():
+    late = scores(a=[5, 4, 3], b=[None, None, 6], last={"earlier": {"0": 5.5, "100": 6.2}})
+    assert "Worse than its start on b. Its loss rose from 5.500 at step 0 to 6.000" in judge(late, {}).text
+
+
+@pytest.mark.parametrize(
+    ("curve", "other", "kind", "words"),
+    [
+        ([5, 4.2, 4.3, 4], 100, "levelled-off", "blended in 50% of step 100"),
+        ([5, 5.3, 5.4, 4.8], 0, "levelled-off", "blended in 50% of the first model"),
+        ([5, 5.3, 5.4, 4.99], 0, "no-gain", "Training made it worse, and was taken back"),
+    ],
+)
+def test_the_fall_that_a_blend_makes_is_no_trend(curve, other, kind, words):
+    verdict = judge(scores(a=curve, last={"blend": 0.5, "blend_with": other}), {}, 300)
+    assert verdict.kind == kind and words in verdict.text
 
 
 def test_nothing_has_levelled_off_in_the_warm_up():
@@ -94,7 +121,7 @@ def test_status_shows_runs_side_by_side(two_runs):
     out = good.command("status", good.run, bad.run).finish().out
     rows = {label: cells for label, *cells in (re.split("  +", line) for line in out.splitlines())}
     assert rows[""] == [] and rows["step"] == ["7 of 1,000", "8 of 1,000"] and rows["lr"] == ["0.01", "0.02"]
-    assert rows["verdict"] == ["improving", "overfitting since step 0"] and "seed" not in rows
+    assert rows["verdict"] == ["improving", "worse than its start"] and "seed" not in rows
     assert rows["last loss"] == [f"{job.metrics[-1]['loss']:.4f} at step {len(job.metrics)}" for job in two_runs]
     assert [cell.partition(" ")[2] for cell in rows["training loss"]] == [f"at step {n}" for n in (7, 8)]
     losses = [[line["loss"] for line in read_lines(job.run / "eval.jsonl")] for job in two_runs]
@@ -112,7 +139,9 @@ def test_the_report_shows_runs_side_by_side(two_runs, page, tmp_path):
     good.command("report", good.run, bad.run, "--to", tmp_path / "both.html").finish()
     page.goto((tmp_path / "both.html").as_uri())
     expect(page.locator("#comparison thead th")).to_have_text([str(good.run), str(bad.run)])
-    expect(page.locator(".remark")).to_contain_text(["Still improving", "Overfitting since step 0"])
+    expect(page.locator(".remark")).to_contain_text(["Still improving", "Worse than its start"])
+    green, red = page.locator(".remark").evaluate_all("all => all.map(one => getComputedStyle(one).borderLeftColor)")
+    assert (green, red) == ("rgb(13, 148, 119)", "rgb(207, 46, 60)")
     lines = read_lines(good.run / "eval.jsonl")
     for chart in ("loss", "lr", f"set-{lines[0]['digest']}"):
         expect(page.locator(f"#{chart} .line")).to_have_count(2)
@@ -123,3 +152,7 @@ def test_the_report_shows_runs_side_by_side(two_runs, page, tmp_path):
     good.command("report", bad.run).finish()
     page.goto((bad.run / "report.html").as_uri())
     expect(page.locator(".remark").first).to_have_text(status_of(bad)["verdict"]["text"])
+    expect(page.locator("#verdict")).to_have_css("border-left-color", red)
+
+    bad.command("export", bad.run, "--to", tmp_path / "model").finish()
+    assert "Worse than its start" in (tmp_path / "model/README.md").read_text()

@@ -1,0 +1,161 @@
+"""What a run's held-out scores say of its model, in words."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from mlm_pretrain.common import formatting
+from mlm_pretrain.run.scores import Scores, noise
+
+Kind = Literal["worse", "forgetting", "overfitting", "no-gain", "better", "improving", "levelled-off", "unknown"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    text: str
+    since_step: int | None = None  # of the lowest loss, when overfitting or forgetting
+    set: str | None = None  # the one that is being forgotten, or is worse while others are not
+
+
+def judge(scores: Scores, settings: dict[str, Any], step: int | None = None, *, is_final: bool = False) -> Verdict:
+    """On the model of `step`, given the scores up to it. Bad news comes first. One that `is_final` has no trend."""
+    if not scores.sets:
+        return Verdict("unknown", "No verdict, since nothing is held out.")
+    if not scores.overall or max(len(scores.curve(name)) for name in scores.deciding) < 2:
+        return Verdict("unknown", "No verdict yet: the held-out text has not been scored at two steps.")
+    is_final |= bool(scores.blend)  # A blend is made only at rest, and the fall that it brings is no trend.
+    verdict = _worse(scores) or _forgetting(scores) or _overfitting(scores) or _gain(scores, settings, is_final)
+    sentences = [verdict.text, _change(scores)]
+    if step and step != max(scores.overall):
+        sentences.append(f"The model is of step {step:,}, which was not scored.")
+    elif blend := scores.blend:
+        share, other = blend[0], f"step {blend[1]:,}" if blend[1] else "the first model"
+        sentences.append(f"The trainer took {share:.0%} of these weights from {other}, which had scored better.")
+    return replace(verdict, text=" ".join(sentences))
+
+
+def clearly_better(scores: Scores, step: int, kept: Collection[int]) -> int | None:
+    """The best of the `kept` steps, if it beats `step` by more than noise."""
+    best = next((one for one in scores.steps_by_merit if one in kept), None)
+    if best is None or scores.overall[_standing_for(scores, step)] - scores.overall[best] <= scores.noise:
+        return None
+    return best
+
+
+def remark_on_choice(scores: Scores, step: int, kept: Collection[int]) -> str | None:
+    if (best := clearly_better(scores, step, kept)) is None:
+        return None
+    curve, scored = scores.overall, _standing_for(scores, step)
+    return (
+        f"step {best} is clearly better: its held-out loss is {_loss(curve[best])}, against {_loss(curve[scored])} "
+        f"at step {scored}. To export that one, give --checkpoint {best}."
+    )
+
+
+def _standing_for(scores: Scores, step: int) -> int:
+    """A step that was not scored goes by the better one beside it."""
+    curve = scores.overall
+    beside = [*[one for one in curve if one <= step][-1:], *[one for one in curve if one >= step][:1]]
+    return min(beside, key=curve.__getitem__)
+
+
+def _change(scores: Scores) -> str:
+    last, starts = max(scores.overall), set(map(scores.start, scores.deciding))
+    then, now = scores.at_start, scores.overall[last]
+    start = f"at step {min(starts):,}" if len(starts) == 1 else "when each set came"
+    named = f" on {scores.deciding[0]}" * (len(scores.deciding) == 1 < len(scores.sets))
+    share = f" ({now / then - 1:+.1%})" if then else ""
+    return f"Held-out loss{named} went from {_loss(then)} {start} to {_loss(now)} at step {last:,}{share}."
+
+
+def _worse(scores: Scores) -> Verdict | None:
+    """Than its start: over all, or on any one set."""
+    rises = {name: _rise(scores, name, scores.start(name)) for name in _scored_last(scores)}
+    worse = [name for name, rise in rises.items() if rise > 1]
+    if worse and not set(worse) >= set(scores.deciding):
+        name = max(worse, key=rises.__getitem__)
+        return Verdict("worse", f"Worse than its start on {name}. {_own(scores, name, scores.start(name))}.", set=name)
+    if worse or scores.overall[max(scores.overall)] - scores.at_start > scores.noise:
+        return Verdict("worse", "Worse than its start.")
+    return None
+
+
+def _forgetting(scores: Scores) -> Verdict | None:
+    """The set that has risen most from its lowest, while another has fallen."""
+    names = _scored_last(scores)
+
+    def lowest(name: str) -> int:
+        """Until other text comes, a published set can only be overfitted."""
+        curve, start = scores.curve(name), 0
+        if scores.is_published(name):
+            later = scores.deciding[scores.deciding.index(name) + 1 :]
+            start = min(map(scores.since, later), default=max(scores.overall))
+        return min((step for step in curve if step >= start), key=curve.__getitem__)
+
+    for name in sorted(names, key=lambda name: -_rise(scores, name, lowest(name))):
+        if _rise(scores, name, since := lowest(name)) > 1 and any(_rise(scores, one, since) < -1 for one in names):
+            text = f"Forgetting {name}. {_own(scores, name, since)}, while other text improved."
+            return Verdict("forgetting", text, since, name)
+    return None
+
+
+def _overfitting(scores: Scores) -> Verdict | None:
+    overall, best = scores.overall, scores.steps_by_merit[0]
+    if overall[max(overall)] - overall[best] <= scores.noise:
+        return None
+    return Verdict(
+        "overfitting", f"Overfitting since step {best:,}. The loss was lowest there, {_loss(overall[best])}.", best
+    )
+
+
+def _gain(scores: Scores, settings: dict[str, Any], is_final: bool) -> Verdict:
+    """Of a model that has lost nothing."""
+    last, newest = max(scores.overall), scores.deciding[-1]
+    now, falls = scores.overall[last], [_recent_fall(scores, name) for name in scores.deciding]
+    has_gained = scores.at_start - now > scores.noise
+    # Checkpoints that are so close differ less by chance.
+    is_falling = scores.mean(falls) > scores.noise / 3 or falls[-1] > noise(now, scores.labels(newest)) / 3
+    if has_gained and is_final:
+        return Verdict("better", "Better than its start.")
+    if has_gained and is_falling:
+        return Verdict("improving", "Still improving.")
+    if scores.blend and not scores.blend[1]:
+        return Verdict("no-gain", "No clear gain. Training made it worse, and was taken back.")
+    if last == scores.newest_since:
+        return Verdict("unknown", "No verdict yet: a set has only just come.")
+    if last < (settings.get("warmup_steps") or 0) and not is_final:
+        return Verdict("unknown", "No verdict yet: the rate is still warming up.")
+    return Verdict("levelled-off", "Levelled off.") if has_gained else Verdict("no-gain", "No clear gain.")
+
+
+def _recent_fall(scores: Scores, name: str) -> float:
+    """Over the last third of the steps since the set came."""
+    curve = scores.curve(name)
+    last, steps = max(curve), max(curve) - scores.since(name)
+    return _by(curve, last - math.ceil(steps / 3)) - curve[last]
+
+
+def _scored_last(scores: Scores) -> list[str]:
+    return [name for name in scores.sets if max(scores.overall) in scores.curve(name)]
+
+
+def _rise(scores: Scores, name: str, since: int) -> float:
+    """In units of the set's noise."""
+    curve = scores.curve(name)
+    return (curve[max(scores.overall)] - (then := _by(curve, since))) / noise(then, scores.labels(name))
+
+
+def _own(scores: Scores, name: str, since: int) -> str:
+    curve = scores.curve(name)
+    return f"Its loss rose from {_loss(_by(curve, since))} at step {since:,} to {_loss(curve[max(scores.overall)])}"
+
+
+def _by(curve: dict[int, float], step: int) -> float:
+    """The last score by that step, or else the first."""
+    return curve[max((one for one in curve if one <= step), default=min(curve))]
+
+
+def _loss(value: float) -> str:
+    return formatting.figure(value, 3)
