@@ -57,7 +57,7 @@ class Settings:
         stored = {name: self.stored[name] for name in fields_of(TrainConfig) if name in self.stored}
         left_open = set(_OF_ONE_START)
         if not given.keys() & {"inputs", "spool"}:  # Nothing says where text comes from, so it is as last time.
-            left_open -= {"inputs", "watch"}
+            left_open -= {"inputs", "watch", "config_file"}
         if given.get("continual", stored.get("continual")) != stored.get("continual"):
             left_open.update(_FOLLOWING_CONTINUAL)
         if given.get("schedule") == "wsd" != stored.get("schedule"):  # No other schedule has used it.

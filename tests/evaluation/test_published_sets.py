@@ -90,7 +90,7 @@ def test_forgetting_is_named_in_status_and_in_the_last_line(job):
     publish(job, 2, 8)
     feed(job, 8, 60)
     assert "Forgetting set-1-2030-01-01" in job.train().log.splitlines()[-1]
-    assert "Forgetting set-1" in words_of(job) and "Resume with --continual" in words_of(job)
+    assert "Forgetting set-1" in words_of(job) and "--replay 0.5" in words_of(job)
     verdict = status_of(job)["verdict"]
     assert (verdict["kind"], verdict["set"]) == ("forgetting", "set-1-2030-01-01")
 

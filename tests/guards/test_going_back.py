@@ -1,7 +1,6 @@
 """A ruined model is noticed, never saved, and blamed on the right thing."""
 
 import json
-import re
 import shutil
 import signal
 
@@ -10,6 +9,7 @@ import pytest
 from tests import faults
 from tests.guards.texts import PROSE, feed, held_out_loss, in_cyrillic, junk, move_back, outcomes, reader
 from tests.ranks.launching import train_ranks
+from tests.reports.following import obey, sentence
 from tests.shards import shard_files
 from tests.stream.runs import whole_state
 from tests.support import read_lines
@@ -123,8 +123,8 @@ def test_a_slow_ruin_is_not_taken_for_new_text_and_a_healthy_checkpoint_is_kept(
     log = job.train(faults.erode_weights(0.12), checkpoint_every_steps=1, status=2).log
     assert "has slipped too" in log and "forgetting" not in log
     slipped = held_out_loss(job)
-    job.command("rewind", job.run, "--to", re.search(r"--to (\d+)", log)[1]).finish()
-    assert held_out_loss(job) < slipped - 0.3
+    obey(job, sentence(log, "To correct that"))
+    assert read_lines(job.run / "rewinds.jsonl")[-1]["cause"] == "rewind" and held_out_loss(job) < slipped - 0.3
 
 
 @pytest.mark.slow

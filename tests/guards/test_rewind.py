@@ -12,6 +12,8 @@ from mlm_pretrain.run.checkpoints import Checkpoints, step_of
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.progress import Progress
 from tests import faults
+from tests.reports.following import obey, sentence
+from tests.reports.runs import status_of
 from tests.shards import fill
 from tests.stream.runs import continual, whole_state
 from tests.support import read_lines
@@ -71,6 +73,44 @@ def test_it_refuses_a_step_without_a_checkpoint_a_damaged_one_and_a_live_run(pro
     assert "is damaged" in rewind(job, 25).finish(2).log
     job.start().wait_for("waiting for shards")
     assert "is being trained" in rewind(job, 25).finish(2).log and job.checkpoints == [25, 29]
+
+
+def moved(job, spool):
+    """To a folder whose name needs quoting, and the spool on to `spool` there."""
+    job.folder.rename(folder := job.folder.with_name("new place"))
+    job.run, job.spool = folder / "run", (folder / "spool").rename(folder / spool)
+    return ["--spool", job.spool] * (spool != "spool")
+
+
+@pytest.mark.parametrize("spool", ["spool", "renamed"])
+def test_a_run_that_was_moved_with_its_spool_is_rewound_and_goes_on(processes, tmp_path, spool):
+    job = trained(processes, tmp_path / "job", keep_shards=True, eval_data=None)
+    ended = whole_state(job)
+    if flags := moved(job, spool):
+        assert "give --spool the place that it was moved to" in rewind(job, 10).finish(2).log
+    out = job.command("rewind", job.run, "--to", 10, *flags).finish().out
+    assert out.count("it still exists") == 6 and "lost" not in status_of(job)["verdict"]["text"]
+    obey(job, sentence(out, "To go on from here"))
+    assert whole_state(job)[0][0][:28] == ended[0][0][:28]
+
+
+@pytest.mark.parametrize("spool", ["spool", "renamed"])
+def test_a_run_that_was_moved_with_its_spool_gives_its_shards_back(processes, tmp_path, spool):
+    job = trained(processes, tmp_path / "job", keep_shards=True, eval_data=None)
+    flags = moved(job, spool)
+    out = job.command("rewind", job.run, "--to", 10, *flags).finish().out
+    (tmp_path / "job/spool").mkdir(parents=True)  # A producer that still runs makes the old one again.
+    if flags:
+        assert "If they are elsewhere, give that --spool" in rewind(job, 5).finish(2).log
+    obey(job, sentence(out, "To leave one out"))
+    assert len(list(job.spool.glob("*.json"))) == 6
+
+
+def test_a_rate_that_was_raised_since_is_taken_back_on_the_way_on(processes, tmp_path):
+    job = trained(processes, tmp_path / "job", keep_shards=True, eval_data=None, max_steps=10)
+    job.train(lr=0.011, max_steps=20)
+    obey(job, sentence(rewind(job, 10).finish().out, "To go on from here"))
+    assert {line["lr"] for line in job.metrics[10:]} == {0.01}
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def test_a_run_through_its_states(job, tmp_path):
     status = status_of(job)
     assert (status["step"], status["shards_ready"], status["producer_is_bottleneck"]) == (12, 0, True)
     assert status_of(job)["wait_share"] > status["wait_share"]  # The wait that is going on counts.
-    assert "The producer is the bottleneck" in words_of(job)
+    assert "It has trained all that it was given" in words_of(job)
 
     trainer.wait_for("checkpoint of step 12 written")
     trainer.signal_group(signal.SIGKILL)
@@ -146,6 +146,20 @@ def test_flagged_shards_are_listed_and_their_names_stay_text(job):
     ]
     assert (status["shards_trained"], status["shards_quarantined"]) == (21, 0)
     assert "\\x1b[2J\\n" in (words := words_of(job)) and "far above" in words and "\x1b" not in words
+
+
+@pytest.mark.parametrize("slow_steps", [{1, 3}, {2}])
+def test_only_a_wait_after_the_first_step_of_a_start_blames_the_producer(job, slow_steps):
+    for first in (0, 100):
+        fill(job.spool, [8], first=first)
+        job.train()
+    steps, delay = job.metrics, 0
+    for step in steps:
+        delay += (wait := 20 * (step["step"] in slow_steps))
+        step |= {"seconds": step["seconds"] + wait, "wait_seconds": wait, "time": step["time"] + delay}
+        delay += step["step"] == 2  # A real start takes longer than a fork.
+    (job.run / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
+    assert status_of(job)["producer_is_bottleneck"] == ("bottleneck" in words_of(job)) == (2 in slow_steps)
 
 
 def test_a_long_run_needs_nothing_heavy_and_a_slow_producer_shows_between_waits(job, processes):

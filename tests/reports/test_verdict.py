@@ -35,8 +35,8 @@ def scores(labels=5000, last=(), **curves):
         ({"a": [5, 4.5, 4.2, 4]}, "improving", None, "from 5.000 at step 0 to 4.000 at step 300 (-20.0%)"),
         ({"a": [5, 4.2, 4.005, 4]}, "levelled-off", None, "Levelled off"),
         ({"a": [5, 4.2, 4, 4.03]}, "levelled-off", None, "Levelled off"),
-        ({"a": [5, 5, 4.99, 5]}, "no-gain", None, "No better than its start"),
-        ({"a": [5, 5.04, 5.04, 4.99]}, "no-gain", None, "No better than its start"),
+        ({"a": [5, 5, 4.99, 5]}, "no-gain", None, "No clear gain"),
+        ({"a": [5, 5.04, 5.04, 4.99]}, "no-gain", None, "No clear gain"),
         ({"labels": 100, "a": [5, 5.1, 5.14, 5.06]}, "no-gain", None, "(+1.2%)"),
         ({"a": [5.24, 4.9, 5.5, 6.62]}, "worse", None, "Worse than its start. Held-out loss went from 5.240"),
         ({"a": [5.24, 6.62]}, "worse", None, "Worse than its start."),
@@ -77,14 +77,19 @@ def test_a_set_that_came_late_is_measured_from_what_the_first_model_scores():
 @pytest.mark.parametrize(
     ("curve", "other", "kind", "words"),
     [
-        ([5, 4.2, 4.3, 4], 100, "levelled-off", "blended in 50% of step 100"),
-        ([5, 5.3, 5.4, 4.8], 0, "levelled-off", "blended in 50% of the first model"),
+        ([5, 4.2, 4.3, 4], 100, "better", "took 50% of these weights from step 100"),
+        ([5, 5.3, 5.4, 4.8], 0, "better", "took 50% of these weights from the first model"),
         ([5, 5.3, 5.4, 4.99], 0, "no-gain", "Training made it worse, and was taken back"),
     ],
 )
 def test_the_fall_that_a_blend_makes_is_no_trend(curve, other, kind, words):
     verdict = judge(scores(a=curve, last={"blend": 0.5, "blend_with": other}), {}, 300)
     assert verdict.kind == kind and words in verdict.text
+
+
+@pytest.mark.parametrize(("last", "kind"), [(4, "better"), (4.99, "no-gain"), (5.5, "worse")])
+def test_a_run_that_has_ended_its_repeats_has_no_trend(last, kind):
+    assert judge(scores(a=[5, 5, last]), {"warmup_steps": 3125}, is_final=True).kind == kind
 
 
 def test_nothing_has_levelled_off_in_the_warm_up():
