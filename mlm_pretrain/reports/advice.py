@@ -37,7 +37,7 @@ class Advisor:
         if verdict.kind == "overfitting" and self._is_training and self._will_repeat():
             return "When it comes to rest, the trainer blends its best model back in."
         if verdict.kind in ("worse", "overfitting"):
-            return self._export_best() or self._retry()
+            return self._for_loss()
         if self._latest.step and not self._scores.sets:
             return f"{self._catch_up()} {self._hold_out()}".strip()
         if self._is_training:
@@ -94,18 +94,18 @@ class Advisor:
             return f"To win some of it back, run `{commands.export('--blend', 0.5)}`."
         if name == scores.deciding[-1] and scores.since(name):  # No later text can have displaced it.
             is_early = self._is_training or scores.since(name) == max(scores.overall)
-            return self._catch_up() or ("Look again once its text is trained." if is_early else self._retry())
+            return self._catch_up() or ("Look again once its text is trained." if is_early else self._for_loss())
         replay = settings.get("replay") or 0
         more = _MORE_REPLAY if replay else REPLAY
         step = OptimizingSettings(batch_size=settings["batch_size"], grad_accum=settings["grad_accum"]).step_size_at(0)
         has_room = round(more * step) + bool(settings.get("anchor")) < step
         return f"To mix that text in anew, {commands.again(*['--replay', more] * (more > replay and has_room))}."
 
-    def _export_best(self) -> str:
+    def _for_loss(self) -> str:
         kept = [step for step in map(step_of, self._checkpoints.folders()) if step]
         best = clearly_better(self._scores, self._latest.step, kept)
         if best is None or self._scores.overall[best] >= self._scores.at_start:
-            return ""
+            return self._retry()
         return f"To keep step {best:,}, which is better, run `{self._commands.export('--checkpoint', best)}`."
 
     def _retry(self) -> str:

@@ -28,7 +28,7 @@ def obey(job, sentence):
 def to_rest(job, *arguments, before=(), status=0):
     """A trainer on a shared spool stays, so it gets Ctrl-C once it has nothing to do."""
     process = job.command(*arguments, before=before)
-    process.wait_for(lambda: process.poll() is not None or "waiting for shards" in process.log)
+    process.wait_for(lambda: process.poll() is not None or "at rest at step" in process.log)
     if process.poll() is None:
         process.signal_group(signal.SIGTERM)
     return process.finish(status)
@@ -44,6 +44,7 @@ class User:
 
     def __init__(self, processes, folder, way, **settings):
         usual = {"continual": True, "max_steps": None, "checkpoint_min_seconds": None, "lr": 0.003}
+        usual["flush_seconds"] = 0
         self.job = pretrain(reader(processes, folder / "Ann's work", **usual | settings))
         self.texts, self._processes, self._is_own = self.job.folder / "texts", processes, way == "own"
         self.texts.mkdir()

@@ -160,9 +160,9 @@ def test_text_that_is_forgotten_is_mixed_in_anew(user):
 
 def test_the_better_checkpoint_of_a_run_that_has_overfitted(job, tmp_path):
     held = write_shard(tmp_path / "held", [always(7)] * 50)
-    for word, steps in ((7, 10), (8, 20)):
+    for word, steps in ((7, 30), (8, 20)):
         write_shard(job.spool / "train", [always(word)] * 4 * steps)
-        job.train(eval_data=held)
+        job.train(eval_data=held, schedule="constant")
     verdict = status_of(job)["verdict"]
     assert verdict["kind"] == "overfitting"
     assert loss_of(job, exported(job, verdict["text"], "To keep step"), held) < loss_of(job, job.run, held)

@@ -120,8 +120,9 @@ def evaluated(curve, steps):
     [
         ("improving", lambda time, _: 5 - time),
         ("levelled-off", lambda time, _: 4 + math.exp(-30 * time)),
-        ("overfitting", lambda time, _: 4 + 9 * (time - 0.85) ** 2),
-        ("forgetting", lambda time, number: 5 - time if number else 4 + 2 * (time - 0.4) ** 2),
+        ("overfitting", lambda time, number: 4 + 9 * (time - 0.85) ** 2 + math.exp(100 * (number / 4.95 - time))),
+        ("forgetting", lambda time, number: 5 - time if number else 4 + 2 * (time - 0.6) ** 2),
+        ("worse", lambda time, number: 5 - time if number else 4 + 2 * (time - 0.4) ** 2),
     ],
 )
 def test_abridged_scores_decide_as_the_whole_ones_do(tmp_path, kind, curve):
