@@ -39,6 +39,7 @@ class PublishedSets:
         self._unfit: dict[str, dict[str, int]] = {}
         self._refused: set[str] = set()
         self._last_errno: int | None = None
+        files.remove(folder / _STAGING)  # A crash may have left it.
         for number, copy in self._copies.items():
             if find_stems(copy) and (one := self._load(copy.name[7:], copy)):
                 self._sets[number] = one._replace(name=_stored_name(copy))

@@ -14,6 +14,7 @@ from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
 _MORE_REPLAY = 0.75
+_MANY = 0.1  # of the records
 _HARDLY = 0.01  # of the loss
 
 
@@ -79,8 +80,8 @@ class Advisor:
         scores, commands = self._scores, self._commands
         if scores.blend and not scores.blend[1]:
             return self._retry()
-        if self._mishaps.skipped * 2 > self._latest.step:
-            return f"To train the lost records at a lower rate, {commands.again(*commands.lower_rate())}."
+        if self._mishaps.lost > _MANY * self._latest.records:
+            return f"To train the lost records after all, {commands.again()}."
         if max(scores.overall.values()) - min(scores.overall.values()) > _HARDLY * scores.at_start:
             return f"On so little text, a gain under {scores.noise / scores.at_start:.1%} may be chance. Add more text."
         return f"The loss has hardly moved. For a higher rate, {commands.again(*commands.rate(3))}."

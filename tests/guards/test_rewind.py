@@ -20,11 +20,11 @@ from tests.support import read_lines
 
 
 def trained(processes, folder, **settings):
-    """For 29 steps, with checkpoints at 5, 10, 15, 20, 25 and 29."""
+    """For 29 steps, and then repeats if a set is held out, with a checkpoint at every fifth and the last."""
     options = {
         "checkpoint_every_steps": 5,
         "checkpoint_min_seconds": 3600,
-        "keep_checkpoints": 9,
+        "keep_checkpoints": 99,
         "milestone_steps": 20,
     }
     options["eval_data"] = fill(folder / "held", [9], first=900)[0]
@@ -43,19 +43,19 @@ def test_all_goes_back_and_the_kept_shards_give_the_same_run_again(processes, tm
         trained(processes, tmp_path / "job", keep_shards=True),
         trained(processes, tmp_path / "early", max_steps=10),
     )
-    ended, last = whole_state(job), job.weights
+    ended, last, steps = whole_state(job), job.weights, len(job.metrics)
     out = rewind(job, 10).finish().out
     assert whole_state(job) == whole_state(early) and job.checkpoints[-1] == 10
     assert sum(path.stat().st_size for path in job.run.glob("replay/*.index")) == 16 * (8 + 9 * 4)
     assert step_of((job.run / "best").resolve()) <= 10 >= read_lines(job.run / "eval.jsonl")[-1]["step"]
     assert "undoes 6 shards" in out and out.count("it still exists") == 6
-    assert (job.run / "undone/step-29/model.safetensors").read_bytes() == last
+    assert (job.run / f"undone/step-{steps}/model.safetensors").read_bytes() == last
     job.train()
     assert whole_state(job) == ended
 
 
 def test_it_says_which_shards_are_gone_and_they_can_be_sent_again(processes, tmp_path):
-    job = trained(processes, tmp_path / "job")
+    job = trained(processes, tmp_path / "job", eval_data=None)
     out = rewind(job, 5).finish().out
     assert out.count("it was deleted") == 6
     assert sum(int(line.split(": ")[1].split()[0]) for line in out.splitlines() if line.startswith("  ")) == 120 - 24
@@ -91,7 +91,7 @@ def test_a_run_that_was_moved_with_its_spool_is_rewound_and_goes_on(processes, t
     out = job.command("rewind", job.run, "--to", 10, *flags).finish().out
     assert out.count("it still exists") == 6 and "lost" not in status_of(job)["verdict"]["text"]
     obey(job, sentence(out, "To go on from here"))
-    assert whole_state(job)[0][0][:28] == ended[0][0][:28]
+    assert whole_state(job) == ended
 
 
 @pytest.mark.parametrize("spool", ["spool", "renamed"])
@@ -115,7 +115,7 @@ def test_a_rate_that_was_raised_since_is_taken_back_on_the_way_on(processes, tmp
 
 @pytest.mark.slow
 def test_every_file_operation_of_a_rewind_is_a_safe_place_to_die(processes, tmp_path):
-    job = trained(processes, tmp_path / "job", keep_shards=True)
+    job = trained(processes, tmp_path / "job", keep_shards=True, max_steps=29)
     ended = whole_state(job)
     shutil.copytree(job.folder, tmp_path / "saved", symlinks=True)
     for number in itertools.count(1):

@@ -15,7 +15,7 @@ def obey(job, sentence):
     """Run the command line that a sentence quotes. Return the last process."""
     words = shlex.split(re.search("`(.*?)`", sentence)[1])
     while words:
-        end = (words + ["&&"]).index("&&")
+        end = [*words, "&&"].index("&&")
         (program, *arguments), words = words[:end], words[end + 1 :]
         if program == "rm":
             Path(*arguments).unlink()

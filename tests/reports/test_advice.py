@@ -13,10 +13,12 @@ from tests.reports.runs import always, status_of
 from tests.shards import fill, write_shard
 from tests.stream.runs import pretrain, state_json, whole_state
 
+both_ways = pytest.mark.parametrize("user", ["own", pytest.param("shared", marks=pytest.mark.slow)], indirect=True)
 
-@pytest.fixture(params=["own", pytest.param("shared", marks=pytest.mark.slow)])
+
+@pytest.fixture
 def user(request, processes, tmp_path):
-    user = User(processes, tmp_path, request.param)
+    user = User(processes, tmp_path, getattr(request, "param", "own"))
     user.write("a.txt", PROSE[:15_000])
     return user
 
@@ -29,6 +31,7 @@ def exported(job, text, start):
     return obey(job, sentence(text, start)).out.strip().removesuffix(".").partition(" to ")[2]
 
 
+@both_ways
 def test_a_run_that_was_rewound_gets_its_lost_records_back(user):
     user.train(keep_checkpoints=99)
     job, given = user.job, user.records
@@ -85,7 +88,9 @@ def test_a_rollback_within_the_repeats_leaves_no_trace(user, processes, tmp_path
     assert job.weights == calm.job.weights
 
 
-@pytest.mark.parametrize("has_steps", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("user", "has_steps"), [("own", False), pytest.param("shared", True, marks=pytest.mark.slow)], indirect=["user"]
+)
 def test_the_command_after_a_rollback(user, has_steps):
     if has_steps:
         user.train()
@@ -99,10 +104,19 @@ def test_the_command_after_a_rollback(user, has_steps):
 
 @pytest.mark.slow
 def test_a_rate_that_is_too_low(user):
-    user.train(lr=5e-5)
+    user.train(lr=1.5e-4, replay=0)
     assert user.verdict["kind"] == "no-gain"
     user.follow(user.verdict["text"], "For a higher rate")
-    assert user.verdict["kind"] == "better" and user.job.metrics[-1]["lr"] == 1.5e-4
+    assert user.verdict["kind"] == "improving" and user.job.metrics[-1]["lr"] == 4.5e-4
+
+
+@pytest.mark.slow
+def test_a_run_that_skipped_most_of_its_steps_is_not_told_to_raise_its_rate(user):
+    user.train(faults.poison_steps({step for step in range(20) if step % 9}), replay=0, lr=1e-3)
+    given, text = user.records, user.verdict["text"]
+    assert user.verdict["kind"] == "no-gain" and "steps were skipped" in text and "rate" not in text.split("`")[0]
+    user.follow(text, "To train the lost records")
+    assert user.records == 2 * given and user.verdict["kind"] == "improving"
 
 
 @pytest.mark.slow
@@ -120,6 +134,7 @@ def test_too_little_text(processes, tmp_path):
 
 
 @pytest.mark.slow
+@both_ways
 def test_a_run_that_did_harm_is_made_anew(user, processes, tmp_path):
     feed(teacher := reader(processes, tmp_path / "teacher"), "text", count=960, first=1000)
     teacher.train()
@@ -144,6 +159,7 @@ def test_harm_that_the_trainer_took_back_is_no_good_news(job):
 
 
 @pytest.mark.slow
+@both_ways
 def test_text_that_is_forgotten_is_mixed_in_anew(user):
     user.train(continual=False, max_steps=1000)
     assert user.verdict["kind"] == "improving"

@@ -16,8 +16,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlm_pretrain.reports.status import read_status
 from mlm_pretrain.reports.judging import judge
+from mlm_pretrain.reports.status import read_status
 from mlm_pretrain.run import evaluations, indexed, summary
 from mlm_pretrain.run.checkpoints import Checkpoints, read_progress
 from mlm_pretrain.run.evaluations import read_scores

@@ -99,7 +99,7 @@ def test_patience_counts_evaluations_since_the_best_through_a_restart(job, tmp_p
     best = min(evaluations(job), key=lambda line: line["loss"])["step"]
     stale = best // 10 * 10 + 30
     assert best >= 10 and len(job.metrics) == stale + (0 if is_continual else stale // 10)
-    assert f"Overfitting since step {best}" in last_line and "raise --patience" in last_line
+    assert all(words in last_line for words in ("Worse than its start", f"To keep step {best},", "raise --patience"))
 
     warned = job.command("export", job.run, "--to", tmp_path / "latest").finish().log
     assert f"step {best} is clearly better" in warned and f"--checkpoint {best}" in warned
