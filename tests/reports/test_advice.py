@@ -104,15 +104,15 @@ def test_the_command_after_a_rollback(user, has_steps):
 
 @pytest.mark.slow
 def test_a_rate_that_is_too_low(user):
-    user.train(lr=1.5e-4, replay=0)
+    user.train(lr=5e-5)
     assert user.verdict["kind"] == "no-gain"
     user.follow(user.verdict["text"], "For a higher rate")
-    assert user.verdict["kind"] == "improving" and user.job.metrics[-1]["lr"] == 4.5e-4
+    assert user.verdict["kind"] == "better" and user.job.metrics[-1]["lr"] == 1.5e-4
 
 
 @pytest.mark.slow
 def test_a_run_that_skipped_most_of_its_steps_is_not_told_to_raise_its_rate(user):
-    user.train(faults.poison_steps({step for step in range(20) if step % 9}), replay=0, lr=1e-3)
+    user.train(faults.poison_steps(range(1, 9)), replay=0, lr=1e-3)
     given, text = user.records, user.verdict["text"]
     assert user.verdict["kind"] == "no-gain" and "steps were skipped" in text and "rate" not in text.split("`")[0]
     user.follow(text, "To train the lost records")
