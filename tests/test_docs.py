@@ -65,7 +65,7 @@ def flags_by_command():
 def command_and_flags(program, words):
     if program == "mlm-produce":
         words = ["produce", *words]
-    elif not words or (words[0].startswith("-") and words[0] != "--version"):
+    elif not words or "/" in words[0] or (words[0].startswith("-") and words[0] != "--version"):
         words = ["train", *words]
     return words[0], {word.partition("=")[0] for word in words[1:] if FLAG.match(word)}
 

@@ -1,5 +1,6 @@
 """Held-out records, from shards or from text, with masks that never change."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.evaluation.corpus import CorpusReader
+from mlm_pretrain.run.scores import AMPLE_LABELS
 from mlm_pretrain.spool.reader import StoredRecord
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Record
@@ -34,18 +36,27 @@ def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
     return sets
 
 
-def load_set(name: str, path: Path, reader: CorpusReader) -> HeldOut:
+def load_set(name: str, path: Path, reader: CorpusReader, *, from_spool: bool = False) -> HeldOut:
     labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
-    records = [_labelled(stored, labeller) for stored in reader.read("--eval-data", path)]
+    stored = list(reader.read("--eval-data", path))
+    records = [_labelled(one, labeller) for one in stored]
     if not any(len(record.labelled) for record in records):
         raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
+    if from_spool and all(one.labels is not None and one.word_starts is not None for one in stored):
+        records += _masked_again(stored, labeller, sum(len(record.labelled) for record in records))
     records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
-    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}")
+    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}", from_spool)
 
 
 def _labelled(stored: StoredRecord, label: Labeller) -> Record:
     ids, labels, word_starts = stored
     return label(ids, word_starts, np.random.default_rng(_checksum(ids))) if labels is None else Record(ids, labels)
+
+
+def _masked_again(stored: list[StoredRecord], label: Labeller, labels: int) -> list[Record]:
+    """A little text has too few labels to steer a run by. With more masks, each token becomes one about once."""
+    more = range(1, min(math.ceil(AMPLE_LABELS / labels), round(1 / MASK_RATE)))
+    return [label(*one.plain(), np.random.default_rng([_checksum(one.ids), n])) for n in more for one in stored]
 
 
 def _checksum(*columns: np.ndarray) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
 
-from mlm_pretrain.common import BadShard, UserError, counted, files, formatting, log
+from mlm_pretrain.common import BadShard, UserError, files, formatting, log
 from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.held_out import HeldOut, load_set
 from mlm_pretrain.evaluation.junk import JunkFinder
@@ -114,7 +114,7 @@ class PublishedSets:
                 files.sync(staging)
                 files.rename(staging, copy)
                 self._copies[number], self._sets[number] = copy, one._replace(name=_stored_name(copy))
-                log.info("%s: %s held out", self._sets[number].name, counted(len(one.records), "record"))
+                log.info("%s is held out, and is scored from now on", self._sets[number].name)
             self._known.add(stem.name)
             self._unfit.pop(stem.name, None)
         files.remove(staging)
@@ -122,7 +122,7 @@ class PublishedSets:
 
     def _load(self, stem: str, copy: Path) -> HeldOut | None:
         try:
-            return load_set(stem, copy, self._reader)._replace(from_spool=True)
+            return load_set(stem, copy, self._reader, from_spool=True)
         except UserError as error:
             log.warning("the held-out set %s is left out: %s", formatting.printable(stem), error)
             return None
