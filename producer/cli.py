@@ -40,7 +40,7 @@ def run(config: ProduceConfig, step_size: int = 112) -> dict[str, Any]:
 
 
 def _step_size(arguments: Sequence[str]) -> int:
-    """The records in one of the trainer's steps, by the same settings file."""
+    """The records in a full step of the trainer, by the same settings file."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path)
     path = parser.parse_known_args(arguments)[0].config

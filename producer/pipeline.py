@@ -31,7 +31,7 @@ from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State
 from producer.reading.problems import Stopped
-from producer.reading.reader import Reader
+from producer.reading.reader import KEPT, Reader
 from producer.reading.sections import Section
 from producer.reading.sources import Source, sources_of
 from producer.reading.watching import InputWatcher
@@ -39,8 +39,9 @@ from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
 from producer.records.masked import MaskedRecords
 from producer.records.mixing import Feed, mixed
+from producer.records.positions import warn_of_length
 from producer.records.segmenting import Segmenter
-from producer.records.vocabulary import sample, tokenizer_and_objective
+from producer.records.vocabulary import fit_to_model, sample
 from producer.records.workers import Work, Workers, working
 
 _MIXTURE_AHEAD = 8  # batches
@@ -56,7 +57,7 @@ def _run(
     finished = watcher.finished if watcher else lambda _: True
     is_fit = cleaner.may_hold_out if cleaner else lambda _: True
     held_out = HeldOutFile(config.held_out_file, config.held_out, state, is_fit) if config.held_out_file else None
-    if config.clean and len(accounts.sources) > 1:
+    if (config.clean or config.held_out) and len(accounts.sources) > 1:
         # Which source keeps a text that two have depends on how far each has read, so that must not vary with workers.
         workers = workers._replace(appetite=_MIXTURE_AHEAD)
 
@@ -66,11 +67,9 @@ def _run(
             text = take_part(text, *config.part_of)
             if config.deduplicate:
                 text = drop_copies(text, Seen(state, feed.source.key, number))
-            hold_out = _then(held_out.hold_out if held_out else iter, set_aside(feed.source))
-            if cleaner:
-                yield from batched(text, feed.reader.bookmark, cleaner.stage(feed.source.key, number, hold_out))
-            else:
-                yield from batched(hold_out(text), feed.reader.bookmark)
+            hold_out = _then(held_out.hold_out, set_aside(feed.source)) if held_out else set_aside(feed.source)
+            select = cleaner.stage(feed.source.key, number, hold_out) if cleaner else hold_out
+            yield from batched(text, feed.reader.bookmark, select)
 
     feeds = []
     accounts.rejections.selecting = bool(config.deduplicate or config.clean or config.held_out)
@@ -93,7 +92,7 @@ def _run(
 
 
 def _then(first: Stage, second: Stage) -> Stage:
-    return lambda text: second(first(text))
+    return lambda passages: first(passages) + second([one for one in passages if one.fate == KEPT])
 
 
 def _cleaner(
@@ -124,21 +123,24 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
         files.make_folder(config.spool)
     except (FileExistsError, NotADirectoryError):
         raise UserError(f"{config.spool} is not a folder. Give --spool a folder, or a path to make one at.") from None
-    with closing(Accounts(sources, config.passes, bool(config.lowercase), step_size)) as accounts, suppress(Stopped):
+    with closing(Accounts(sources, config.passes, step_size)) as accounts, suppress(Stopped):
         if config.passes != 1 or config.train_tokenizer or len(sources) > 1:
             for source in sources:
                 source.copy_pipes(config.spool, stop)
         kept_out = KeptOut(texts_to_keep_out(config.keep_out, sources, stop)) if config.keep_out else None
-        texts = sample(sources, config.seed, config.held_out, stop)
-        tokenizer, objective = tokenizer_and_objective(config.only(TokenizerSettings), texts, config.max_length)
-        tokenizer, name, fixed = resuming.identify(config, sources, tokenizer, objective.name)
+        to_file, to_spool = (config.held_out, 0.0) if config.held_out_file else (0.0, config.held_out)
+        texts = sample(sources, config.seed, to_file, stop)
+        tokenizer, objective, longest = fit_to_model(config.only(TokenizerSettings), texts)
+        name, fixed, tokenizer = resuming.identify(config, sources, tokenizer, objective.name, longest)
+        config = replace(config, max_length=fixed["max_length"])
+        warn_of_length(config.max_length, config.model or tokenizer.name, longest)
+        accounts.tokenizer = tokenizer
         cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
         work = _work(objective.name, tokenizer, segmenter, records)
         unmasked = partial(_work, objective.name, tokenizer, segmenter, replace(records, mask="none"))
-        to_spool = 0.0 if config.held_out_file else config.held_out
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with working(work, config.workers) as workers, resuming.own_state(config.spool, name, only_pipes) as state:
-            sets = HeldOutSets(state, to_spool, partial(_all_records, unmasked, cutter), config.watch)
+            sets = HeldOutSets(state, config.spool, to_spool, partial(_all_records, unmasked, cutter), config.watch)
             publisher = Publisher(
                 config.only(PublishingSettings),
                 state,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, Lowercase, setting
+from mlm_pretrain.config.fields import Group, Lowercase, Unchosen, setting
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "html", "xml", "conll"]
 Document = Literal["file", "paragraph", "line"]
@@ -46,10 +46,10 @@ class CleaningSettings(Group):
     """Which documents are left out."""
 
     deduplicate: bool = setting(False, "drop exact copies of a document")
-    clean: bool = setting(False, "drop near copies, junk, and whatever overlaps held-out text")
+    clean: bool = setting(True, "drop copies, junk, and whatever overlaps held-out text (default: on)")
     keep_out: tuple[Path, ...] = setting((), "drop documents that overlap this test file; repeatable", metavar="FILE")
     held_out: float = setting(
-        0.0, "set up to this share of documents aside, for the trainer to score", metavar="SHARE", least=0, below=1
+        0.05, "set about this share of new text aside, for the trainer to score", metavar="SHARE", least=0, below=1
     )
     held_out_file: Path | None = setting(None, "add the whole share to this JSONL file instead", metavar="FILE")
     part: str = setting(
@@ -67,10 +67,15 @@ class CleaningSettings(Group):
 class TokenizerSettings(Group):
     """The tokenizer, and the objective that it is for."""
 
-    tokenizer: str | None = setting(
-        None, "a hub name, a model or run folder, or a tokenizer's file", metavar="NAME_OR_PATH", maybe_path=True
+    model: str | None = setting(
+        None, "the model that the records are for: a hub name, or a model or run folder", maybe_path=True
     )
-    model: str | None = setting(None, "supplies the tokenizer if none is named", flag=False, maybe_path=True)
+    tokenizer: str | None = setting(
+        None,
+        "a hub name, a model or run folder, or a tokenizer's file (default: the model's)",
+        metavar="NAME_OR_PATH",
+        maybe_path=True,
+    )
     objective: ObjectiveName | None = setting(
         None, "what the records are for (default: the objective of the model that has the tokenizer, or mlm)"
     )
@@ -78,9 +83,7 @@ class TokenizerSettings(Group):
         None, "first train a tokenizer of this size into the folder --tokenizer, unless it has one", least=50
     )
     lowercase: Lowercase = setting(
-        None,
-        "lowercase text, as the trainer does; --lowercase=auto only if the vocabulary has no capitals "
-        "(default: as the tokenizer says)",
+        "auto", "lowercase text, as the trainer does; auto does if the tokenizer says so or has no capitals"
     )
 
 
@@ -88,7 +91,12 @@ class TokenizerSettings(Group):
 class RecordSettings(Group):
     """How documents become records."""
 
-    max_length: int = setting(512, "tokens in a record, with the special ones", least=3, most=2**17)
+    max_length: int = setting(
+        Unchosen(512),
+        "tokens in a record, with the special ones; unless given, no more than the model takes",
+        least=3,
+        most=2**17,
+    )
     mask: Literal["whole-word", "token", "none"] = setting("whole-word", "none leaves masking to the trainer")
     mask_rate: float = setting(0.15, "the share of tokens to mask", above=0, below=1)
     user_dictionary: Path | None = setting(None, "more Chinese words, one a line, as jieba takes them", metavar="FILE")
@@ -129,19 +137,18 @@ class ProduceConfig(
 ):
     """Turn text into shards in a spool. The same command, run again, takes only what is new."""
 
-    everyday = ("inputs", "spool", "tokenizer", "max_length", "text_field", "document", "passes", "watch")
+    everyday = ("inputs", "spool", "model", "max_length", "text_field", "watch")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.inputs and not self.sources:
             raise UserError("there is no INPUT. Name files, folders or globs, or list [[produce.sources]] in --config.")
-        if not self.tokenizer and (self.train_tokenizer or not self.model):
-            needed = (
-                "the folder to save the new tokenizer in" if self.train_tokenizer else "a hub name or a model folder"
-            )
-            raise UserError(f"there is no --tokenizer. Give it {needed}.")
+        if self.train_tokenizer and not self.tokenizer:
+            raise UserError("there is no --tokenizer. Give it the folder to save the new tokenizer in.")
+        if not self.tokenizer and not self.model:
+            raise UserError("there is no --model or --tokenizer. Give one a hub name or a model folder.")
         if self.held_out_file and not self.held_out:
-            raise UserError("--held-out-file needs --held-out, the share to put in it, such as 0.01.")
+            raise UserError("with --held-out 0, --held-out-file would stay empty. Give a share, such as 0.01.")
         if self.name is not None and not re.fullmatch(r"[\w-]{1,40}", self.name):
             raise UserError(f"--name {self.name!r} becomes part of file names. Use up to 40 letters, digits, - and _.")
         if not re.fullmatch(r"[0-9]+/[0-9]+", self.part) or not 1 <= self.part_of[0] <= self.part_of[1]:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from producer.cleaning.copies import DUPLICATE
-from producer.cleaning.held_out import HELD_OUT
 from producer.cleaning.junk import BOILERPLATE, ENCODED, REPETITION, UNKNOWN, Junk
 from producer.cleaning.keeping_out import TEST_OVERLAP, KeptOut
 from producer.cleaning.leaks import HELD_OUT_OVERLAP, Leaks
 from producer.cleaning.samples import Samples
 from producer.cleaning.screening import NEAR_DUPLICATE, Originals, Screen
-from producer.cleaning.setting_aside import Stage, piece_of
+from producer.cleaning.setting_aside import Stage
 from producer.cleaning.tables import Notes, Rows
 from producer.reading.reader import KEPT, Passage
 from producer.reading.sections import Section
@@ -87,10 +86,7 @@ class Cleaner:
         return clean
 
     def _hold_out(self, passages: list[Passage], hold_out: Stage, notes: Notes, losses: Losses) -> None:
-        wholes, held = [passage.section for passage in passages], []
-        for whole, passage in zip(wholes, hold_out(passages), strict=True):
-            if HELD_OUT in (passage.fate, passage.fate_of_piece):
-                held.append(whole.body if passage.fate == HELD_OUT else piece_of(whole))
+        held = hold_out(passages)
         if self._leaks:
             self._leaks.hold(held, notes)
             _cut(kept := _kept(passages), self._leaks.train(kept, notes), HELD_OUT_OVERLAP, losses)

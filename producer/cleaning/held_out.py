@@ -4,16 +4,16 @@ import fcntl
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from mlm_pretrain.common import UserError, files
-from producer.cleaning.copies import DUPLICATE, Seen, digest
-from producer.reading.reader import KEPT, Passage
+from producer.cleaning.copies import Seen, digest
+from producer.reading.reader import Passage
 
-HELD_OUT, COPY_OF_HELD_OUT = "held_out", "copy_of_held_out"
+HELD_OUT = "held_out"
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.
 _FOREIGN = "{} is not a file of held-out documents. Give --held-out-file a new path."
 _OPENING = b'{"text": "'
@@ -41,15 +41,15 @@ class HeldOutFile:
         except (ValueError, LookupError, TypeError, AttributeError, IsADirectoryError, FileExistsError):
             raise UserError(_FOREIGN.format(path)) from None
 
-    def hold_out(self, text: Iterable[Passage]) -> Iterator[Passage]:
-        for passage in text:
-            if passage.fate == DUPLICATE and is_held_out(passage.section.text, self._share):
-                passage.fate = COPY_OF_HELD_OUT  # It has always counted towards a batch's size, and so must go on to.
-            elif passage.fate == KEPT and is_held_out(passage.section.text, self._share):
+    def hold_out(self, passages: Sequence[Passage]) -> list[str]:
+        held = []
+        for passage in passages:
+            if is_held_out(passage.section.text, self._share):
                 body = passage.section.body.strip()
                 if digest(body) in self._seen or self._is_fit(body):
                     passage.fate, passage.notes[self._add] = HELD_OUT, body
-            yield passage
+                    held.append(body)
+        return held
 
     def _add(self, texts: Sequence[str]) -> None:
         new = {key: text for text in texts if text and (key := digest(text)) not in self._seen}

@@ -2,65 +2,132 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from producer.cleaning.copies import Seen, digest
+from producer.cleaning.copies import Seen, digest, key_of
 from producer.cleaning.held_out import HELD_OUT, is_within
+from producer.cleaning.tables import FOR_EVER, Rows
 from producer.reading.reader import KEPT, Passage
 from producer.reading.sections import Section
+from producer.reading.sources import label
 
 SET_BYTES = 1 << 16  # Once it has this much, the sample gains as much again each time that the text grows e-fold.
-_SCOPE, _LINES = ("set aside", -1), ("lines set aside", -1)  # Where the state lists the sample.
+_SCOPE, _LINES = ("set aside", FOR_EVER), ("lines set aside", FOR_EVER)  # Where the state lists the sample.
+_PASSED_OVER = ("passed over", FOR_EVER)
 _SHORTEST_LINE = 48  # bytes
-# A corpus of a few long documents would give far too much, or nothing. So a long one gives only its end.
+# A corpus of a few long documents would give a sample of only one or two. So a long one gives only its end.
 _LONG_BYTES, _LEAST_PIECE = 4096, 1 / 16
+_CANDIDATES = 20  # times as much text as a large sample needs
+_LEAST_QUOTA, _LEAST_TEXT = 400, 8000  # bytes. The sample waits until it is owed the one, or its share of the other.
+_SLACK = 0.2  # of a sample, by which it may miss its size rather than cut a document
 _BREAKS = [re.compile(pattern) for pattern in (r"\n", r"[。！？]|[.!?]\s", r"\s")]
 
-Stage = Callable[[Iterable[Passage]], Iterable[Passage]]
+Stage = Callable[[Sequence[Passage]], list[str]]  # Takes what is held out from a batch, and returns that.
+
+
+class Quota(NamedTuple):
+    """Of one source, in bytes."""
+
+    read: int = 0  # of new text, in this delivery
+    owed: float = 0.0  # to the sample
+
+    def carried_over(self) -> "Quota":
+        """Small deliveries add up to a sample, but none pays much for those before it."""
+        return Quota(0, min(max(self.owed, 0), _LEAST_QUOTA))
+
+
+class Held(NamedTuple):
+    text: str
+    file: str
 
 
 class Chooser:
-    """`keep` gets the sample, all of which `is_fit`. The choice goes by digest, so later copies are set aside too."""
+    """Fills each source's quota with the new documents of a batch that have the lowest digests, and that `is_fit`.
+
+    Copies share a fate: those of a chosen document are set aside too, and those of one that was passed over never are.
+    `keep` gets the sample, and `save_quota` what becomes of `quotas`, as each batch is saved.
+    """
 
     def __init__(
-        self, db: sqlite3.Connection, share: float, keep: Callable[[list[str]], None], is_fit: Callable[[str], bool]
+        self,
+        db: sqlite3.Connection,
+        share: float,
+        is_fit: Callable[[str], bool],
+        quotas: Mapping[str, Quota],
+        keep: Callable[[list[Held]], None],
+        save_quota: Callable[[str, list[Quota]], None],
     ) -> None:
-        self._chosen, self._share, self._keep, self._is_fit = Seen(db, *_SCOPE), share, keep, is_fit
-        self._lines = Seen(db, *_LINES)
+        self._share, self._is_fit, self._quotas = share, is_fit, dict(quotas)
+        self._keep, self._save_quota = keep, save_quota
+        self._chosen, self._lines, self._passed_over = (Seen(db, *scope) for scope in (_SCOPE, _LINES, _PASSED_OVER))
+        self._cuts = Rows(db, "cuts", number=FOR_EVER)
         keys = db.execute("SELECT digest FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         self._highest = max((key[8:] for (key,) in keys), default=b"")  # It spares most texts the query.
 
-    def stage(self, read: int, count: Callable[[list[int]], None]) -> Stage:
-        """For one pass. `read` bytes of new text have come before it, and `count` gets the sizes of more."""
+    def set_aside(self, source: str, passages: Sequence[Passage]) -> list[str]:
+        """A `Stage`, for any pass over the source."""
+        keyed = [(digest(passage.section.text), passage) for passage in passages if passage.section.body]
+        # The beginning of a document that has grown is trained already.
+        if self._share and (new := [(key, one) for key, one in keyed if one.is_new and not one.has_grown]):
+            self._choose(source, new)
+        held = []
+        for key, passage in keyed:
+            if self._is_chosen(key):
+                held.append(self._take(passage))
+            if passage.fate == KEPT and self._highest:
+                self._take_lines(passage)
+        return held
 
-        def set_aside(text: Iterable[Passage]) -> Iterator[Passage]:
-            nonlocal read
-            for passage in text:
-                if passage.fate == KEPT and (size := _size(passage.section)):
-                    if passage.is_new:
-                        read, passage.notes[count] = read + size, size
-                    self._choose(passage, _share_to_take(size), read)
-                yield passage
+    def _is_chosen(self, key: bytes) -> bool:
+        return key[8:] <= self._highest and key in self._chosen
 
-        return set_aside
+    def _choose(self, source: str, new: list[tuple[bytes, Passage]]) -> None:
+        (read, owed), candidates = self._quotas.get(source, Quota()), dict[bytes, Passage]()
+        for key, passage in new:
+            size = _size(passage.section.body)
+            if is_within(key, _CANDIDATES * SET_BYTES / (read + size) / _share_to_take(size)):
+                if key in candidates or key in self._passed_over or self._is_chosen(key):
+                    continue
+                candidates[key] = passage
+            read += size
+            owed += size * min(self._share, SET_BYTES / read)
+        slack = _SLACK * max(owed, min(self._share * read, SET_BYTES))
+        is_due = owed >= min(_LEAST_QUOTA, self._share * _LEAST_TEXT)
+        for key in sorted(candidates, key=lambda key: key[8:]):
+            passage = candidates[key]
+            cut = _cut_within(passage.section, owed, slack) if is_due and owed > 0 else None
+            if cut is not None and (piece := _piece(passage.section, cut)) and self._is_fit(piece):
+                self._add(key, passage, cut)
+                owed -= _size(piece)
+            else:
+                self._passed_over.unsaved.add(key)
+                passage.notes[self._passed_over.save] = key
+                is_due &= cut is not None  # To look on for one that fits would favour short documents.
+        self._quotas[source] = new[0][1].notes[partial(self._save_quota, source)] = Quota(read, owed)
 
-    def _choose(self, passage: Passage, piece: float, read: int) -> None:
-        key = digest(passage.section.text)
-        is_drawn = passage.is_new and is_within(key, min(self._share, SET_BYTES / read) / piece)
-        if key[8:] <= self._highest and key in self._chosen:
-            _take(passage, piece)
-        elif is_drawn and self._is_fit(taken := piece_of(passage.section)):
-            _take(passage, piece)
-            self._chosen.unsaved.add(key)
-            self._highest = max(self._highest, key[8:])
-            passage.notes |= {self._chosen.save: key, self._save: taken}
-            self._lines.unsaved.update(filter(None, map(_key_of_line, taken.split("\n"))))
-        if passage.fate == KEPT and self._highest and "\n" in passage.section.body:
-            self._take_lines(passage)
+    def _add(self, key: bytes, passage: Passage, cut: int) -> None:
+        piece = _piece(passage.section, cut)
+        self._chosen.unsaved.add(key)
+        self._highest = max(self._highest, key[8:])
+        self._lines.unsaved.update(filter(None, map(_key_of_line, piece.split("\n"))))
+        passage.notes |= {self._chosen.save: key, self._save: Held(piece, label(passage.path))}
+        if cut != _usual_cut(passage.section):
+            self._cuts.add({key_of(passage.section.text): cut}, passage.notes)
 
-    def _save(self, texts: list[str]) -> None:
-        self._lines.save([key for text in texts for line in text.split("\n") if (key := _key_of_line(line))])
-        self._keep(texts)
+    def _save(self, sample: list[Held]) -> None:
+        self._lines.save([key for held in sample for line in held.text.split("\n") if (key := _key_of_line(line))])
+        self._keep(sample)
+
+    def _take(self, passage: Passage) -> str:
+        section, key = passage.section, key_of(passage.section.text)
+        cut = self._cuts.find([key]).get(key, _usual_cut(section))
+        if cut <= section.start:
+            passage.fate = HELD_OUT
+        else:
+            passage.section, passage.fate_of_piece = Section(section.text[:cut], section.start, cut), HELD_OUT
+        return _piece(section, cut)
 
     def _take_lines(self, passage: Passage) -> None:
         """A document that has grown or been edited is cut into other sections, which only their lines give away."""
@@ -77,20 +144,31 @@ def has_sample(db: sqlite3.Connection) -> bool:
 
 def _key_of_line(line: str) -> bytes | None:
     """A short line is in many texts by chance."""
-    return digest(line.strip()) if len(line.strip().encode(errors="surrogatepass")) >= _SHORTEST_LINE else None
+    return digest(line.strip()) if _size(line.strip()) >= _SHORTEST_LINE else None
 
 
-def piece_of(section: Section) -> str:
-    """What is held out of it, if it is chosen."""
-    return section.text[_cut(section, _share_to_take(_size(section))) : section.end].strip()
+def _size(text: str) -> int:
+    return len(text.encode(errors="surrogatepass"))
 
 
-def _size(section: Section) -> int:
-    return len(section.body.encode(errors="surrogatepass"))
+def _piece(section: Section, cut: int) -> str:
+    return section.text[cut : section.end].strip()
 
 
 def _share_to_take(size: int) -> float:
     return 1.0 if size <= _LONG_BYTES else max(_LONG_BYTES / 2 / size, _LEAST_PIECE)
+
+
+def _usual_cut(section: Section) -> int:
+    """The state lists only the cuts that differ from this, so it must never change."""
+    return _cut(section, _share_to_take(_size(section.body)))
+
+
+def _cut_within(section: Section, owed: float, slack: float) -> int | None:
+    """Where to cut for a piece that a quota has room for. None if the quota is as good as met."""
+    if _size(_piece(section, cut := _usual_cut(section))) <= owed + slack:
+        return cut
+    return _cut(section, owed / _size(section.body)) if owed > slack else None
 
 
 def _cut(section: Section, piece: float) -> int:
@@ -98,11 +176,3 @@ def _cut(section: Section, piece: float) -> int:
     length = round(piece * (end - start))
     breaks = (pattern.search(text, end - length, end - length // 2) for pattern in _BREAKS)
     return start if piece == 1 else next((found.end() for found in breaks if found), end - length)
-
-
-def _take(passage: Passage, piece: float) -> None:
-    if piece == 1:
-        passage.fate = HELD_OUT
-    else:
-        cut = _cut(section := passage.section, piece)
-        passage.section, passage.fate_of_piece = Section(section.text[:cut], section.start, cut), HELD_OUT

@@ -17,6 +17,7 @@ _OF_ROWS = (
     "bands",  # a part of a fingerprint, and the last original that had it
     "held_phrases",
     "trained_phrases",
+    "cuts",  # where the held-out end of a document begins
     "samples",  # under each reason, a few documents
 )
 TABLES = {"seen": SEEN, **dict.fromkeys(_OF_ROWS, _ROWS)}

@@ -8,9 +8,8 @@ from tqdm import tqdm
 
 from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.config.produce import Passes
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.cleaner import REASONS, Losses
-from producer.cleaning.copies import DUPLICATE
-from producer.cleaning.held_out import COPY_OF_HELD_OUT
 from producer.cleaning.junk import UNKNOWN
 from producer.cleaning.keeping_out import TEST_OVERLAP
 from producer.cleaning.samples import Samples
@@ -28,8 +27,9 @@ _READ, _LOST = "read", "lost"
 class Accounts:
     """This run's totals. Work counts only once it is committed, so the totals of a stopped run are true."""
 
-    def __init__(self, sources: Sequence[Source], passes: Passes, lowercase: bool, step_size: int) -> None:
-        self.sources, self._passes, self._lowercase, self._step_size = sources, passes, lowercase, step_size
+    def __init__(self, sources: Sequence[Source], passes: Passes, step_size: int) -> None:
+        self.sources, self._passes, self._step_size = sources, passes, step_size
+        self.tokenizer: Tokenizer | None = None  # once it is loaded
         self.rejections = Rejections()
         self.samples: Samples | None = None  # if anything cleans
         self.positions = {source: Position() for source in sources}
@@ -39,7 +39,7 @@ class Accounts:
         self._unknown: Counter[str] = Counter()
         self._thinned: set[Source] = set()  # that were warned of
         self._passes_read = dict.fromkeys(sources, 0.0)
-        self._warned = self._warned_of_losses = self._said_steps = False
+        self._warned = self._warned_of_losses = self._warned_of_repeats = False
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = tqdm(total=1.0, bar_format=layout, disable=None, leave=False)
 
@@ -51,8 +51,8 @@ class Accounts:
         tokens = self.totals["tokens"] + self._open["tokens"]
         self._bar.set_postfix_str(f"{tokens:,} tokens, {counted(self.totals['shards'], 'shard')}", refresh=False)
         self._bar.update(0)
-        if self._passes == "forever" and not self._said_steps:
-            self._say_steps()
+        if self._passes == "forever" and not self._warned_of_repeats:
+            self._warn_of_repeats()
 
     def add_losses(self, batches: list[Losses]) -> None:
         for losses in batches:
@@ -92,7 +92,7 @@ class Accounts:
         return round(records / self._step_size, 2)
 
     def summary(self) -> dict[str, Any]:
-        totals = self.totals + Counter({DUPLICATE: self.totals[COPY_OF_HELD_OUT]})
+        totals = self.totals
         summary: dict[str, Any] = {key: totals[key] for key in ("documents", "tokens", "records", "shards", "held_out")}
         summary["unknown_rate"] = totals["unknown"] / max(1, totals["tokens"])
         summary["rejected"] = dict(self.rejections.counts + Counter({reason: totals[reason] for reason in REASONS}))
@@ -114,15 +114,11 @@ class Accounts:
         passes = min(self._passes_read.values())
         return passes % 1 if self._passes == "forever" else min(1.0, passes / self._passes)
 
-    def _say_steps(self) -> None:
-        """An endless run has no summary to say it in, and a small corpus takes many passes to fill its first shard."""
+    def _warn_of_repeats(self) -> None:
         steps = self.steps_per_pass()
-        if steps is None or not any(position.pass_records for position in self.positions.values()):
-            return
-        self._said_steps = True
-        log.info("%s", _steps_sentence(steps, self._step_size))
-        if steps < 1:
-            log.warning("every step will repeat the same text, which a model learns by heart. Add text, or --passes N.")
+        if steps is not None and steps < 1 and any(position.pass_records for position in self.positions.values()):
+            self._warned_of_repeats = True
+            log.warning("so little text, repeated for ever, is learnt by heart. Add text, or leave out --passes.")
 
     def _warn_of_unknown(self) -> None:
         rate = self.totals["unknown"] / max(1, self.totals["tokens"])
@@ -130,7 +126,7 @@ class Accounts:
             return
         self._warned = True
         examples = ", ".join(repr(text) for text, _ in self._unknown.most_common(8))
-        remedy = _remedy_for(self._unknown, self._lowercase)
+        remedy = _remedy_for(self._unknown, self.tokenizer)
         log.warning(
             "%.1f%% of the tokens are unknown to the tokenizer, mostly for %s. %s", 100 * rate, examples, remedy
         )
@@ -143,7 +139,7 @@ class Accounts:
             return
         self._warned_of_losses, reason = True, max(REASONS, key=self._characters.__getitem__)
         remedy = {
-            UNKNOWN: "choose a --tokenizer for this language, or give --no-clean",
+            UNKNOWN: "choose a --model for this language, or give --no-clean",
             TEST_OVERLAP: "check --keep-out",
         }
         log.warning(
@@ -164,26 +160,28 @@ class Accounts:
                 )
 
 
-def _remedy_for(unknown: Counter[str], lowercase: bool) -> str:
+def _remedy_for(unknown: Counter[str], tokenizer: Tokenizer | None) -> str:
     def share(test: Callable[[str], bool]) -> float:
         return sum(count for text, count in unknown.items() if test(text)) / max(1, unknown.total())
 
-    if share(lambda text: text != text.lower()) > 0.3 and not lowercase:
-        return "The vocabulary may have no capitals: give --lowercase, here and to the trainer."
+    if (
+        share(lambda text: text != text.lower()) > 0.3
+        and tokenizer
+        and not tokenizer.lowercase
+        and not tokenizer.has_capitals
+    ):
+        return (
+            "The vocabulary has no capitals: give --lowercase, here and to the trainer. The producer then starts over."
+        )
     if share(lambda text: not any(map(str.isalnum, text))) > 0.5 and share(is_garbled) < 0.1:
         return (
             "The vocabulary lacks these marks. They are never masked, and do little harm. To have them learnt, "
             "add them with `mlm-pretrain extend --words`, or replace them in the text with marks that it has."
         )
     return (
-        "The vocabulary lacks them. Choose a --tokenizer for this language, make one with --train-tokenizer, or add "
-        "them with `mlm-pretrain extend --words`. If your text has no such characters, check --encoding."
+        "The vocabulary lacks them. Choose a --model for this language, make a tokenizer with --train-tokenizer, "
+        "or add them with `mlm-pretrain extend --words`. If your text has no such characters, check --encoding."
     )
-
-
-def _steps_sentence(steps: float, step_size: int) -> str:
-    amount = "less than one step" if steps < 1 else f"{steps:,.1f} steps"
-    return f"One pass feeds {amount} of {counted(step_size, 'record')}."
 
 
 def in_words(summary: Mapping[str, Any]) -> str:
@@ -202,6 +200,4 @@ def in_words(summary: Mapping[str, Any]) -> str:
         lines.append(
             f"{source['name']}: {source['share']:.1%} of the tokens (weight {source['weight']:.1%}), {passes}."
         )
-    if summary["steps_per_pass"] is not None:
-        lines.append(_steps_sentence(summary["steps_per_pass"], summary["step_size"]))
     return formatting.lines(lines)

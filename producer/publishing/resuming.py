@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError, files, locks, log
-from mlm_pretrain.config.fields import flag
+from mlm_pretrain.config.fields import Unchosen, flag
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing import moving
 from producer.publishing.shards import Publisher
-from producer.publishing.state import State, is_disk_full, stored_settings
+from producer.publishing.state import State, is_disk_full, last_used, stored_settings
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
 
@@ -27,43 +27,47 @@ RETRY_SECONDS = 10.0
 _FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")
 
 
+class Identity(NamedTuple):
+    name: str  # that the producer's state is kept under
+    fixed: dict[str, Any]  # the settings that it must keep
+    tokenizer: Tokenizer
+
+
 def identify(
-    config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str
-) -> tuple[Tokenizer, str, dict[str, Any]]:
-    """The tokenizer to go on with, the name that the producer's state is kept under, and the settings to keep."""
+    config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str, longest: int | None
+) -> Identity:
+    """Where the user leaves the case or the length open, a producer that has begun keeps what it began with."""
+    given = {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, "objective": objective}
+    # A share that goes to the spool may come and go, since it is only ever of new text.
+    to_file = config.held_out if config.held_out_file else 0.0
+    given |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
+    cases, lengths = [tokenizer.lowercase], [int(config.max_length)]
+    if config.lowercase == "auto":
+        cases.append(not tokenizer.lowercase)
+    if isinstance(config.max_length, Unchosen) and longest and longest < config.max_length:
+        lengths.insert(0, longest)
+    choices = [given | {"lowercase": case, "max_length": length} for length in lengths for case in cases]
 
-    def fixed(lowercase: bool) -> dict[str, Any]:
-        settings = {"tokenizer": tokenizer.fingerprint, "lowercase": lowercase, "objective": objective}
-        # A share that goes to the spool may come and go, since it is only ever of new text.
-        to_file = config.held_out if config.held_out_file else 0.0
-        return settings | {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
+    def name(fixed: dict[str, Any], sources: Sequence[Source] = sources) -> str:
+        return config.name or _name_of(sources, fixed, config.seed, config.mask_rate)
 
-    def name(lowercase: bool, sources: Sequence[Source] = sources) -> str:
-        return config.name or _name_of(sources, fixed(lowercase), config.seed, config.mask_rate)
-
-    # The released pretrain.toml always lowercased.
-    may_lowercase = config.lowercase == "auto" and not tokenizer.lowercase
-    names = [partial(name, lowercase) for lowercase in (tokenizer.lowercase, True)[: 1 + may_lowercase]]
-    moving.follow(config.spool / PRODUCERS, sources, names)
-    if may_lowercase and _began_lowercased(config.spool, name(True), name(False)):
-        tokenizer = Tokenizer.load(tokenizer.name, lowercase=True)
-        tokenizer.warn_if_cased()
-    return tokenizer, name(tokenizer.lowercase), fixed(tokenizer.lowercase)
+    producers = config.spool / PRODUCERS
+    moving.follow(producers, sources, [partial(name, fixed) for fixed in choices])
+    begun = [fixed for fixed in choices if (producers / name(fixed)).is_dir()]
+    if config.name:
+        begun = [fixed for fixed in begun if fixed == stored_settings(producers / config.name)]
+    fixed = max(begun, key=lambda fixed: last_used(producers / name(fixed)), default=choices[0])
+    if fixed["lowercase"] != tokenizer.lowercase:
+        tokenizer = Tokenizer.load(tokenizer.name, fixed["lowercase"])
+        if tokenizer.lowercase:
+            tokenizer.warn_if_cased()
+    return Identity(name(fixed), fixed, tokenizer)
 
 
 def _name_of(sources: Sequence[Source], *settings: Any) -> str:
     """Stored states are found by this hash, so what goes into it must never change."""
     inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
-
-
-def _began_lowercased(spool: Path, name_if_so: str, name_if_not: str) -> bool:
-    """Whether this spool has the producer that lowercases, and not the one that keeps capitals."""
-    if not (folder := spool / PRODUCERS / name_if_so).is_dir():
-        return False
-    if name_if_so != name_if_not:
-        return not folder.with_name(name_if_not).is_dir()
-    return bool(stored_settings(folder).get("lowercase"))
 
 
 @contextmanager

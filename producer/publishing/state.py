@@ -16,7 +16,7 @@ from producer.reading.sources import Source
 from producer.records.batching import Record
 from producer.records.mixing import Position
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _FILE = "state.sqlite"
 _OF_STAGES = {"files": FILES, "marks": MARKS, **TABLES}  # Each stage keeps its own table, with rows by source and pass.
@@ -45,12 +45,17 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def last_used(folder: Path) -> float:
+    path = folder / _FILE
+    return path.stat().st_mtime if path.exists() else 0.0
+
+
 class State(sqlite3.Connection):
     """An SQLite database, so that memory does not grow with the files or the documents that it lists."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / _FILE
-        self.last_used = path.stat().st_mtime if path.exists() else 0.0
+        self.last_used = last_used(folder)
         super().__init__(path)
         self.folder = folder
         self._stored: dict[Source, list[Record]] = {}  # the lists that the table `pending` was last filled from

@@ -36,6 +36,7 @@ class Passage:
     """
 
     section: Section
+    path: Path
     is_new: bool = True  # No pass has had it yet.
     has_grown: bool = False  # A pass has had its beginning, when that was all of it.
     is_shared: bool = False  # Another source lists its file too.
@@ -134,7 +135,7 @@ class Reader:
                 self._ahead[number] = self._unsaved[number] = Mark(cursor)
                 if is_new := cursor.reach > known:
                     self._marks.reached[number] = cursor
-                yield Passage(section, is_new, has_grown, is_shared), self._stream.position
+                yield Passage(section, path, is_new, has_grown, is_shared), self._stream.position
             at_end = self._stream.can_jump and cursor.place.offset == text.signature.size
             self._done[number] = version if finished or at_end else None
             self._ahead[number] = self._unsaved[number] = Mark(cursor, self._done[number])
@@ -155,7 +156,7 @@ class Reader:
         for pipe in self.source.pipes:
             try:
                 for section, _ in self._sections(pipe, None, Cursor()):
-                    yield Passage(section, is_new=pipe not in self._pipes_read)
+                    yield Passage(section, pipe, is_new=pipe not in self._pipes_read)
             except (Unreadable, OSError) as error:
                 self.rejections.file(pipe, error)
             self._pipes_read.add(pipe)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from producer.cleaning.held_out import COPY_OF_HELD_OUT, HELD_OUT
 from producer.reading.reader import KEPT, Bookmark, Passage
 from producer.reading.sections import Section
 
@@ -42,9 +41,9 @@ class Batch:
 
 
 def batched(
-    text: Iterable[Passage], bookmark: Callable[[], Bookmark], clean: Callable[[list[Passage]], None] | None = None
+    text: Iterable[Passage], bookmark: Callable[[], Bookmark], select: Callable[[list[Passage]], object]
 ) -> Iterator[Batch]:
-    """The batches of one pass. The last may be empty. `clean` gets each one's passages, and may change them."""
+    """The batches of one pass. The last may be empty. `select` gets each one's passages, and may change them."""
     size, text = BATCH, iter(text)
 
     def one_batch() -> Iterator[Passage]:
@@ -53,16 +52,13 @@ def batched(
         for passage in text:
             if passage.fate == KEPT:
                 size += len(passage.section.text.encode()) + 8  # Very short documents cost more than their text.
-            elif passage.fate in (HELD_OUT, COPY_OF_HELD_OUT):
-                size += len(passage.section.body.strip())
-            if clean and passage.fate == KEPT:
                 waiting.append(passage)
             else:
                 yield passage
             if size >= BATCH:
                 break
-        if clean and waiting:
-            clean(waiting)
+        if waiting:
+            select(waiting)
         yield from waiting
 
     while size >= BATCH:

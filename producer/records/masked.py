@@ -52,4 +52,6 @@ class MaskedRecords:
                 "input_ids": masked.tolist() + [self._tokenizer.pad_id] * padding,
                 "masked_lm_labels": labels.tolist() + [0] * padding,
             }
+            if self._mask == "whole-word":  # for the fresh masks of replay
+                record["word_starts"] = starts.tolist() + [0] * padding
         return Record(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))

@@ -1,4 +1,4 @@
-"""Say before the first shard that its records will be too long for the model."""
+"""How long a record the model can take."""
 
 import re
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ _KEYS = ("max_position_embeddings", "n_positions", "max_position")
 _COUNT_FROM_PADDING = re.compile("roberta|camembert|mpnet|longformer|^ibert|xmod|data2vec|luke")
 
 
-def warn_of_length(max_length: int, name: str, config: Mapping[str, Any]) -> None:
-    if (longest := _longest_record(config)) and max_length > longest:
+def warn_of_length(max_length: int, name: str, longest: int | None) -> None:
+    if longest and max_length > longest:
         log.warning(
             "--max-length is %d, but %s has positions for %d tokens, so its trainer will quarantine every shard with "
             "a longer record. Give --max-length %d, unless these are for a new model, or for one that "
@@ -20,7 +20,7 @@ def warn_of_length(max_length: int, name: str, config: Mapping[str, Any]) -> Non
         )
 
 
-def _longest_record(config: Mapping[str, Any]) -> int | None:
+def longest_record(config: Mapping[str, Any]) -> int | None:
     positions = next((config[key] for key in _KEYS if type(config.get(key)) is int), None)
     offset = config.get("custom_position_ids") == "start_at_padding"
     if positions and (offset or _COUNT_FROM_PADDING.search(str(config.get("model_type")))):

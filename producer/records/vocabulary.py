@@ -21,15 +21,14 @@ from producer.reading.problems import Unreadable
 from producer.reading.rejections import Rejections
 from producer.reading.sources import Source
 from producer.reading.streams import Stream
-from producer.records.positions import warn_of_length
+from producer.records.positions import longest_record
 
 SAMPLE = 50_000_000  # characters
 _CONFIGS = ("config.json", "bert_config.json", "bert4torch_config.json")
 
 
-def tokenizer_and_objective(
-    settings: TokenizerSettings, texts: Iterable[str], max_length: int
-) -> tuple[Tokenizer, Objective]:
+def fit_to_model(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tokenizer, Objective, int | None]:
+    """The tokenizer, the objective, and the longest record that the model takes, if that is known."""
     name = settings.tokenizer or settings.model or ""
     if settings.train_tokenizer:
         folder = user_path(name).resolve()
@@ -46,12 +45,11 @@ def tokenizer_and_objective(
     of_model = BY_MODEL_TYPE.get(str(config.get("model_type")), MLM)
     objective = OBJECTIVES[settings.objective] if settings.objective else of_model
     objective.check(tokenizer)
-    warn_of_length(max_length, settings.model or name, config)
-    return tokenizer, objective
+    return tokenizer, objective, longest_record(config)
 
 
 def _config_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> dict[str, Any]:
-    """As the trainer would find it: that of the settings file's model, or else of the model that has the tokenizer."""
+    """As the trainer would find it: that of --model, or else of the model that has the tokenizer."""
     if settings.model and (size := as_size(settings.model)):
         return {"model_type": size[1]}
     with suppress(UserError, OSError, ValueError, TypeError):  # There need not be any model.
@@ -90,7 +88,7 @@ def sample(sources: Sequence[Source], seed: int, held_out: float, stop: threadin
 
 
 def _sample(source: Source, seed: int, held_out: float, rejections: Rejections, stop: threading.Event) -> Iterator[str]:
-    """The start of each file, up to its share by size, with nothing that is held out."""
+    """The start of each file, up to its share by size, with nothing that goes to a held-out file."""
     sizes = {path: signature.size for path, signature in source.files().items()} | dict.fromkeys(source.pipes, SAMPLE)
     paths, total, allowance = list(sizes), max(1, sum(sizes.values())), 0.0
     random.Random(seed).shuffle(paths)

@@ -9,6 +9,9 @@ from tests.producer.shards import read_records
 from tests.support import PRODUCER
 from tests.text.samples import KINDS, save, toy_tokenizer
 
+# Most tests compare the records with all of their text. Flags that they give come later, and win.
+ALL_TEXT = ["--no-clean", "--held-out", 0]
+
 
 @pytest.fixture(scope="session")
 def tokenizer_folders(tmp_path_factory):
@@ -21,10 +24,10 @@ def produce(tmp_path, capsys, tokenizer_folders, monkeypatch):
     numbers = itertools.count()
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
 
-    def run(*arguments, kind="wordpiece", spool=None, status=0):
+    def run(*arguments, kind="wordpiece", spool=None, status=0, defaults=False):
         spool = spool or tmp_path / f".spool{next(numbers)}"
         common = ["--spool", spool, "--tokenizer", tokenizer_folders[kind], "--workers", 1, "--json"]
-        found = main([str(word) for word in [*common, *arguments]])
+        found = main([str(word) for word in [*common, *([] if defaults else ALL_TEXT), *arguments]])
         out, log = capsys.readouterr()
         assert found == status, log
         summary = json.loads(out) if out else None
@@ -36,4 +39,12 @@ def produce(tmp_path, capsys, tokenizer_folders, monkeypatch):
 @pytest.fixture
 def command(tmp_path, tokenizer_folders):
     """The start of a command line for a real process, which fills `tmp_path / "spool"`."""
-    return [*PRODUCER, "--spool", tmp_path / "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--json"]
+    return [
+        *PRODUCER,
+        "--spool",
+        tmp_path / "spool",
+        "--tokenizer",
+        tokenizer_folders["wordpiece"],
+        "--json",
+        *ALL_TEXT,
+    ]
