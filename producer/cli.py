@@ -1,19 +1,16 @@
 """mlm-produce: arguments in, exit status out."""
 
-import argparse
 import gc
 import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common.program import run_program, show
 from mlm_pretrain.common.signals import stop_requests
-from mlm_pretrain.config.parsing import parse, read_file
+from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.produce import ProduceConfig
-from mlm_pretrain.config.train import OptimizingSettings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,13 +18,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _produce(arguments: Sequence[str]) -> None:
-    summary = run(config := parse(ProduceConfig, arguments, "mlm-produce", section="produce"), _step_size(arguments))
+    summary = run(config := parse(ProduceConfig, arguments, "mlm-produce", section="produce"))
     from producer.publishing.accounts import in_words
 
     show(json.dumps(summary) if config.json else in_words(summary))
 
 
-def run(config: ProduceConfig, step_size: int = 112) -> dict[str, Any]:
+def run(config: ProduceConfig) -> dict[str, Any]:
     """Produce, as the only work of this process, and return the summary."""
     # Workers are the parallelism. Threads of the libraries would only compete with them, and with the trainer.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -36,13 +33,4 @@ def run(config: ProduceConfig, step_size: int = 112) -> dict[str, Any]:
     with stop_requests() as stop:
         from producer.pipeline import produce
 
-        return produce(config, stop, step_size)
-
-
-def _step_size(arguments: Sequence[str]) -> int:
-    """The records in a full step of the trainer, by the same settings file."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", type=Path)
-    path = parser.parse_known_args(arguments)[0].config
-    values = read_file(OptimizingSettings, path, "train") if path else {}
-    return OptimizingSettings(**{key: values[key] for key in values.keys() & {"batch_size", "grad_accum"}}).step_size
+        return produce(config, stop)

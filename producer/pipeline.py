@@ -52,7 +52,7 @@ def _run(
 ) -> None:
     """Go on from the committed state, to the end of the passes."""
     state, accounts, stop = publisher.state, publisher.accounts, publisher.stop
-    enough = min(config.shard_records, 100) * config.max_length
+    enough = min(config.shard_records, 100) * cutter.max_length
     watcher = InputWatcher(accounts.sources, config.quiet_seconds, enough, stop) if config.watch else None
     finished = watcher.finished if watcher else lambda _: True
     is_fit = cleaner.may_hold_out if cleaner else lambda _: True
@@ -72,12 +72,12 @@ def _run(
             yield from batched(text, feed.reader.bookmark, select)
 
     feeds = []
-    accounts.rejections.selecting = bool(config.deduplicate or config.clean or config.held_out)
     accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
         seed = [config.seed, source.seed, *config.part_of]
         others = [other for other in accounts.sources if other is not source]
-        reader = Reader(source, seed, state, accounts.rejections, finished, stop, publisher.held_out.old_until, others)
+        old_until, once = publisher.held_out.old_until, config.passes == 1 and not others
+        reader = Reader(source, seed, state, accounts.rejections, finished, stop, old_until, others, once)
         feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))
 
     for quiet in watcher.looks() if watcher else [True]:
@@ -104,8 +104,8 @@ def _cleaner(
     return Cleaner(state, junk, kept_out, bool(config.held_out), accounts.add_losses, accounts.samples)
 
 
-def _work(objective: str, tokenizer: Tokenizer, segmenter: Segmenter, settings: RecordSettings) -> Work:
-    return CausalRecords(tokenizer) if objective == "causal" else MaskedRecords(tokenizer, segmenter, settings)
+def _work(objective: str, tokenizer: Tokenizer, segmenter: Segmenter, length: int, settings: RecordSettings) -> Work:
+    return CausalRecords(tokenizer) if objective == "causal" else MaskedRecords(tokenizer, segmenter, length, settings)
 
 
 def _all_records(work: Callable[[], Work], cutter: Cutter, sections: Sequence[Section]) -> list[Record]:
@@ -114,7 +114,7 @@ def _all_records(work: Callable[[], Work], cutter: Cutter, sections: Sequence[Se
     return [*result.records, *full, *([cutter.record(tail)] if tail else [])]
 
 
-def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dict[str, Any]:
+def produce(config: ProduceConfig, stop: threading.Event) -> dict[str, Any]:
     """Produce until the passes are done or `stop` is set, and return the summary."""
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
     sources = sources_of(config.only(ReadingSettings), own, config.watch)
@@ -123,7 +123,7 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
         files.make_folder(config.spool)
     except (FileExistsError, NotADirectoryError):
         raise UserError(f"{config.spool} is not a folder. Give --spool a folder, or a path to make one at.") from None
-    with closing(Accounts(sources, config.passes, step_size)) as accounts, suppress(Stopped):
+    with closing(Accounts(sources, config.passes)) as accounts, suppress(Stopped):
         if config.passes != 1 or config.train_tokenizer or len(sources) > 1:
             for source in sources:
                 source.copy_pipes(config.spool, stop)
@@ -132,12 +132,11 @@ def produce(config: ProduceConfig, stop: threading.Event, step_size: int) -> dic
         texts = sample(sources, config.seed, to_file, stop)
         tokenizer, objective, longest = fit_to_model(config.only(TokenizerSettings), texts)
         name, fixed, tokenizer = resuming.identify(config, sources, tokenizer, objective.name, longest)
-        config = replace(config, max_length=fixed["max_length"])
-        warn_of_length(config.max_length, config.model or tokenizer.name, longest)
+        warn_of_length(length := fixed["max_length"], config.model or tokenizer.name, longest)
         accounts.tokenizer = tokenizer
-        cutter, records = Cutter(tokenizer, config.max_length), config.only(RecordSettings)
-        work = _work(objective.name, tokenizer, segmenter, records)
-        unmasked = partial(_work, objective.name, tokenizer, segmenter, replace(records, mask="none"))
+        cutter, records = Cutter(tokenizer, length), config.only(RecordSettings)
+        work = _work(objective.name, tokenizer, segmenter, length, records)
+        unmasked = partial(_work, objective.name, tokenizer, segmenter, length, replace(records, mask="none"))
         only_pipes = not config.name and all(source.only_pipes for source in sources)
         with working(work, config.workers) as workers, resuming.own_state(config.spool, name, only_pipes) as state:
             sets = HeldOutSets(state, config.spool, to_spool, partial(_all_records, unmasked, cutter), config.watch)

@@ -7,11 +7,13 @@ from typing import Literal
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
-from mlm_pretrain.config.fields import Group, Lowercase, Unchosen, setting
+from mlm_pretrain.config.fields import Group, Lowercase, setting
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "html", "xml", "conll"]
 Document = Literal["file", "paragraph", "line"]
 Passes = int | Literal["forever"]
+
+USUAL_LENGTH = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,9 @@ class ReadingSettings(Group):
     inputs: tuple[Path, ...] = setting((), "files, folders, globs, or - for stdin", positional=True, metavar="INPUT")
     sources: tuple[SourceConfig, ...] = setting((), "the corpora of a mixture, with their weights", flag=False)
     format: Format | None = setting(None, "the format of the inputs (default: from each file's name and contents)")
-    document: Document = setting("paragraph", "what one document is in plain text; a blank line ends a paragraph")
+    document: Document | None = setting(
+        None, "what one document is in plain text (default: paragraph or line, from each file)"
+    )
     text_field: str = setting(
         "text", "the field or column with the text; a.b is a nested field, and 2 the second column", metavar="NAME"
     )
@@ -45,7 +49,7 @@ class ReadingSettings(Group):
 class CleaningSettings(Group):
     """Which documents are left out."""
 
-    deduplicate: bool = setting(False, "drop exact copies of a document")
+    deduplicate: bool = setting(False, "drop exact copies of a document, however short")
     clean: bool = setting(True, "drop copies, junk, and whatever overlaps held-out text (default: on)")
     keep_out: tuple[Path, ...] = setting((), "drop documents that overlap this test file; repeatable", metavar="FILE")
     held_out: float = setting(
@@ -91,9 +95,9 @@ class TokenizerSettings(Group):
 class RecordSettings(Group):
     """How documents become records."""
 
-    max_length: int = setting(
-        Unchosen(512),
-        "tokens in a record, with the special ones; unless given, no more than the model takes",
+    max_length: int | None = setting(
+        None,
+        f"tokens in a record, with the special ones (default: {USUAL_LENGTH}, or as many as the model takes if fewer)",
         least=3,
         most=2**17,
     )
@@ -120,7 +124,9 @@ class PublishingSettings(Group):
 class RunningSettings(Group):
     """How long the producer goes on, and from where."""
 
-    passes: Passes = setting(1, "how often to go over the inputs", metavar="N|forever", least=1)
+    passes: Passes = setting(
+        1, "how often to publish each text; the trainer repeats it anyway", metavar="N|forever", least=1
+    )
     again: bool = setting(False, "forget what this producer has produced, and start over")
     watch: bool = setting(False, "keep running, and take new files and appended lines as they come")
     quiet_seconds: float = setting(

@@ -24,7 +24,8 @@ class Producer:
         files.make_folder(folder)
         for name, data in tokenizer.files().items():
             (folder / name).write_bytes(data)
-        flags = as_flags({"tokenizer": folder, "lowercase": "auto" if tokenizer.lowercase else False, **settings})
+        lowercase = "auto" if tokenizer.lowercase else False
+        flags = as_flags({"model": folder, "tokenizer": folder, "lowercase": lowercase, **settings})
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(

@@ -18,7 +18,8 @@ _FIELDS = "text sentence sentence1 sentence2 premise hypothesis question context
 def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source], stop: threading.Event) -> Iterator[str]:
     fields = dict.fromkeys([*(source.reading.text_field for source in corpus), *_FIELDS])
     for named in paths:
-        (source,) = sources_of(ReadingSettings(inputs=(named,), encoding=corpus[0].reading.encoding), [], watch=False)
+        settings = ReadingSettings(inputs=(named,), document="paragraph", encoding=corpus[0].reading.encoding)
+        (source,) = sources_of(settings, [], watch=False)
         if source.pipes:
             raise UserError(f"--keep-out cannot read {label(source.pipes[0])}. Save the test texts in a file.")
         problems, has_text = list[str](), False

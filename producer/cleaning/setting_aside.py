@@ -136,6 +136,7 @@ class Chooser:
         if len(kept := [one for one in lines if not (key := _key_of_line(one)) or key not in self._lines]) < len(lines):
             body = "\n".join(kept)
             passage.section = Section(text[:start] + body + text[end:], start, start + len(body))
+            passage.fate = KEPT if body.strip() else HELD_OUT
 
 
 def has_sample(db: sqlite3.Connection) -> bool:

@@ -27,8 +27,8 @@ _READ, _LOST = "read", "lost"
 class Accounts:
     """This run's totals. Work counts only once it is committed, so the totals of a stopped run are true."""
 
-    def __init__(self, sources: Sequence[Source], passes: Passes, step_size: int) -> None:
-        self.sources, self._passes, self._step_size = sources, passes, step_size
+    def __init__(self, sources: Sequence[Source], passes: Passes) -> None:
+        self.sources, self._passes = sources, passes
         self.tokenizer: Tokenizer | None = None  # once it is loaded
         self.rejections = Rejections()
         self.samples: Samples | None = None  # if anything cleans
@@ -39,7 +39,7 @@ class Accounts:
         self._unknown: Counter[str] = Counter()
         self._thinned: set[Source] = set()  # that were warned of
         self._passes_read = dict.fromkeys(sources, 0.0)
-        self._warned = self._warned_of_losses = self._warned_of_repeats = False
+        self._warned = self._warned_of_losses = False
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = tqdm(total=1.0, bar_format=layout, disable=None, leave=False)
 
@@ -51,8 +51,6 @@ class Accounts:
         tokens = self.totals["tokens"] + self._open["tokens"]
         self._bar.set_postfix_str(f"{tokens:,} tokens, {counted(self.totals['shards'], 'shard')}", refresh=False)
         self._bar.update(0)
-        if self._passes == "forever" and not self._warned_of_repeats:
-            self._warn_of_repeats()
 
     def add_losses(self, batches: list[Losses]) -> None:
         for losses in batches:
@@ -85,12 +83,6 @@ class Accounts:
     def close(self) -> None:
         self._bar.close()
 
-    def steps_per_pass(self) -> float | None:
-        if not all(position.measured for position in self.positions.values()):
-            return None
-        records = max(position.pass_records / source.weight for source, position in self.positions.items())
-        return round(records / self._step_size, 2)
-
     def summary(self) -> dict[str, Any]:
         totals = self.totals
         summary: dict[str, Any] = {key: totals[key] for key in ("documents", "tokens", "records", "shards", "held_out")}
@@ -99,7 +91,6 @@ class Accounts:
         if self.samples:
             summary["dropped_share"] = self._dropped_share()
             summary["dropped_sample"] = str(self.samples.path) if self.samples.path.exists() else None
-        summary["steps_per_pass"], summary["step_size"] = self.steps_per_pass(), self._step_size
         if len(self.sources) > 1:
             summary["sources"] = [self._describe(source) for source in self.sources]
         return summary
@@ -113,12 +104,6 @@ class Accounts:
     def _progress(self) -> float:
         passes = min(self._passes_read.values())
         return passes % 1 if self._passes == "forever" else min(1.0, passes / self._passes)
-
-    def _warn_of_repeats(self) -> None:
-        steps = self.steps_per_pass()
-        if steps is not None and steps < 1 and any(position.pass_records for position in self.positions.values()):
-            self._warned_of_repeats = True
-            log.warning("so little text, repeated for ever, is learnt by heart. Add text, or leave out --passes.")
 
     def _warn_of_unknown(self) -> None:
         rate = self.totals["unknown"] / max(1, self.totals["tokens"])
@@ -164,15 +149,9 @@ def _remedy_for(unknown: Counter[str], tokenizer: Tokenizer | None) -> str:
     def share(test: Callable[[str], bool]) -> float:
         return sum(count for text, count in unknown.items() if test(text)) / max(1, unknown.total())
 
-    if (
-        share(lambda text: text != text.lower()) > 0.3
-        and tokenizer
-        and not tokenizer.lowercase
-        and not tokenizer.has_capitals
-    ):
-        return (
-            "The vocabulary has no capitals: give --lowercase, here and to the trainer. The producer then starts over."
-        )
+    lacks_capitals = tokenizer and not tokenizer.lowercase and not tokenizer.has_capitals
+    if lacks_capitals and share(lambda text: text != text.lower()) > 0.3:
+        return "The vocabulary has no capitals: give --lowercase, here and to the trainer. The producer starts over."
     if share(lambda text: not any(map(str.isalnum, text))) > 0.5 and share(is_garbled) < 0.1:
         return (
             "The vocabulary lacks these marks. They are never masked, and do little harm. To have them learnt, "

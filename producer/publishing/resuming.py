@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError, files, locks, log
-from mlm_pretrain.config.fields import Unchosen, flag
-from mlm_pretrain.config.produce import ProduceConfig
+from mlm_pretrain.config.fields import flag
+from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing import moving
 from producer.publishing.shards import Publisher
@@ -41,10 +41,10 @@ def identify(
     # A share that goes to the spool may come and go, since it is only ever of new text.
     to_file = config.held_out if config.held_out_file else 0.0
     given |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
-    cases, lengths = [tokenizer.lowercase], [int(config.max_length)]
+    cases, lengths = [tokenizer.lowercase], [config.max_length or USUAL_LENGTH]
     if config.lowercase == "auto":
         cases.append(not tokenizer.lowercase)
-    if isinstance(config.max_length, Unchosen) and longest and longest < config.max_length:
+    if not config.max_length and longest and longest < USUAL_LENGTH:
         lengths.insert(0, longest)
     choices = [given | {"lowercase": case, "max_length": length} for length in lengths for case in cases]
 
@@ -66,7 +66,10 @@ def identify(
 
 def _name_of(sources: Sequence[Source], *settings: Any) -> str:
     """Stored states are found by this hash, so what goes into it must never change."""
-    inputs = [(source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading)) for source in sources]
+    inputs = [
+        (source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading.by_paragraphs_if_open()))
+        for source in sources
+    ]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
 
 
@@ -133,7 +136,8 @@ def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
                 raise
             if pipes:
                 raise UserError(f"the disk is full, and {pipes[0]} cannot be read again. Make room.") from None
-            log.warning("paused: the disk is full (%s). Trying again in %g seconds.", error, RETRY_SECONDS)
+            message = "paused: the disk is full (%s). Trying again in %g seconds."
+            log.warning(message, error, RETRY_SECONDS, extra={"obstacle": "disk"})
         finally:
             publisher.recover()
         if publisher.stop.wait(RETRY_SECONDS):

@@ -131,7 +131,9 @@ class State(sqlite3.Connection):
             "SELECT data, tokens, unknown FROM pending WHERE source = ? ORDER BY position", [source.key]
         )
         pending = self._stored[source] = [Record(*row) for row in rows]
-        old = Position(**self.get(f"source {source.key}", {}), pending=pending)
+        facts = self.get(f"source {source.key}", {})
+        facts.pop("pass_records", None)  # Formats 1 and 2 have it.
+        old = Position(**facts, pending=pending)
         if not source.only_pipes:
             return old
         # What came through a pipe in an earlier run says nothing of this one.

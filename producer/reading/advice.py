@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from producer.reading import tables
 from producer.reading.fields import column_number, no_such_field
 from producer.reading.formats import ESCAPE, TEMPLATES
-from producer.reading.problems import ONE_A_LINE, Report
+from producer.reading.problems import Report
 from producer.reading.tables import NAME
 
 _SAMPLE = 100  # lines
@@ -18,46 +18,21 @@ _HTML_TAG = re.compile(r"</(?:p|div|a|li|td|span|h\d)>", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[;,](?:\S|(?<=\d,))")  # Prose has a space after these.
 _NUMBER = re.compile(r"[-+]?[\d.]+")
 _WORDS = re.compile(r"[^\W\d_]+ [^\W\d_]+|[\u3040-\u9fff]{2}")
-_PROSE = re.compile(r"[\"'“]?[^\W\d]+\b.*?(?: [^\W\dA-Z_]+){3}|.*?[\u3040-\u9fff]{4}")
-_PARAGRAPH_END = re.compile(r"\n(?<=.\n)\s*\n(?=\s*\S)")
-_SENTENCE_END = re.compile(r"(?:\w[)\]\"'”’]* ?[.!?]|[。！？…；])[)\"'”’」』）]*\s*$")
 _COMMENT = re.compile(r'[#{]|/[*/]|" ')
 _CODE = re.compile(r"[{}=_<>#*\\]|//|^\s*- ")
 
 
-def on_format(head: str, suffix: str, field: str, report: Report) -> bool:
-    """Whether there was something to say."""
+def on_format(head: str, suffix: str, field: str, report: Report) -> None:
     lines = _sample(head)
     for topic, advice_on in _LOOKS.items():
         if lines and (topic != "markup" or suffix not in TEMPLATES) and (advice := advice_on(head, lines, field)):
             report.advise(topic, f"{advice} To train it as it is, give --format text.")
-            return True
-    return False
+            return
 
 
 def on_table(head: str, report: Report) -> None:
     if _is_conll(head, _sample(head)) and "\n\n" in head:
         report.advise("conll", "it looks like CoNLL columns. To take its sentences, give --format conll.")
-
-
-def on_documents(head: str, report: Report) -> None:
-    """For a file that is read by paragraphs."""
-    if not report.wants(ONE_A_LINE) or _PARAGRAPH_END.search(head) or (head.count("\n") < 5 and len(head) < 10_000):
-        return
-    lines = _sample(head)
-    if len(lines) < 3 or not _mostly(
-        lines, lambda line: len(_CODE.findall(line, 0, 200)) * 50 <= min(len(line), 200), 0.8
-    ):
-        return
-    lengths = sorted(map(len, lines))
-    width = lengths[len(lengths) * 9 // 10]  # Wrapped prose has nearly all its lines near that.
-    is_ragged = len(lines) >= 20 and lengths[len(lengths) // 3] < 0.7 * width and _mostly(lines, _PROSE.match, 0.7)
-    if is_ragged or lengths[len(lengths) // 2] > 200 or _mostly(lines, _SENTENCE_END.search, 0.7):
-        report.advise(
-            ONE_A_LINE,
-            "it has no blank lines, so all of it is one document, which --deduplicate, --clean and --held-out cannot "
-            "take apart. If each line is a document, give --document line; if the file is, --document file.",
-        )
 
 
 def _sample(head: str) -> list[str]:

@@ -2,11 +2,12 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlm_pretrain.config.produce import Document, Format
 from producer.reading import advice, archives, columnar, conll, formats, json_rows, markup, pages, plain, tables
+from producer.reading.by_line import has_a_document_a_line
 from producer.reading.lines import Lines, Place
 from producer.reading.problems import Reject, Report, Rewritten
 from producer.reading.sections import Section, sections
@@ -21,9 +22,12 @@ class Reading:
     """How a source's files are read."""
 
     format: Format | None = None
-    document: Document = "paragraph"
+    document: Document | None = None  # Each file shows whether it has paragraphs or lines.
     text_field: str = "text"
     encoding: str | None = None
+
+    def by_paragraphs_if_open(self) -> "Reading":
+        return replace(self, document=self.document or "paragraph")
 
 
 class Cursor(NamedTuple):
@@ -36,6 +40,7 @@ class Cursor(NamedTuple):
     sections: int = 0
     check: int = 0  # of those sections
     markup: Format | None = None  # What the file is read as, where an earlier release would have read plain text.
+    by_line: bool = False  # The file was found to have a document on each line, or is an archive whose members may.
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -64,7 +69,7 @@ def read(
             else:
                 count, check = count + 1, zlib.crc32(section.body.encode(), check)
             if not behind:
-                yield section, Cursor(place, count, check, file.markup)
+                yield section, Cursor(place, count, check, file.markup, file.by_line)
             elif not (behind := behind - 1):
                 if check != start.check:
                     raise Rewritten
@@ -84,6 +89,7 @@ class _File:
     report: Report
     finished: Callable[[], bool]
     markup: Format | None = None
+    by_line: bool = False
 
     def documents(self) -> _Documents:
         contents, reading, suffix = self.contents, self.reading, formats.suffix_of(self.name)
@@ -91,6 +97,7 @@ class _File:
         kind = formats.by_bytes(contents.head) or reading.format or formats.by_name(suffix)
         if archives.is_archive(contents.head):
             self._count_from_start()
+            self.by_line = self.start.by_line if self.start.sections else not reading.document
             return (([section], None) for section in archives.Archive(contents, self._of_member, self.report))
         if not reading.format and columnar.is_beside_a_dataset(self.name, contents.head, self.report):
             return iter(())
@@ -105,7 +112,8 @@ class _File:
             raise Rewritten
 
     def _of_member(self, contents: Unpacked, name: str) -> Iterator[Section]:
-        member = _File(contents, name, self.reading, Cursor(), self.report, finished=lambda: True)
+        reading = replace(self.reading, document=None) if self.by_line else self.reading.by_paragraphs_if_open()
+        member = _File(contents, name, reading, Cursor(), self.report, finished=lambda: True)
         return (section for document, _ in member.documents() for section in document)
 
     def _of_lines(self, named: Format | None, suffix: str) -> _Documents:
@@ -116,20 +124,22 @@ class _File:
         self.markup = self.start.markup if kind else self._markup(suffix, lines.head)
         kind = kind or self.markup or "text"
         if kind == "text":
-            self._advise(lines.head, suffix, is_named=bool(named))
-            yield from ((sections(text), lines.place) for text in plain.documents(lines, self.reading.document, report))
+            if not named:
+                advice.on_format(lines.head, suffix, field, report)
+            self.by_line = self._goes_by_line(lines.head, suffix)
+            unit = "line" if self.by_line else self.reading.document or "paragraph"
+            yield from ((sections(text), lines.place) for text in plain.documents(lines, unit, report))
         else:
             texts = self._texts(kind, lines)
             yield from ((sections(text), lines.place if is_level else None) for text, is_level in texts)
         if lines.damage:
             raise lines.damage
 
-    def _advise(self, head: str, suffix: str, is_named: bool) -> None:
-        reading = self.reading
-        if not is_named and advice.on_format(head, suffix, reading.text_field, self.report):
-            return
-        if reading.document == "paragraph" and (reading.format or not is_named):  # Markdown is one document anyway.
-            advice.on_documents(head, self.report)
+    def _goes_by_line(self, head: str, suffix: str) -> bool:
+        if self.start.sections:  # A document that is begun must be cut as it was.
+            return self.start.by_line
+        is_markdown = formats.by_name(suffix) == "text"
+        return not self.reading.document and not is_markdown and has_a_document_a_line(head)
 
     def _markup(self, suffix: str, head: str) -> Format | None:
         """A file that was begun as plain text must go on so, since the cursor counts that text."""

@@ -5,8 +5,6 @@ from collections.abc import Callable
 MAX_RECORD = 16 << 20  # characters in one JSON value or table row
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it, or save it as plain text."
 
-ONE_A_LINE = "a document on each line"  # a topic of advice
-
 # Takes the reason, the number of the line (of the row, in Parquet and Arrow) and a message.
 Reject = Callable[[str, int, str], None]
 

@@ -15,7 +15,7 @@ import numpy as np
 from producer.reading import documents, first_format, remote
 from producer.reading.catalogue import Catalogue, Text
 from producer.reading.contents import Contents, Prefix, TrackedStream, Truncated
-from producer.reading.documents import Cursor
+from producer.reading.documents import Cursor, Reading
 from producer.reading.identity import Changed, Identities
 from producer.reading.marks import Mark, Marks
 from producer.reading.problems import Rewritten, Unreadable
@@ -59,7 +59,8 @@ class Bookmark(NamedTuple):
 class Reader:
     """Reads one source, a pass at a time. `finished` says whether a file's writer is done with it.
 
-    A file that has not changed since `old_until` may have been in a pass whose marks are forgotten.
+    A file that has not changed since `old_until` may have been in a pass whose marks are forgotten. With `once`, text
+    that any pass has had is not read again.
     """
 
     source: Source
@@ -70,6 +71,7 @@ class Reader:
     stop: threading.Event
     old_until: float = 0.0
     others: Sequence[Source] = ()
+    once: bool = False
 
     def __post_init__(self) -> None:
         self._catalogue, self._marks = Catalogue(self.db, self.source.key), Marks(self.db, self.source.key)
@@ -102,6 +104,17 @@ class Reader:
         files, self._unsaved, self._paths = [*map(label, self._paths)], {}, {}
         return Bookmark(self._number, self._progress, self._is_whole, files, save)
 
+    def is_ahead_of_first(self, number: int) -> bool:
+        """Whether that pass has read anything that the first has not."""
+
+        def reaches(number: int) -> dict[int | Path, tuple[int, int]]:
+            old = (mark for mark in first_format.old_marks(self.db, self.source.key) if mark.pass_number == number)
+            found: dict[int | Path, tuple[int, int]] = {mark.path: mark.cursor.reach for mark in old}
+            return found | {text: self._marks.cursor(text, number).reach for text in self._marks.done(number)}
+
+        first = reaches(0)
+        return any(reach > first.get(text, (0, 0)) for text, reach in reaches(number).items())
+
     def _read_files(self) -> Iterator[Passage]:
         listing = self.source.files(self.rejections.file)
         first_format.take_over(self.db, self._catalogue, self._marks, self._contents, listing)
@@ -128,9 +141,14 @@ class Reader:
                 return
             number, version = text.number, text.signature.version
             cursor = self._ahead[number].cursor if number in self._ahead else self._marks.cursor(number, self._number)
-            known = (sys.maxsize, 0) if self._is_old(path) else self._marks.furthest(number).reach
+            furthest, reading = self._marks.furthest(number), self.source.reading
+            if self.once:
+                cursor = max(cursor, furthest, key=lambda one: one.reach)
+            elif cursor.reach < furthest.reach and not furthest.by_line:  # What is held out goes by whole documents.
+                reading = reading.by_paragraphs_if_open()
+            known = (sys.maxsize, 0) if self._is_old(path) else furthest.reach
             is_shared = any(other.covers(path) for other in self.others)
-            for section, after in self._sections(path, text, cursor):
+            for section, after in self._sections(path, reading, text, cursor):
                 has_grown, cursor = cursor.reach < known < after.reach, after
                 self._ahead[number] = self._unsaved[number] = Mark(cursor)
                 if is_new := cursor.reach > known:
@@ -155,13 +173,15 @@ class Reader:
         """Whatever comes through a pipe is new to each run, so it has no marks."""
         for pipe in self.source.pipes:
             try:
-                for section, _ in self._sections(pipe, None, Cursor()):
+                for section, _ in self._sections(pipe, self.source.reading, None, Cursor()):
                     yield Passage(section, pipe, is_new=pipe not in self._pipes_read)
             except (Unreadable, OSError) as error:
                 self.rejections.file(pipe, error)
             self._pipes_read.add(pipe)
 
-    def _sections(self, path: Path, text: Text | None, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
+    def _sections(
+        self, path: Path, reading: Reading, text: Text | None, start: Cursor
+    ) -> Iterator[tuple[Section, Cursor]]:
         reject, finished = self.rejections.of_lines(path), functools.partial(self.finished, path)
         with self.source.open(path) as file:
             prefix = text.prefix if text else Prefix()
@@ -169,7 +189,7 @@ class Reader:
             stream.can_jump &= prefix.length >= start.place.offset  # or the checksum would have a gap
             self._open = (text, stream) if text else None
             try:
-                for found in documents.read(stream, path.name, self.source.reading, start, reject, finished):
+                for found in documents.read(stream, path.name, reading, start, reject, finished):
                     self._paths[path] = None
                     yield found
             except (Unreadable, OSError):

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, log
-from producer.reading.problems import ONE_A_LINE, Report, Unreadable
+from producer.reading.problems import Report, Unreadable
 from producer.reading.sources import label
 
 _LOGGED = 20  # rejected lines of one file
@@ -18,7 +18,6 @@ class Rejections:
         self.counts: Counter[str] = Counter()
         self.first: str | None = None
         self.overflow: Path | None = None  # The file that lists what would flood the log.
-        self.selecting = False  # Documents are dropped or held out, so it matters much where one ends.
         self._last_line: dict[Path, tuple[int, int]] = {}  # with the number of its member before it
         self._lines: Counter[Path] = Counter()
         self._files: set[Path] = set()
@@ -46,8 +45,7 @@ class Rejections:
     def advise(self, topic: str, advice: str) -> None:
         if self.wants(topic):
             self._topics.add(topic)
-            say = log.info if topic == ONE_A_LINE and not self.selecting else log.warning
-            say("%s Other such files are not named.", advice)
+            log.warning("%s Other such files are not named.", advice)
 
     def forget(self, path: Path) -> None:
         """The file has new contents, with faults of their own."""

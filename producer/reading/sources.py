@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import fnmatch
+import functools
 import glob
 import hashlib
 import os
@@ -14,9 +15,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from mlm_pretrain.common import UserError, user_path
+from mlm_pretrain.common import UserError, log, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
-from producer.reading import remote
+from producer.reading import not_text, remote
 from producer.reading.documents import Reading
 from producer.reading.encodings import WIDER
 from producer.reading.streams import UNFINISHED_SUFFIXES, Stream
@@ -51,6 +52,7 @@ class Source:
     weight: float
     excluded: frozenset[Path]  # What the producer itself writes must not come back as input.
     copies: dict[Path, BinaryIO] = dataclasses.field(default_factory=dict)  # of pipes
+    left_out: set[Path] = dataclasses.field(default_factory=set)  # the folders of runs, spools and models among them
     # A watcher's listing, and what it could not read. It spares each pass the scan.
     watched: Callable[[], tuple[dict[Path, Signature], dict[Path, OSError]]] | None = None
 
@@ -101,7 +103,7 @@ class Source:
                     found[identity] = min(entry, found[identity]) if identity in found else entry
                 elif stat.S_ISDIR(status.st_mode) and identity not in folders:
                     folders.add(identity)
-                    waiting += (path / name for name in sorted(os.listdir(path)) if is_input(name))
+                    waiting += self._inputs_in(path)
             except OSError as error:
                 unreadable(Path(error.filename), error)
         for url in filter(remote.is_url, self.inputs):
@@ -110,6 +112,15 @@ class Source:
             except OSError as error:
                 unreadable(url, error)
         return dict(sorted(found.values(), key=lambda entry: entry[0].parts))
+
+    def _inputs_in(self, folder: Path) -> list[Path]:
+        names = set(os.listdir(folder))  # First, or a run that begins now could be listed before it is known as one.
+        if kind := not_text.kind_of(folder):
+            if folder not in self.left_out:
+                self.left_out.add(folder)
+                log.info("%s is %s, so it is not taken as text", folder, kind)
+            return []
+        return [folder / name for name in sorted(names) if is_input(name) and not not_text.is_of_a_shard(name, names)]
 
     def covers(self, path: Path) -> bool:
         """Whether its inputs name the file, or a folder above it. Here a glob's `*` also reaches across folders."""
@@ -220,14 +231,20 @@ def _codec(encoding: str | None) -> str | None:
 
 
 def _matches(path: Path, excluded: frozenset[Path]) -> Iterator[Path]:
-    """A path, or what it matches as a glob. A wide glob also reaches into the spool, whose files are not text."""
+    """A path, or what it matches as a glob. A wide glob also reaches into spools and runs, whose files are not text."""
     if os.path.lexists(path):
         yield path
         return
     root = next(filter(os.path.isdir, path.parents))  # The brackets in a folder such as `news [2024]` are no pattern.
     avoided = [own for own in excluded if not root.is_relative_to(own)]
+
+    @functools.cache
+    def is_avoided(folder: Path) -> bool:
+        is_own = any(map(_real(folder).is_relative_to, avoided))
+        return is_own or (folder != root and (bool(not_text.kind_of(folder)) or is_avoided(folder.parent)))
+
     for name in sorted(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True)):
-        if not any(map(_real((root / name).parent).is_relative_to, avoided)):
+        if not is_avoided((root / name).parent):
             yield root / name
 
 

@@ -38,7 +38,7 @@ class InputWatcher(events.FileSystemEventHandler):
         self._since: dict[Path, float] = {}  # each file's last change, on our own clock
         self._arrivals: set[Path] = set()  # that no look has met quiet yet
         self._touched: set[str] = set()  # by events, in another thread
-        self._own = tuple(f"{path}{os.sep}" for source in sources for path in source.excluded)
+        self._own: tuple[str, ...] = ()  # paths whose changes are no news
         self._changed, self._grown = time.monotonic(), enough
         self._scanned = self._scan_took = 0.0
         self._scan_wanted = True
@@ -127,6 +127,7 @@ class InputWatcher(events.FileSystemEventHandler):
                 self._note(path, before.pop(path, _ABSENT), signature)
             for path in before:
                 self._since.pop(path, None)
+        self._own = tuple(f"{path}{os.sep}" for source in self._listings for path in source.excluded | source.left_out)
         self._scanned = time.monotonic()
         self._scan_took = self._scanned - began
 

@@ -18,8 +18,8 @@ from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 
 
 class MaskedRecords:
-    def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter, settings: RecordSettings) -> None:
-        self._tokenizer, self._max_length, self._mask = tokenizer, settings.max_length, settings.mask
+    def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter, max_length: int, settings: RecordSettings) -> None:
+        self._tokenizer, self._max_length, self._mask = tokenizer, max_length, settings.mask
         self._tokenize = TextTokenizer(tokenizer, None if settings.mask == "token" else segmenter)
         self._masker = Masker(tokenizer, settings.mask_rate)
 

@@ -22,8 +22,7 @@ class Position:
     clock: float = 0.0  # tokens given, divided by the weight
     has_text: bool = False
     pass_tokens: int = 0
-    pass_records: int = 0
-    measured: bool = False  # The first pass has ended, so its tokens and records are known.
+    measured: bool = False  # The first pass has ended, so its tokens are known.
     tail: list[int] = field(default_factory=list)  # causal tokens that do not fill a record yet
     due: int = 0  # the next records that hold something of the passes that were asked for
     files: list[str] = field(default_factory=list)  # that the pending records were made of
@@ -46,6 +45,15 @@ class Feed:
         # The passes that are owed take up whatever is new. Repeats come after them, for as long as they are wanted.
         self._owed = 0 if self.passes == "forever" else self.passes
         self._repeats = self.passes == "forever" or self.source.weight < 1
+        if not self._repeats and self.position.pass_number >= self._owed:
+            self._give_up_pass()
+
+    def _give_up_pass(self) -> None:
+        """An earlier run made more passes. What it left is a repeat, unless it met text before the first pass did."""
+        position = self.position
+        if not self.reader.is_ahead_of_first(position.pass_number):
+            position.pending, position.tail, position.due = [], [], 0
+        position.pass_number = 0
 
     def pass_numbers(self) -> Iterator[int]:
         repeats = itertools.count(max(self._owed, self.position.repeat)) if self._repeats else ()
@@ -106,7 +114,6 @@ class Feed:
                 position.due = len(records) + bool(position.tail)
         position.has_text |= bool(tokens) or (number == 0 and batch.fates.total() > batch.fates[KEPT])
         if number == 0:
-            position.pass_records += len(records)
             position.pass_tokens += tokens
             position.measured |= batch.ends_pass
         self.count(self.source, batch, result)

@@ -1,0 +1,31 @@
+"""Know what training itself leaves in a folder, so that it does not come back as input."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from mlm_pretrain.spool import format
+
+_SIGNS = {
+    "a run folder": [
+        *([f".{role}.lock"] for role in ("supervisor", "starter", "trainer")),  # One is there before any other file.
+        ["settings.json", "metrics.jsonl", "checkpoints"],
+    ],
+    "a spool": [[".producers"], [format.CLAIMED], [format.HELD_OUT]],
+    "a model": [["config.json", "model.safetensors"], ["config.json", "pytorch_model.bin"]],
+}
+
+
+def kind_of(folder: Path) -> str | None:
+    """None for a folder that may hold text."""
+    for kind, signs in _SIGNS.items():
+        if any(all(os.path.lexists(folder / name) for name in names) for names in signs):
+            return kind
+    return None
+
+
+def is_of_a_shard(name: str, beside: Collection[str]) -> bool:
+    """The stock producer leaves no other sign in its spool."""
+    stem, suffix = os.path.splitext(name)
+    is_part = suffix in (format.MANIFEST, format.DATA, format.INDEX, format.BACKUP)
+    return is_part and stem + format.DATA in beside and stem + format.INDEX in beside
