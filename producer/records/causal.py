@@ -39,12 +39,12 @@ def _ends_document(section: Section, following: Section | None) -> bool:
 
 class Cutter:
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
-        self._max_length = max_length
+        self.max_length = max_length
         self._unk_id = None if tokenizer.unk_id == tokenizer.eos_id else tokenizer.unk_id  # GPT-2 has one for both.
 
     def cut(self, ids: list[int]) -> tuple[list[Record], list[int]]:
         """The full records, and the tail that is left."""
-        size = self._max_length
+        size = self.max_length
         full = len(ids) - len(ids) % size
         return [self.record(ids[start : start + size]) for start in range(0, full, size)], ids[full:]
 
