@@ -1,7 +1,6 @@
 """Know what training itself leaves in a folder, so that it does not come back as input."""
 
 import os
-from collections.abc import Collection
 from pathlib import Path
 
 from mlm_pretrain.spool import format
@@ -24,8 +23,7 @@ def kind_of(folder: Path) -> str | None:
     return None
 
 
-def is_of_a_shard(name: str, beside: Collection[str]) -> bool:
+def is_of_a_shard(path: Path) -> bool:
     """The stock producer leaves no other sign in its spool."""
-    stem, suffix = os.path.splitext(name)
-    is_part = suffix in (format.MANIFEST, format.DATA, format.INDEX, format.BACKUP)
-    return is_part and stem + format.DATA in beside and stem + format.INDEX in beside
+    is_part = path.suffix in (format.MANIFEST, format.DATA, format.INDEX, format.BACKUP)
+    return is_part and all(os.path.lexists(path.with_suffix(suffix)) for suffix in (format.INDEX, format.DATA))

@@ -96,7 +96,7 @@ class Source:
             try:
                 status = os.stat(path)
                 identity = status.st_dev, status.st_ino
-                if identity in own:  # Not by path, since a link may lead there.
+                if identity in own or not_text.is_of_a_shard(path):  # A link may lead to what is its own.
                     continue
                 if stat.S_ISREG(status.st_mode):
                     entry = path, Signature.of(status)
@@ -114,13 +114,13 @@ class Source:
         return dict(sorted(found.values(), key=lambda entry: entry[0].parts))
 
     def _inputs_in(self, folder: Path) -> list[Path]:
-        names = set(os.listdir(folder))  # First, or a run that begins now could be listed before it is known as one.
+        names = os.listdir(folder)  # First, or a run that begins now could be listed before it is known as one.
         if kind := not_text.kind_of(folder):
             if folder not in self.left_out:
                 self.left_out.add(folder)
                 log.info("%s is %s, so it is not taken as text", folder, kind)
             return []
-        return [folder / name for name in sorted(names) if is_input(name) and not not_text.is_of_a_shard(name, names)]
+        return [folder / name for name in sorted(names) if is_input(name)]
 
     def covers(self, path: Path) -> bool:
         """Whether its inputs name the file, or a folder above it. Here a glob's `*` also reaches across folders."""

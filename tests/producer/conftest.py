@@ -5,12 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from producer.cli import main
-from tests.producer.shards import read_records
+from tests.producer.shards import ALL_TEXT, read_records
 from tests.support import PRODUCER
 from tests.text.samples import KINDS, save, toy_tokenizer
-
-# Most tests compare the records with all of their text. Flags that they give come later, and win.
-ALL_TEXT = ["--no-clean", "--held-out", 0]
 
 
 @pytest.fixture(scope="session")
@@ -39,12 +36,5 @@ def produce(tmp_path, capsys, tokenizer_folders, monkeypatch):
 @pytest.fixture
 def command(tmp_path, tokenizer_folders):
     """The start of a command line for a real process, which fills `tmp_path / "spool"`."""
-    return [
-        *PRODUCER,
-        "--spool",
-        tmp_path / "spool",
-        "--tokenizer",
-        tokenizer_folders["wordpiece"],
-        "--json",
-        *ALL_TEXT,
-    ]
+    places = ["--spool", tmp_path / "spool", "--tokenizer", tokenizer_folders["wordpiece"]]
+    return [*PRODUCER, *places, "--json", *ALL_TEXT]

@@ -7,6 +7,9 @@ from collections import Counter
 
 from tests.text.samples import toy_tokenizer
 
+# Most tests compare the records with all of their text. Flags that they give come later, and win.
+ALL_TEXT = ["--no-clean", "--held-out", 0]
+
 
 def stems(spool):
     return sorted(path.with_suffix("") for path in spool.glob("train*.json"))

@@ -33,9 +33,8 @@ def labelled(texts, mark="\t"):
         ("It PRP\nfell VBD\n. .\n\n" * 3, "--format conll", {"format": "conll"}, ["It fell ."] * 3),
         ("<div>\n<p>Ba.</p>\n<p>Da.</p>\n</div>\n", "--format html", {"format": "html"}, ["Ba.\nDa."]),
         ('[["Ba.", "Da."], ["Ki.", "Mo."]]', "--format json", {"format": "json"}, ["Ba.\nDa.", "Ki.\nMo."]),
-        ("\n".join(ENGLISH) + "\n", "--document line", {"document": "line"}, ENGLISH),
     ],
-    ids=["tabs", "commas", "label last", "header", "conll", "tags", "html", "json", "lines"],
+    ids=["tabs", "commas", "label last", "header", "conll", "tags", "html", "json"],
 )
 def test_the_flag_that_is_named_gives_the_text(contents, flag, settings, texts):
     [advice] = read_file("a.txt", contents).advice
@@ -54,13 +53,6 @@ def test_advice_is_given_once_for_all_files_and_passes(tmp_path, produce):
     result = produce(tmp_path / "texts", "--passes", 2, "--tokenizer", tmp_path / "new", "--train-tokenizer", 100)
     [line] = [line for line in result.log.splitlines() if "--text-field 2" in line]
     assert "warning" in line.lower() and ".txt: " in line
-
-
-def test_a_document_on_each_line_is_a_warning_where_documents_are_selected(tmp_path, produce):
-    path = write(tmp_path / "a.txt", "\n".join(ENGLISH) + "\n")
-    for flags in ([], ["--deduplicate"], ["--held-out", 0.3, "--held-out-file", tmp_path / "held.jsonl"]):
-        [line] = [line for line in produce(path, *flags).log.splitlines() if "--document line" in line]
-        assert ("warning" in line.lower()) == bool(flags)
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_no_text_at_all(tmp_path, produce, contents, passes):
         (["missing*.txt"], "no such file"),
         (["--encoding", "klingon"], "--encoding 'klingon'"),
         (["--part", "3/2"], "--part must be"),
-        (["--held-out-file", "held.jsonl"], "needs --held-out"),
+        (["--held-out-file", "held.jsonl"], "would stay empty"),
         (["--name", "a.b"], "--name"),
         (["--passes", "0"], "--passes"),
         (["--shard-megabytes", "0.001"], "no room for one record"),

@@ -7,7 +7,7 @@ import pytest
 
 from producer.records import batching
 from tests.causal.samples import END, EOS, backend, write_tokenizer
-from tests.producer.shards import append, jsonl, read_records, stems, write
+from tests.producer.shards import ALL_TEXT, append, jsonl, read_records, stems, write
 from tests.support import PRODUCER, wait_until
 from tests.text.samples import chinese, documents, toy_tokenizer
 
@@ -91,7 +91,8 @@ def test_a_mixture_keeps_its_weights_in_full_records_and_leaves_no_text_out(tmp_
 def test_a_kill_loses_no_tail(tmp_path, processes, options):
     """The producer pauses with its spool full, in the middle of a batch that has a tail."""
     texts, spool = documents(40), tmp_path / "spool"
-    command = [*PRODUCER, write(tmp_path / "a.jsonl", jsonl(texts)), "--spool", spool, *options, "--shard-records", 7]
+    command = [*PRODUCER, write(tmp_path / "a.jsonl", jsonl(texts)), "--spool", spool, *options, *ALL_TEXT]
+    command += ["--shard-records", 7]
     first = processes.start(*command, "--max-ready", 2)
     first.wait_for("paused")
     first.signal_group(signal.SIGKILL)

@@ -206,7 +206,7 @@ def test_it_says_when_most_of_the_text_is_dropped_and_samples_only_a_little(tmp_
     assert done.log.count("dropped most of the text") == 1 and "(75%), chiefly as duplicate" in done.log
     assert len(sample := {row["text"] for row in dropped(done)}) == 20 and sample < set(texts)
     foreign = produce(write(tmp_path / "b.txt", dict(junk())["unknown_tokens"]), "--clean")
-    assert not foreign.records and "--tokenizer" in foreign.log and "--no-clean" in foreign.log
+    assert not foreign.records and "--model" in foreign.log and "--no-clean" in foreign.log
 
 
 @pytest.mark.parametrize("to_file", [False, True])

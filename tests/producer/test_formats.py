@@ -204,6 +204,26 @@ def test_its_own_shards_never_come_back_as_text(tmp_path, produce, pattern, link
     assert spans(result.records) == [ids_of("Ba da.")] * 3 and result.summary["rejected"] == {}
 
 
+@pytest.mark.parametrize("pattern", ["", "**/*", "*"])
+def test_runs_spools_and_models_among_the_inputs_are_not_text(tmp_path, produce, pattern):
+    folder = write(tmp_path / "all" / "a.txt", "Ba da.").parent
+    for path in produce(folder, spool=folder / "old" / "spool").spool.glob("train*"):
+        write(folder / "old" / "stock" / path.name, path.read_bytes())
+    own = {
+        "old/spool": ["quarantine/train_1.reason.txt"],
+        "runs/starting": [".starter.lock", "activity.json"],
+        "runs/copied": ["settings.json", "metrics.jsonl", "report.html", "checkpoints/step-1/vocab.txt"],
+        "model": ["config.json", "model.safetensors", "vocab.txt"],
+    }
+    for place, names in own.items():
+        for name in names:
+            write(folder / place / name, '"Zu zu."')
+    write(folder / "runs" / "settings.json", '["Ki mo."]')
+    result = produce(folder / pattern)
+    assert sorted(spans(result.records)) == sorted(map(ids_of, ["Ba da.", "Ki mo."]))
+    assert result.summary["rejected"] == {} and f"{folder / 'runs/copied'} is a run folder" in result.log
+
+
 def test_a_glob_in_a_folder_with_brackets(tmp_path, produce, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "news [2024]" / "a.txt", "Ba da.").parent)
     assert spans(produce("*.txt").records) == [ids_of("Ba da.")]

@@ -1,12 +1,17 @@
-"""With --held-out and no file, a small sample of new text is published for trainers to score, and is never trained."""
+"""A small sample of new text is published for trainers to score, and is never trained."""
 
+import itertools
+import json
 import os
 import sys
+import textwrap
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from mlm_pretrain.spool.reader import Shard
+from mlm_pretrain.stream.screen import judge_shard
 from producer.cleaning import setting_aside
 from producer.publishing import held_out_sets
 from tests.producer.shards import (
@@ -21,8 +26,7 @@ from tests.producer.shards import (
     tokens_of,
     write,
 )
-from tests.support import wait_until
-from tests.text.samples import chinese, documents, toy_tokenizer
+from tests.text.samples import chinese, documents, english, toy_tokenizer
 
 
 def numbered(count, seed):
@@ -158,12 +162,86 @@ def test_a_watched_trickle_gathers_until_it_is_worth_a_set(tmp_path, processes, 
     spool, path = tmp_path / "spool", write(tmp_path / "a.jsonl", jsonl(numbered(100, 1)))
     process = processes.start(*command, path, "--held-out", 0.2, "--watch", "--quiet-seconds", 0, "--workers", 1)
     process.wait_for(lambda: len(stems(spool)) == 1)
-    append(path, jsonl(trickle := numbered(50, 2)))
-    process.wait_for(lambda: len(stems(spool)) == 2)
-    assert len(held(spool)) == 1
-    append(path, jsonl(numbered(2000, 3)))
-    wait_until(lambda: len(held(spool)) == 2)
-    assert held(spool)[1] & set(map(ids_of, trickle))
+    for delivery in range(2, 14):
+        append(path, jsonl(numbered(30, delivery)))
+        process.wait_for(lambda count=delivery: len(stems(spool)) == count)
+    assert 3 <= len(sets := held(spool)) <= 6 and len(sets[-1]) > len(sets[1])
+
+
+def in_files(folder, texts, each):
+    for start in range(0, len(texts), each):
+        write(folder / f"{start:03d}.txt", "\n\n".join(texts[start : start + each]))
+
+
+LAYOUTS = {
+    "paragraphs": lambda folder, texts: in_files(folder, texts, len(texts)),
+    "small files": lambda folder, texts: in_files(folder, texts, 1),
+    "lines": lambda folder, texts: write(folder / "a.txt", "\n".join(texts)),
+    "wrapped": lambda folder, texts: write(folder / "a.txt", textwrap.fill(" ".join(texts))),
+    "one line": lambda folder, texts: write(folder / "a.txt", " ".join(texts)),
+    "three documents": lambda folder, texts: write(folder / "a.jsonl", jsonl(" ".join(texts[n::3]) for n in range(3))),
+}
+
+
+def so_many_bytes(size, seed=0, **options):
+    texts = documents(size // 40, seed, **options)
+    totals = itertools.accumulate(len(text.encode()) for text in texts)
+    return [text for text, total in zip(texts, totals, strict=True) if total <= size]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("size", "sentence"), [(10_000, english), (30_000, english), (30_000, chinese)])
+def test_the_defaults_hold_out_about_the_share_of_a_little_text(tmp_path, produce, layout, size, sentence):
+    LAYOUTS[layout](tmp_path / "texts", texts := so_many_bytes(size, sentence=sentence))
+    done = produce(tmp_path / "texts", defaults=True)
+    (records,) = sets_of(done.spool)
+    aside, everything = tokens_in(records), tokens_of(texts)
+    assert 0.03 < aside.total() / everything.total() < 0.07 and aside + tokens_in(done.records) == everything
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+def test_twelve_small_deliveries_all_pass_the_screen_and_in_time_give_a_set(tmp_path, produce, passes):
+    spool, everything = tmp_path / "spool", Counter()
+    for number in range(12):
+        write(tmp_path / "texts" / f"{number}.txt", "\n\n".join(texts := so_many_bytes(2000, number)))
+        done = produce(tmp_path / "texts", "--passes", passes, "--max-length", 64, spool=spool, defaults=True)
+        everything += tokens_of(texts)
+        assert done.summary["shards"] == 1 and (number < 4 or sets_of(spool))
+    assert [judge_shard(Shard(stem), toy_tokenizer()) for stem in stems(spool)] == [None] * 12
+    aside = tokens_in([record for records in sets_of(spool) for record in records])
+    assert 0.025 < aside.total() / everything.total() < 0.07
+    assert tokens_in(done.records) == {token: passes * count for token, count in (everything - aside).items()}
+
+
+def manifests_of_sets(spool):
+    return [json.loads(path.read_text()) for path in sorted((spool / ".held-out").glob("*.json"))]
+
+
+def test_a_set_names_its_files_and_its_shards(tmp_path, produce):
+    spool, texts = tmp_path / "spool", numbered(120, 1)
+    in_files(tmp_path / "texts", texts, 1)
+    produce(tmp_path / "texts", "--held-out", 0.3, spool=spool)
+    inside = [str(tmp_path / f"texts/{n:03d}.txt") for n, text in enumerate(texts) if ids_of(text) in held(spool)[0]]
+    later = write(tmp_path / "texts/later.jsonl", jsonl(numbered(100, 2)))
+    produce(tmp_path / "texts", "--held-out", 0.3, spool=spool)
+    first, second = manifests_of_sets(spool)
+    assert (first["files"], first["more_files"]) == (inside[:20], len(inside) - 20)
+    assert second["files"] == [str(later)] and "more_files" not in second
+    assert [first["shards"], second["shards"]] == [[stem.name] for stem in stems(spool)]
+
+
+def test_what_waits_for_a_set_is_left_out_once_its_shard_is_quarantined(tmp_path, produce):
+    spool, words = tmp_path / "spool", [tmp_path / "texts", "--held-out", 0.02]
+    for number, count in enumerate((300, 120, 300)):
+        write(tmp_path / f"texts/{number}.jsonl", jsonl(numbered(count, number)))
+        assert produce(*words, spool=spool).summary["held_out"]
+        if number == 1:
+            assert len(sets_of(spool)) == 1
+            (spool / "quarantine").mkdir()
+            for path in list(spool.glob(f"{stems(spool)[-1].name}.*")):
+                path.rename(spool / "quarantine" / path.name)
+    assert manifests_of_sets(spool)[1]["files"] == [str(tmp_path / "texts/2.jsonl")]
+    assert held(spool)[1] < set(map(ids_of, numbered(300, 2)))
 
 
 @pytest.mark.slow

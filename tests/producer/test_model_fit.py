@@ -5,10 +5,8 @@ import string
 
 import pytest
 
-from mlm_pretrain.config.parsing import as_flags, parse
-from mlm_pretrain.config.train import TrainConfig
-from tests.producer.shards import read_records
-from tests.support import ROOT
+from producer.cli import main
+from tests.producer.shards import read_records, write
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
@@ -34,10 +32,8 @@ def words_in(spool):
 
 
 @pytest.mark.parametrize(("more", "expected"), [([], 5), (["See"], 6)])
-def test_the_shipped_setting_lowercases_only_a_vocabulary_without_capitals(run, more, expected):
-    shipped = parse(TrainConfig, ["--config", str(ROOT / "pretrain.toml")], "train", "train")
-    (flag,) = (word for word in as_flags(shipped) if "lowercase" in word)
-    done = run(flag, more=more)
+def test_only_a_vocabulary_without_capitals_is_lowercased(run, more, expected):
+    done = run(more=more)
     assert words_in(done.spool) == [[expected]] and "has capitals" not in done.log
     assert [json.loads(path.read_text())["lowercase"] for path in done.spool.glob("*.json")] == [not more]
 
@@ -61,6 +57,15 @@ def test_a_producer_that_lowercased_a_cased_vocabulary_is_warned_and_goes_on(run
 def test_a_length_beyond_the_models_positions_gets_a_warning(run, config, longest):
     assert "positions" not in run("--max-length", longest, config=config).log
     assert f"has positions for {longest} tokens" in run("--max-length", longest + 1, config=config).log.splitlines()[0]
+
+
+@pytest.mark.parametrize(("positions", "length"), [(64, 64), (1024, 512)])
+def test_a_model_alone_gives_the_tokenizer_and_the_length(tmp_path, run, capsys, positions, length):
+    run(config={"model_type": "bert", "max_position_embeddings": positions})
+    path, spool = write(tmp_path / "b.txt", " ".join(f"See {n}" for n in range(600))), tmp_path / "spool"
+    assert main([str(path), "--model", str(tmp_path / "model"), "--spool", str(spool), "--workers", "1"]) == 0
+    assert {len(record["input_ids"]) for record in read_records(spool)} == {length}
+    assert 5 in read_records(spool)[0]["input_ids"] and "positions" not in capsys.readouterr().err
 
 
 def test_an_added_special_token_is_one_token(run):

@@ -194,6 +194,9 @@ def test_masks_cover_whole_words(tmp_path, produce, kind):
     assert sum(broken_words(by_word)) == 0 and sum(broken_words(by_token)) > 100
     labels = np.array([record["masked_lm_labels"] for record in by_word])  # stacked, as the stock trainer does
     assert labels.shape[1] == 512
+    for bare, record in zip(plain, by_word, strict=True):  # for the masks of replay
+        assert record["word_starts"] == bare["word_starts"] + [0] * (512 - len(bare["word_starts"]))
+    assert {key for record in by_token for key in record} == {"input_ids", "masked_lm_labels"}
     assert (labels != 0).sum() / tokens_in(by_word, kind).total() == pytest.approx(0.15, abs=0.005)
 
 
@@ -254,8 +257,8 @@ def test_training_a_tokenizer(tmp_path, produce):
 
 
 def test_unknown_tokens_get_a_warning_with_the_remedy(tmp_path, produce):
-    vocabulary = write(tmp_path / "vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ngpu\nCased\n")
-    run = partial(produce, "--tokenizer", vocabulary)
+    vocabulary = write(tmp_path / "vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ngpu\n")
+    run = partial(produce, "--tokenizer", vocabulary, "--no-lowercase")
     capitals = run(write(tmp_path / "a.txt", "the GPU"))
     assert capitals.summary["unknown_rate"] == 0.5
     assert "'GPU'" in capitals.log and "--lowercase" in capitals.log
@@ -268,7 +271,7 @@ def test_unknown_tokens_get_a_warning_with_the_remedy(tmp_path, produce):
     ("text", "named", "advice"),
     [
         ("“我们”“我们”“我们……", "'“', '”', '…'.", "lacks these marks"),
-        ("the naïve the naïve", "'ï'.", "Choose a --tokenizer"),
+        ("the naïve the naïve", "'ï'.", "Choose a --model"),
         ("“我们”".encode().decode("cp1252", "replace"), "'€'", "check --encoding"),
     ],
 )

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import resource
+import socket
 import subprocess
 import sys
 import termios
@@ -108,7 +109,7 @@ def test_it_pauses_at_max_ready_and_an_event_wakes_it(tmp_path, processes, comma
     move(stems(tmp_path / "spool")[0], tmp_path / "claimed")
     process.wait_for(lambda: process.log.count("paused") == 2)
     assert len(stems(tmp_path / "spool")) == 3
-    assert "for ever" in process.log and "One pass feeds" in process.log
+    assert "for ever" in process.log
 
 
 def test_it_pauses_while_its_latest_shards_are_quarantined(tmp_path, processes, command):
@@ -252,20 +253,27 @@ def test_a_worker_that_dies_ends_the_producer(tmp_path, processes, command):
 
 def test_the_settings_file_and_the_summary_in_words(tmp_path, processes, tokenizer_folders):
     shared = f'spool = "spool"\nmodel = "{tokenizer_folders["wordpiece"]}"\nmax_length = 64\n'
-    config = write(tmp_path / "pretrain.toml", shared + "[train]\nbatch_size = 2\ngrad_accum = 5\n")
+    config = write(tmp_path / "pretrain.toml", shared + "[produce]\nclean = false\nheld_out = 0\n")
     process = processes.run(*PRODUCER, write(tmp_path / "a.jsonl", jsonl(TEXTS)), "--config", config)
     count = len(read_records(tmp_path / "spool"))
     assert f"600 documents, {tokens_of(TEXTS).total():,} tokens, {count:,} records, 1 shard." in process.out
-    assert f"One pass feeds {count / 10:.1f} steps of 10 records." in process.out
     assert "\r" not in process.log
 
 
-def test_endless_passes_over_very_little_text_get_a_warning_before_the_first_shard(tmp_path, processes, command):
-    path = write(tmp_path / "a.txt", "Ba da.")
-    process = processes.start(*command, path, "--passes", "forever", "--shard-records", 5_000_000)
-    process.wait_for("every step will repeat the same text")
-    process.terminate()
-    assert process.finish().log.count("One pass feeds less than one step of 112 records.") == 1
+@pytest.mark.parametrize("obstacle", ["disk", "quarantine"])
+def test_a_trainer_that_started_it_is_told_what_a_pause_waits_for(tmp_path, processes, command, produce, obstacle):
+    spool, words = tmp_path / "spool", [write(tmp_path / "a.jsonl", jsonl(TEXTS[:50])), "--shard-records", 1]
+    if obstacle == "quarantine":
+        for stem in stems(produce(*words, spool=spool).spool):
+            move(stem, spool / "quarantine")
+    more = ["--passes", 2] if obstacle == "quarantine" else ["--min-free-gigabytes", 1e9]
+    ours, theirs = socket.socketpair()
+    with ours, ours.makefile() as lines:
+        with theirs:
+            child = [sys.executable, "-m", "producer.child", *command[len(PRODUCER) :], "--workers", 1]
+            processes.start(*child, *words, *more, stdout=theirs.fileno())
+        pause = next(event for event in map(json.loads, lines) if event["message"].startswith("paused"))
+    assert pause["obstacle"] == obstacle
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, processes, command):
