@@ -15,7 +15,7 @@ import time
 import uuid
 from pathlib import Path
 
-from contest import flags, print_table, run_ours, run_python
+from contest import ALL_OF_IT, flags, print_table, run_ours, run_python
 
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
@@ -71,6 +71,7 @@ def produce(text, folder, tokenizer, max_length):
     folder.mkdir()
     (folder / "text.txt").write_text(re.sub("[\0-\x08\x0e-\x1f]", "", text[:CHARACTERS]))
     options = flags(tokenizer=tokenizer, max_length=max_length, shard_records=32_000 // max_length, max_ready=999)
+    options += ALL_OF_IT
     run_python("-m", "producer", folder / "text.txt", *flags(spool=folder, encoding="utf-8", workers=1), *options)
     return [Shard(stem) for stem in find_stems(folder)[:SHARDS]]
 
@@ -103,7 +104,8 @@ def cost(options, folder):
     """Screening a shard of the default size, beside training the smallest model on it."""
     passes = 1 + 30_000_000 // options.texts[0].stat().st_size
     spool = folder / "shards"
-    run_python("-m", "producer", options.texts[0], *flags(spool=spool, tokenizer=options.tokenizer, passes=passes))
+    producing = flags(spool=spool, tokenizer=options.tokenizer, passes=passes)
+    run_python("-m", "producer", options.texts[0], *ALL_OF_IT, *producing)
     shard, tokenizer = max(map(Shard, find_stems(spool)), key=len), Tokenizer.load(options.tokenizer)
     tokens, began = shard.check().tokens, time.perf_counter()
     judge_shard(shard, tokenizer)
