@@ -12,7 +12,10 @@ _LINES_FOR_A_STRAY_GAP = 100
 _GAP = re.compile(r"[\s%*=#~_-]*")  # a blank line, or a rule
 _SENTENCE_END = r"(?:[.!?][)\]\"'”’]*(?=\s|$)|(?:[。！？…]|(?<=[\u3040-\u9fff])[.!?])[”’」』）]*)"
 _ENDS_SENTENCE, _HAS_SENTENCE_END = re.compile(f"{_SENTENCE_END}$"), re.compile(_SENTENCE_END)
-_CODE = re.compile(r"^\s*(?:# |#!|#(?:include|define|if|endif)|/[*/]|\* |[<}]|- \S+:)|[{}(\[;\\]\s*$|\w [-+|:]?= |^\s*[\w.]+[=(]\S")
+_CODE = re.compile(
+    r"^\s*(?:# |#!|#(?:include|define|if|endif)|/[*/]|\* |[<}]|>>> |- \S+:|[\w.]+[=(]\S)"  # how a line begins
+    r"|\w [-+|:]?= |[{}(\[;\\]$"
+)
 _FIRST_WORD = re.compile(r"\s*([^\s\u2e80-\uffff]*.?)")  # Chinese is wrapped between any two characters.
 _WIDE = re.compile("[\u2e80-\uffff]")
 

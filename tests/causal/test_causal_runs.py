@@ -31,7 +31,7 @@ def test_from_text_to_an_exported_model(job, processes, tmp_path):
     save_peer(model := tmp_path / "llama", "llama")
     for name, count in (("train", 60), ("held", 8)):
         (tmp_path / f"{name}.jsonl").write_text(jsonl(documents(count, seed=count)))
-    produce = [*PRODUCER, "--tokenizer", model, "--max-length", POSITIONS]
+    produce = [*PRODUCER, "--tokenizer", model, "--max-length", POSITIONS, "--held-out", 0]
     processes.run(*produce, tmp_path / "train.jsonl", "--spool", job.spool)
     records = read_records(job.spool)
     tokens = sum(len(one["input_ids"]) for one in records)

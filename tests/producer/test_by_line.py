@@ -45,7 +45,7 @@ PARAGRAPHS = {
 
 @pytest.mark.parametrize("kind", LINES)
 def test_a_text_on_each_line(kind):
-    assert texts_in("a.txt", "\n".join(LINES[kind])) == LINES[kind]
+    assert read_file("a.txt", "\n".join(LINES[kind])).texts == LINES[kind]
 
 
 @pytest.mark.parametrize("kind", PARAGRAPHS)
@@ -87,8 +87,8 @@ def test_a_long_document_that_is_begun_is_cut_as_it_was():
 def test_the_defaults_clean_and_hold_out_by_line_once_a_file_has_grown_to_show_it(tmp_path, produce):
     queries = list(dict.fromkeys(documents(300, 1, unpunctuated((12, 20)), (1, 1))))
     path, spool = write(tmp_path / "queries.txt", f"{queries[0]}\n"), tmp_path / "spool"
-    produce(path, spool=spool, defaults=True)
+    produce(path, "--max-length", 256, spool=spool, defaults=True)
     append(path, "\n".join([*queries[1:], *queries[:30]]))
-    done = produce(path, spool=spool, defaults=True)
+    done = produce(path, "--max-length", 256, spool=spool, defaults=True)
     assert done.summary["rejected"] == {"duplicate": 30} and 10 < len(held(spool)[0]) < 20
     assert sorted([*spans(done.records), *held(spool)[0]]) == sorted(map(ids_of, queries))

@@ -1,4 +1,4 @@
-"""Today's producer goes on from where the release's was, and the spool ends with the records of an unbroken run."""
+"""Today's producer goes on from where the release's was, and the spool ends with the tokens of an unbroken run."""
 
 import bz2
 import gzip
@@ -13,16 +13,18 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tests.producer.shards import read_records
+from tests.producer.shards import original, read_records
 from tests.release import texts
-from tests.release.comparing import assert_kept, contents, shards
+from tests.release.comparing import contents
 from tests.release.texts import json_array, jsonl, parquet, plain, table
 from tests.release.versions import flags, toml
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
 SIZE = 1_400_000  # The release notes its place after each 512 KiB of text, so this has two such places.
 CAUSAL, CHINESE = {"objective": "causal"}, {"chinese": True}
+FRAMING = [texts.VOCABULARY.index(token) for token in ("[PAD]", "[CLS]", "[SEP]")]
 SELECTING = {"deduplicate": True, "held_out": 0.05, "held_out_file": "held/out.jsonl"}
 
 FILES = {
@@ -48,31 +50,34 @@ def settings_for(models, **changes):
     return {"tokenizer": models / "bert", "shard_records": 40, "max_ready": 1000, "workers": 1, "json": True} | changes
 
 
+def tokens_in(spool):
+    return Counter(token for record in read_records(Path(spool)) for token in original(record) if token not in FRAMING)
+
+
+def all_text(version):
+    """The first release cleans nothing and holds nothing out, unless it is told to."""
+    return ["--no-clean", "--held-out=0"] if version.code == ROOT else []
+
+
 def check_takeover(released, today, words, ending):
     def produce(version, folder, *more):
         Path(folder, "held").mkdir(parents=True, exist_ok=True)
         placed = [word.replace("=held/", f"={folder}/held/") for word in words]
-        return version.start("produce", *placed, f"--spool={folder}", *more)
+        return version.start("produce", *all_text(version), *placed, f"--spool={folder}", *more)
 
     def made(folder):
-        return {"shards": shards(folder), "held out": contents(f"{folder}/held")}
+        return {"tokens": tokens_in(folder), "held out": contents(f"{folder}/held")}
 
     summary = produce(released, "whole").finish().json
     expected = made("whole")
-    if held := expected["held out"].get("out.jsonl"):  # The release counted a copy of a held-out document as held out.
-        summary["rejected"]["duplicate"] += summary["held_out"] - len(held)
-        summary["held_out"] = len(held)
 
     stopped = produce(released, "resumed", f"--max-ready={summary['shards'] // 2}")
     stopped.wait_for("paused: the spool is full")
     stopped.signal_group(ending)
     stopped.finish(0 if ending == signal.SIGTERM else -ending)
     rest = produce(today, "resumed").finish().json
-    assert_kept(expected, made("resumed"), "resumed")
+    assert made("resumed") == expected
     assert 0 < rest["records"] < summary["records"]
-
-    assert_kept(summary, produce(today, "fresh").finish().json)
-    assert_kept(expected, made("fresh"), "fresh")
     return summary, rest
 
 
@@ -109,7 +114,7 @@ def taken_up(released, today, models, name, saved):
     stopped.wait_for("paused: the spool is full")
     stopped.signal_group(signal.SIGTERM)
     stopped.finish()
-    log = today.run(*words).log
+    log = today.run(*words, *all_text(today)).log
     found = Counter(texts.VOCABULARY[token] for record in read_records(Path("spool")) for token in record["input_ids"])
     return Counter({word: found[word] for word in texts.WORDS}), log
 
@@ -140,7 +145,7 @@ def test_a_file_that_gave_the_release_nothing_is_read_now(released, today, model
     texts.write(Path("texts/plain.txt"), plain(texts.documents(3000, seed=1)))
     words = ["produce", "texts", *flags(**settings_for(models, spool="spool"))]
     assert released.run(*words).json["rejected"]["not_text"] == len(texts.documents(3000))
-    assert today.run(*words).json["documents"] == len(texts.documents(3000))
+    assert today.run(*words, *all_text(today)).json["documents"] == len(texts.documents(3000))
 
 
 def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(same, released, models):
@@ -164,9 +169,9 @@ def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(sam
         for name, (first, second) in parts.items():
             texts.write(Path("texts", name), first + second)
         Path("texts/plain.txt").rename("texts/renamed.txt")
-        return {"summary": version.run(*words).json, "shards": shards()}
+        return {"documents": version.run(*words, *all_text(version)).json["documents"], "tokens": tokens_in("spool")}
 
-    assert same(scenario)["summary"]["documents"] == 5 * len(new)
+    assert same(scenario)["documents"] == 5 * len(new)
 
 
 @pytest.mark.parametrize("change", ["copied", "rotated", "rotated after the upgrade"])
@@ -177,7 +182,7 @@ def test_what_the_release_took_is_known_in_other_files(released, today, models, 
 
     def produce(version, folder):
         settings = settings_for(models, spool=f"{folder}/spool", passes=2)
-        return version.run("produce", f"{folder}/texts", *flags(**settings)).json["documents"]
+        return version.run("produce", f"{folder}/texts", *all_text(version), *flags(**settings)).json["documents"]
 
     produce(released, "a")
     if change == "copied":

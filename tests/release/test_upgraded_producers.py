@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import random
-import shutil
 import subprocess
 import zipfile
 from collections import Counter
@@ -39,12 +38,11 @@ def earlier(request, releases, processes, fork_server):
 
 
 @pytest.fixture
-def words(models):
+def words():
     """Its vocabulary has no capitals, and it does not lowercase, like the shipped model's. It takes 64 tokens."""
-    shutil.copytree(models / "bert", "model")
-    for name, change in (("tokenizer_config", {"do_lower_case": False}), ("config", {"max_position_embeddings": 64})):
-        path = Path(f"model/{name}.json")
-        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    texts.write(Path("model/vocab.txt"), "\n".join(texts.VOCABULARY))
+    texts.write(Path("model/tokenizer_config.json"), '{"do_lower_case": false}')
+    texts.write(Path("model/config.json"), '{"model_type": "bert", "max_position_embeddings": 64}')
     return ["produce", "texts", *flags(spool="spool", tokenizer="model", shard_records=20, workers=1, json=True)]
 
 

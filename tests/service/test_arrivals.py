@@ -188,6 +188,7 @@ def test_three_trainers_and_two_producers_share_a_spool(processes, tmp_path):
         documents = (record(serial, False)["input_ids"][1:4] + [9] * 19 for serial in range(half, 600, 2))
         (text := tmp_path / f"{half}.txt").write_text("\n\n".join(" ".join(f"w{n}" for n in ids) for ids in documents))
         flags = ["--spool", spool, "--tokenizer", jobs[0].model.parent, "--max-length", POSITIONS]
+        flags += ["--no-clean", "--held-out", 0]
         producers.append(processes.start(*PRODUCER, text, *flags, "--shard-records", 7, "--max-ready", 4))
     for producer in producers:
         producer.finish()
