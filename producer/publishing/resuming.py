@@ -46,7 +46,9 @@ def identify(
         cases.append(not tokenizer.lowercase)
     if not config.max_length and longest and longest < USUAL_LENGTH:
         lengths.insert(0, longest)
-    choices = [given | {"lowercase": case, "max_length": length} for length in lengths for case in cases]
+    choices: list[dict[str, Any]] = [
+        given | {"lowercase": case, "max_length": length} for length in lengths for case in cases
+    ]
 
     def name(fixed: dict[str, Any], sources: Sequence[Source] = sources) -> str:
         return config.name or _name_of(sources, fixed, config.seed, config.mask_rate)
