@@ -378,7 +378,7 @@ def test_a_killed_mixture_keeps_one_of_each(tmp_path, killed):
     texts = prose(96)[:48]
     words = [*mixture(tmp_path, texts), "--max-length", 1024, "--workers", 1, "--shard-records", 14]
     number_of = {ids_of(form): number for forms in (texts, copies(texts)) for number, form in enumerate(forms)}
-    for spool in killed(*words):
+    for spool in killed(*words, "--held-out", 0):
         trained = Counter(spans(read_records(spool)))
         assert sorted(number_of[ids] for ids in trained) == list(range(48)) and min(trained.values()) >= 2
 

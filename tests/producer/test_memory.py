@@ -6,7 +6,7 @@ import sys
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.producer.shards import jsonl, write
+from tests.producer.shards import ALL_TEXT, jsonl, write
 from tests.producer.test_formats import parquet
 from tests.text.samples import documents
 
@@ -26,7 +26,7 @@ def peak(tmp_path, processes):
     command = [sys.executable, "-c", MEASURED, "--spool", tmp_path / "spool", "--tokenizer", tmp_path, "--json"]
 
     def run(*arguments):
-        out = processes.run(*command, "--workers", 1, *arguments).out
+        out = processes.run(*command, "--workers", 1, *ALL_TEXT, *arguments).out
         return json.loads(out.splitlines()[0]), int(out.split("VmHWM:")[1].split()[0]) / 1000
 
     return run
