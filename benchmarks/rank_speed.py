@@ -90,7 +90,7 @@ def stand_in(rank: int, folder: Path, port: int, continual: bool) -> None:
     torch.set_num_threads(1)
     layer, row, lead, seconds = torch.nn.Linear(8, 8), torch.ones(1, 8), Leader.step, []
 
-    def step(learner: Learner | None, prepared: Prepared | None, lr: float) -> Outcome:
+    def step(learner: Learner | None, prepared: Prepared | None, *_: object) -> Outcome:
         for _ in range(0 if rank else LAUNCHES):  # Rank 1 would have a core of its own.
             layer(row)
         time.sleep(DEVICE_SECONDS)

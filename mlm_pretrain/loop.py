@@ -78,7 +78,7 @@ class Trainer:
             hooks.on_batch_begin(done, in_epoch)
 
             rate = self._next_rate(done, step.counts)
-            outcome = self.learner.step(step.batches, rate)
+            outcome = self.learner.step(step.batches, rate, self._begins_shard(step))
             seconds = time.perf_counter() - clock
             clock += seconds
             logs = _metrics(done + 1, step, rate, outcome, seconds, waited)
@@ -99,6 +99,11 @@ class Trainer:
         began = time.perf_counter()
         yield
         self._busy_seconds += time.perf_counter() - began
+
+    def _begins_shard(self, step: Step[Any]) -> bool:
+        """Its second step counts too, since its first may have had only a record or two of it."""
+        begun = {claim for claim, tally in self.progress.open.items() if tally.first_step < self.progress.step}
+        return any(portion.claim not in begun for portion in step.portions)
 
     def _next_rate(self, done: int, counts: Mapping[str, int]) -> float:
         schedule, last = self.schedule, self._last_metrics

@@ -44,6 +44,7 @@ class Slice(NamedTuple):
 
 class Go(NamedTuple):
     lr: float
+    begins_shard: bool
     frozen: set[str]  # Callbacks run on rank 0 alone.
 
 
@@ -99,8 +100,8 @@ class RankLearner(Learner):
             self._totals.losses.fill_(torch.nan)
         reduction.finish()
 
-    def step(self, prepared: Prepared, lr: float) -> Outcome:
-        while not (outcome := super().step(prepared, lr)).finite:
+    def step(self, prepared: Prepared, lr: float, begins_shard: bool = False) -> Outcome:
+        while not (outcome := super().step(prepared, lr, begins_shard)).finite:
             with together():
                 if self._refusal:
                     raise UserError(self._refusal)
@@ -154,13 +155,13 @@ class Leader(RankLearner):
             self._ahead.append(others)
         return self.prepare_slice(own)
 
-    def step(self, prepared: Prepared, lr: float) -> Outcome:
+    def step(self, prepared: Prepared, lr: float, begins_shard: bool = False) -> Outcome:
         with self._posting:
-            self._team.mail.post_to_all(Go(lr, self.frozen()))
+            self._team.mail.post_to_all(Go(lr, begins_shard, self.frozen()))
             self._ahead.popleft()
             if self._ahead:
                 self._team.mail.post(self._ahead[0])
-        return super().step(prepared, lr)
+        return super().step(prepared, lr, begins_shard)
 
 
 def slices(records: Sequence[Record], position: int, ranks: int) -> list[Slice]:

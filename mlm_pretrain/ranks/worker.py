@@ -126,9 +126,9 @@ class _Follower:
                     self._learner = RankLearner(model, optimizing, hardware, self._team, max_length)
             case Restore(tensors):
                 self._learner.load_state_tensors(tensors)
-            case (Go(lr, frozen), Prepared() as prepared):
+            case (Go(lr, begins_shard, frozen), Prepared() as prepared):
                 self._learner.freeze(frozen)
-                self._learner.step(prepared, lr)
+                self._learner.step(prepared, lr, begins_shard)
             case Exception():
                 raise order
 

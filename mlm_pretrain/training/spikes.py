@@ -18,12 +18,12 @@ class Spikes:
         in_a_row, *logarithms = [0] if state is None else state.tolist()
         self._in_a_row, self._logarithms = int(in_a_row), deque(logarithms, _RECENT)
 
-    def is_spike(self, norm: float) -> bool:
-        """Ask once for each step. Norms that stay high are no spike but other text, and become the usual ones."""
+    def is_spike(self, norm: float, begins_shard: bool) -> bool:
+        """Ask once for each step. A rise that lasts, or comes with a new shard, is other text: it sets the new level."""
         value, recent = math.log(max(norm, 1e-30)), self._logarithms
         rise = value - statistics.fmean(recent) if len(recent) >= _FEWEST else 0.0
         if rise > math.log(_FACTOR) and rise > _DEVIATIONS * statistics.stdev(recent):
-            if self._in_a_row < _MOST_IN_A_ROW:
+            if self._in_a_row < _MOST_IN_A_ROW and not begins_shard:
                 self._in_a_row += 1
                 return True
             recent.clear()

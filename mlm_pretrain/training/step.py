@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     grad_norm: float | None  # before clipping
     finite: bool  # if not, the weights and the optimizer are as they were
     record_losses: list[float]  # the summed loss of each record, in order
-    spike: bool = False  # They are then as they were too.
+    spike: bool = False  # A spike is skipped too: the weights and the optimizer are unchanged.
 
     @property
     def skipped(self) -> bool:
@@ -177,7 +177,7 @@ class Learner:
         with torch.cuda.device(self.device):  # A new thread would otherwise start a context on GPU 0.
             return tensor.pin_memory()
 
-    def step(self, prepared: Prepared, lr: float) -> Outcome:
+    def step(self, prepared: Prepared, lr: float, begins_shard: bool = False) -> Outcome:
         if not prepared.labels:
             return Outcome(None, None, True, [0.0] * prepared.records)
         with self._explaining_memory():
@@ -185,7 +185,8 @@ class Learner:
             loss = sum(losses) / prepared.labels
             finite = math.isfinite(loss) and math.isfinite(norm)
             # A short step's gradient is scaled down by its share, and is noisier by that share's root.
-            spike = finite and self._spikes is not None and self._spikes.is_spike(norm / math.sqrt(prepared.share))
+            size = norm / math.sqrt(prepared.share)
+            spike = finite and self._spikes is not None and self._spikes.is_spike(size, begins_shard)
             if finite and not spike:
                 self.update(lr)
         self._steps_taken += 1

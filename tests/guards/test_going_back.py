@@ -184,6 +184,16 @@ def test_a_spike_is_skipped_and_counted_but_a_lasting_rise_is_not(processes, tmp
     assert json.loads(job.command("status", job.run, "--json").finish().out)["steps_skipped"] == 3
 
 
+@pytest.mark.parametrize("rising", [31, 32])
+def test_a_new_kind_of_text_is_no_spike_and_loses_no_record(processes, tmp_path, rising):
+    job = reader(processes, tmp_path / "job", continual=True, replay=0)
+    feed(job, "old", count=16 * 30)
+    job.train()
+    feed(job, "new", count=16 * 4, first=1000)
+    job.train(faults.scale_gradients(range(rising - 30, 5), 10**5))
+    assert len(job.metrics) == 34 and not any(line.get("lost") for line in job.ledger)
+
+
 @pytest.mark.slow
 def test_a_resume_skips_the_same_spike_and_a_plain_run_none(processes, tmp_path):
     calm, job, plain = (reader(processes, tmp_path / name, continual=True) for name in ("calm", "job", "plain"))
