@@ -185,7 +185,7 @@ class StepStream(Generic[Batches]):
     def _repeat(self, repeat: Repeat) -> Step[Batches]:
         assert self._repeats and self._repeats.delivery
         again, old = self._rehearsal.repeat(self._repeats.delivery.before, self._position, self._label)
-        self._repeats.note_repeat(len(again), repeat)
+        self._repeats.note_repeat(len(again) + len(old), repeat)
         return self._step(again, old, [], is_last_repeat=repeat == "last")
 
     def _step(

@@ -40,9 +40,13 @@ class Delivery(NamedTuple):
 
     before: Extent  # the replay sample without them
     records: int = 0
-    steps: int = 0  # that had some of them
-    last_step: int = 0  # of those
     repeated: int = 0  # the records in steps of replay alone, so far
+    round_ends: tuple[int, ...] = ()  # the last steps of the newest three rounds; the new records are the first round
+
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> Self:
+        before, records, repeated, round_ends = values
+        return cls(Extent.from_json(before), records, repeated, tuple(round_ends))
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Progress:
             values = {**values, "next_claim": claim + bool(tally), "open": {claim: tally} if tally else {}}
         tallies = {int(number): Tally(**tally) for number, tally in values["open"].items()}
         replay, delivery = Extent.from_json(values.get("replay", Extent())), values.get("delivery")
-        delivery = delivery and Delivery(Extent.from_json(delivery[0]), *delivery[1:])
+        delivery = delivery and Delivery.from_json(delivery)
         return cls(values["step"], values["records"], values["next_claim"], tallies, replay, delivery)
 
 

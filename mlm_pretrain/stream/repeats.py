@@ -38,18 +38,23 @@ class Repeats:
         """For a step with new records, before they enter the replay sample."""
         self._step += 1
         old = self.delivery or Delivery(self._sample.extent)
-        self.delivery = old._replace(records=old.records + records, steps=old.steps + 1, last_step=self._step)
+        self.delivery = old._replace(records=old.records + records, round_ends=(self._step,))
 
     def note_repeat(self, records: int, repeat: Repeat) -> None:
-        self._step += 1
+        """A round is one pass over the delivery, within bounds."""
         old = self.delivery
-        self.delivery = old._replace(repeated=old.repeated + records) if old and repeat == "more" else None
+        assert old
+        ends = old.round_ends
+        if self._step >= ends[-1]:
+            steps = max(_SHORTEST_ROUND, min(old.records // max(1, records), self._longest_round))
+            ends = (*ends[-2:], self._step + steps)
+        self._step += 1
+        self.delivery = old._replace(repeated=old.repeated + records, round_ends=ends) if repeat == "more" else None
 
     def is_within_round(self) -> bool:
         """Whether the next step is a repeat whatever the scores are, so that it can be loaded ahead."""
-        if not (delivery := self.delivery):
-            return False
-        return (self._step - delivery.last_step) % self._round(delivery) > 0 and not self._has_had_enough(delivery)
+        delivery = self.delivery
+        return delivery is not None and self._step < delivery.round_ends[-1] and not self._has_had_enough(delivery)
 
     def decide(self) -> Repeat | None:
         """What the next step is, or None for a rest. Ask when training has caught up with the stream."""
@@ -60,14 +65,9 @@ class Repeats:
         self._score()
         if self._step not in (losses := self._history.scores.overall):
             return None
-        earlier = self._step - 2 * self._round(delivery)
-        is_early = earlier < delivery.last_step or earlier not in losses
-        is_improving = is_early or losses[self._step] < (1 - _LEAST_GAIN) * losses[earlier]
+        earlier = losses.get(delivery.round_ends[0]) if len(delivery.round_ends) == 3 else None
+        is_improving = earlier is None or losses[self._step] < (1 - _LEAST_GAIN) * earlier
         return "more" if is_improving and not self._has_had_enough(delivery) else "last"
-
-    def _round(self, delivery: Delivery) -> int:
-        """Half a pass, within bounds."""
-        return max(_SHORTEST_ROUND, min(delivery.steps // 2, self._longest_round))
 
     def _has_had_enough(self, delivery: Delivery) -> bool:
         """A corpus that has outgrown the replay sample needs no repeats."""

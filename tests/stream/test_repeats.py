@@ -68,10 +68,10 @@ def test_a_small_delivery_does_not_start_all_the_repeats_again(processes, tmp_pa
     deliver(job, 0, 40)
     job.train(faults.note_records(noted))
     rested = len(job.metrics)
-    assert rested == 9 + MOST_PASSES * 40 // 4 + 1, "at this rate, the score never stops improving"
+    assert rested == 9 + MOST_PASSES * 40 // 8 + 1, "at this rate, the score never stops improving"
     deliver(job, 100, 2)
     job.train(faults.note_records(noted))
-    assert len(job.metrics) - rested == 1 + MOST_PASSES + 1
+    assert len(job.metrics) - rested == 1 + MOST_PASSES * 2 // 4 + 1
 
 
 def test_new_records_come_before_repeats(processes, tmp_path):
