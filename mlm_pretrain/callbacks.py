@@ -110,7 +110,11 @@ class Evaluating(Callback):
         step = self._trainer.progress.step
         age = step - self._trainer.history.scores.newest_since
         is_early = 16 <= age < self._every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
-        return step % self._every_steps == 0 or (is_early and bool(self._examiner.published.current))
+        delivery = self._trainer.progress.delivery
+        is_repeating = delivery is not None and len(delivery.round_ends) > 1  # Each round ends with a score.
+        return step % self._every_steps == 0 or (
+            is_early and not is_repeating and bool(self._examiner.published.current)
+        )
 
     def _evaluate(self, logs: Logs, *, near_best: bool = False) -> bool:
         step = self._trainer.progress.step

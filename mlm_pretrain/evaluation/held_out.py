@@ -11,12 +11,12 @@ import numpy as np
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.evaluation.corpus import CorpusReader
-from mlm_pretrain.run.scores import AMPLE_LABELS
 from mlm_pretrain.spool.reader import StoredRecord
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Record
 
 MASK_RATE = 0.15  # whatever the run trains with, so that runs can be compared
+_STEADY_LABELS = 1000
 
 
 class HeldOut(NamedTuple):
@@ -36,16 +36,17 @@ def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
     return sets
 
 
-def load_set(name: str, path: Path, reader: CorpusReader, *, from_spool: bool = False) -> HeldOut:
+def load_set(name: str, path: Path, reader: CorpusReader, *, steady: bool = False) -> HeldOut:
+    """`steady` gives a small set further masks."""
     labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
     stored = list(reader.read("--eval-data", path))
     records = [_labelled(one, labeller) for one in stored]
     if not any(len(record.labelled) for record in records):
         raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
-    if from_spool and all(one.labels is not None and one.word_starts is not None for one in stored):
+    if steady and not reader.model.objective.bare_records:
         records += _masked_again(stored, labeller, sum(len(record.labelled) for record in records))
     records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
-    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}", from_spool)
+    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}")
 
 
 def _labelled(stored: StoredRecord, label: Labeller) -> Record:
@@ -55,7 +56,7 @@ def _labelled(stored: StoredRecord, label: Labeller) -> Record:
 
 def _masked_again(stored: list[StoredRecord], label: Labeller, labels: int) -> list[Record]:
     """A little text has too few labels to steer a run by. With more masks, each token becomes one about once."""
-    more = range(1, min(math.ceil(AMPLE_LABELS / labels), round(1 / MASK_RATE)))
+    more = range(1, min(math.ceil(_STEADY_LABELS / labels), round(1 / MASK_RATE)))
     return [label(*one.plain(), np.random.default_rng([_checksum(one.ids), n])) for n in more for one in stored]
 
 

@@ -122,8 +122,10 @@ class PublishedSets:
 
     def _load(self, stem: str, copy: Path) -> HeldOut | None:
         try:
-            return load_set(stem, copy, self._reader, from_spool=True)
-        except UserError as error:
+            # A set that names no files is an earlier release's, whose scores so far would not fit further masks.
+            steady = "files" in format.Manifest.read(copy / stem).origin
+            return load_set(stem, copy, self._reader, steady=steady)._replace(from_spool=True)
+        except (UserError, BadShard) as error:
             log.warning("the held-out set %s is left out: %s", formatting.printable(stem), error)
             return None
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from mlm_pretrain.run.journal import Line
 
-AMPLE_LABELS = 2000  # Sets with at least so many count alike, and smaller ones by their size.
+_AMPLE_LABELS = 2000  # Sets with at least so many count alike, and smaller ones by their size.
 
 
 def noise(loss: float, labels: float) -> float:
@@ -67,7 +67,7 @@ class Scores:
 
     def mean(self, values: Sequence[float]) -> float:
         """Of one value for each of the sets that decide."""
-        weights = [min(self.labels(name), AMPLE_LABELS) for name in self.deciding]
+        weights = [min(self.labels(name), _AMPLE_LABELS) for name in self.deciding]
         return sum(weight / sum(weights) * value for weight, value in zip(weights, values, strict=True))
 
     @cached_property

@@ -61,17 +61,14 @@ def test_a_set_is_copied_and_scored_on_arrival_as_the_run_goes_and_at_rest(job, 
     assert scored(job)[-2:] == [(71, 1), (71, 2)]
 
 
-@pytest.mark.parametrize(("count", "least", "most"), [(5, 90, 120), (300, 2000, 3000), (700, 2100, 2100)])
-def test_a_small_set_of_the_producers_is_scored_under_several_masks(job, count, least, most):
-    ids, labels = [2, 4, 4, 4, *[7] * 17, 3], [0, 7, 7, 7, *[0] * 18]
-    write_shard(
-        job.spool / ".held-out/1", [{"input_ids": ids, "masked_lm_labels": labels, "word_starts": [1] * 22}] * count
-    )
+@pytest.mark.parametrize(("count", "masks"), [(5, 7), (100, 4), (400, 1)])
+def test_a_small_set_of_the_producers_is_scored_under_several_masks(job, count, masks):
+    write_shard(job.spool / ".held-out/1", [{"input_ids": [2, *[7] * 20, 3]}] * count, files=["a.txt"])
     for _ in range(2):
         feed(job, 7, 1)
         job.train()
     lines = evaluations(job)
-    assert least <= lines[0]["labels"] <= most and len({(line["labels"], line["digest"]) for line in lines}) == 1
+    assert lines[0]["labels"] == 3 * count * masks and len({(line["labels"], line["digest"]) for line in lines}) == 1
 
 
 def test_best_goes_by_all_sets_and_the_former_best_competes_on_a_new_one(job):
