@@ -5,7 +5,6 @@ It has too if that loss has risen far, to what the tokens' frequencies alone wou
 to other text: then it does no worse on that text than the checkpoint from before the rise.
 """
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -18,7 +17,7 @@ import torch
 from mlm_pretrain.common import formatting, log
 from mlm_pretrain.evaluation.scoring import evaluate, evaluate_model
 from mlm_pretrain.models.model import Model
-from mlm_pretrain.run.checkpoints import read_probe
+from mlm_pretrain.run import probes
 from mlm_pretrain.run.outliers import by_chance
 from mlm_pretrain.run.progress import Portion
 from mlm_pretrain.run.setback import Ruin
@@ -36,7 +35,7 @@ def margin(labels: int) -> float:
 
 @dataclass
 class _Memory:
-    """What a checkpoint keeps, beside the records."""
+    """What a checkpoint keeps, beside the name of the records."""
 
     settings: dict[str, float | None]  # the risky ones, as they were at the healthy step
     healthy_step: int | None = None  # the newest checkpoint with a loss near the best, which is not pruned
@@ -59,8 +58,8 @@ class Probe:
         self._learner, self._saved_model = learner, saved_model
         self._screen, self._is_language = lru_cache(1000)(screen), lru_cache(1000)(is_language)
         self._settings = {name: getattr(learner.optimizing, name) for name in _RISKY}
-        stored = read_probe(checkpoint) if checkpoint else {}
-        self._records = [Record(*np.array(columns, np.int64)) for columns in stored.pop("records", ())]
+        stored = probes.load(checkpoint) if checkpoint else {}
+        self._records = [Record(*np.array(columns, np.int64)) for columns in stored.pop(probes.RECORDS, ())]
         self._memory = _Memory(**stored) if stored else _Memory(self._settings)
         self._recent: list[Record] = []
         self._current: list[int] = []  # the claims of those
@@ -107,7 +106,7 @@ class Probe:
         """Than the last healthy checkpoint had."""
         return (self._settings["lr"] or 0) > (self._memory.settings["lr"] or 0)
 
-    def vouch(self, step: int, saved_step: int, *, on_trial: bool = False) -> bytes | None:
+    def vouch(self, step: int, saved_step: int, *, on_trial: bool = False) -> probes.State | None:
         """Check the model for a checkpoint, and return the state to put in it. Settings `on_trial` are not healthy."""
         loss, memory = self.check(step), self._memory
         self._since_checkpoint.clear()
@@ -116,7 +115,7 @@ class Probe:
             if not on_trial and loss < memory.best + margin(_labels(self._records)) / 4:
                 memory.healthy_step, memory.settings = saved_step, self._settings
         records = [[column.tolist() for column in record] for record in self._records]
-        return json.dumps(asdict(memory) | {"records": records}).encode() if records else None
+        return asdict(memory) | {probes.RECORDS: records} if records else None
 
     def _is_current_language(self) -> bool:
         """A step of replay alone has no shard to tell by."""

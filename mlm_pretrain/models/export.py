@@ -13,11 +13,11 @@ from typing import Literal
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.reports.card import model_card
 from mlm_pretrain.reports.judging import remark_on_choice
+from mlm_pretrain.run import checksums
 from mlm_pretrain.run.checkpoints import (
     TRAINER,
     Checkpoints,
     model_file_names,
-    read_checksums,
     read_progress,
     step_folders,
     step_of,
@@ -110,7 +110,7 @@ def _checksums(folder: Path) -> dict[str, str]:
     """Of the model's files, without the trainer's."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         read_progress(folder)  # It refuses a later release's checkpoint.
-        digests = dict(read_checksums(folder))
+        digests = checksums.read(folder)
         if any(name.startswith(f"{TRAINER}/") for name in digests):
             return {name: digest for name, digest in digests.items() if not name.startswith(f"{TRAINER}/")}
     raise _damaged(folder, f"its {TRAINER} folder cannot be read")

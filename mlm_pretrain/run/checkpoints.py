@@ -1,24 +1,22 @@
 """The checkpoint folders of a run: adding one atomically, finding the newest whole one, and pruning."""
 
 import errno
-import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, files, log, require_format
-from mlm_pretrain.run import rewinds, sample
+from mlm_pretrain.run import checksums, probes, rewinds, sample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import FORMAT_VERSION, Progress
 
 TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
 LIVE_WEIGHTS = f"{TRAINER}/live.safetensors"  # where the model itself is an average
-PROBE = f"{TRAINER}/probe.json"
-_STATE, _CHECKSUMS = f"{TRAINER}/state.json", f"{TRAINER}/SHA256SUMS"
+_STATE = f"{TRAINER}/state.json"
 _STAGING, _TRASH = ".writing", ".trash"
 _PERIODS = {600: 1, 3600: 2, 86_400: 3, 604_800: 2}  # seconds, and how many such periods keep a checkpoint
 
@@ -65,10 +63,10 @@ class Checkpoints:
         files.remove(self._run.latest)
         return None
 
-    def add(self, progress: Progress, fill: Callable[[Path], None]) -> None:
+    def add(self, progress: Progress, fill: Callable[[Path], None], probe: probes.State | None = None) -> None:
         folder = self._run.checkpoints / f"step-{progress.step}"
         if not folder.exists():  # It does if an earlier try got as far as the link.
-            self._write(folder, progress, fill)
+            self._write(folder, progress, fill, probes.store(self._run, probe) if probe else None)
         self._point(self._run.latest, folder)
 
     def keep_first(self, fill: Callable[[Path], None]) -> None:
@@ -119,6 +117,9 @@ class Checkpoints:
         if self._run.replay.exists() and (folders := self.folders()):
             with suppress(OSError, ValueError, KeyError, TypeError):  # What a damaged one needs is not known.
                 sample.prune(self._run.replay, [read_progress(folder).replay for folder in folders])
+        for folder in (*self.folders(), *step_folders(self._run.damaged)):
+            probes.move_records_out(self._run, folder)
+        probes.prune(self._run, self.folders())
 
     def make_room(self, needed: int, milestone_steps: int) -> bool:
         """Prune the oldest checkpoint if doing without all but the newest could free `needed` bytes."""
@@ -138,12 +139,16 @@ class Checkpoints:
         for folder in step_folders(self._run.undone):
             files.remove(folder / TRAINER)
 
-    def _write(self, folder: Path, progress: Progress, fill: Callable[[Path], None]) -> None:
+    def _write(
+        self, folder: Path, progress: Progress, fill: Callable[[Path], None], probe: bytes | None = None
+    ) -> None:
         """Let `fill` write into a hidden folder, and rename that into sight once all of it is on the disk."""
         staging = self._run.checkpoints / _STAGING
         try:
             (staging / TRAINER).mkdir(parents=True)
             fill(staging)
+            if probe:
+                (staging / probes.FILE).write_bytes(probe)
             _seal(staging, progress)
             files.rename(staging, folder)
         finally:
@@ -152,8 +157,8 @@ class Checkpoints:
     def _older_than(self, newest: int) -> list[Path]:
         """All but the `newest` few checkpoints, the best, and the last from before the probe's loss began to rise."""
         folders, spared = self.folders(), [self._run.best.resolve().name]
-        with suppress(IndexError, KeyError, ValueError):
-            spared.append(f"step-{read_probe(folders[-1])['healthy_step']}")
+        with suppress(IndexError, KeyError):
+            spared.append(f"step-{probes.kept_in(folders[-1])['healthy_step']}")
         return [folder for folder in folders[:-newest] if folder.name not in spared]
 
     def _spread_over_time(self) -> set[Path]:
@@ -224,21 +229,12 @@ def read_progress(folder: Path) -> Progress:
     return Progress.from_json(state)
 
 
-def read_probe(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / PROBE).read_bytes())) if (folder / PROBE).exists() else {}
-
-
-def read_checksums(folder: Path) -> list[tuple[str, str]]:
-    """Each file's name and SHA-256. Raises ValueError if the list cannot be parsed."""
-    listed = (line.split("  ", 1) for line in (folder / _CHECKSUMS).read_text().splitlines())
-    return [(name, digest) for digest, name in listed]
-
-
 def _seal(folder: Path, progress: Progress) -> None:
     (folder / _STATE).write_bytes(files.to_json(progress.to_json()))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    (folder / _CHECKSUMS).write_text("".join(f"{_sha256(path)}  {path.relative_to(folder)}\n" for path in paths))
-    for path in (*paths, folder / _CHECKSUMS, *_inner_folders(folder), folder):
+    digests = {str(path.relative_to(folder)): checksums.sha256(path) for path in paths}
+    (folder / checksums.FILE).write_bytes(checksums.listing(digests))
+    for path in (*paths, folder / checksums.FILE, *_inner_folders(folder), folder):
         files.sync(path)
 
 
@@ -249,10 +245,11 @@ def _inner_folders(folder: Path) -> list[Path]:
 def find_damage(folder: Path) -> str | None:
     def compare() -> str | None:
         read_progress(folder)  # First, so that a later release's checkpoint is refused rather than called damaged.
-        listed = read_checksums(folder)
-        if _STATE not in dict(listed):
-            return f"{_CHECKSUMS} is incomplete"
-        return next((f"{name} has changed" for name, digest in listed if _sha256(folder / name) != digest), None)
+        listed = checksums.read(folder)
+        if _STATE not in listed:
+            return f"{checksums.FILE} is incomplete"
+        changed = (name for name, digest in listed.items() if checksums.sha256(folder / name) != digest)
+        return next((f"{name} has changed" for name in changed), None)
 
     try:
         return files.patiently(compare)
@@ -263,9 +260,4 @@ def find_damage(folder: Path) -> str | None:
             raise
         return f"it cannot be read ({error.strerror})"
     except (ValueError, KeyError, TypeError, AttributeError):
-        return f"{_STATE} or {_CHECKSUMS} cannot be parsed"
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return f"{_STATE} or {checksums.FILE} cannot be parsed"

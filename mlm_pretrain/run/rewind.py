@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, formatting
-from mlm_pretrain.run import recovery, rewinds
-from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_probe, read_progress, step_of
+from mlm_pretrain.run import probes, recovery, rewinds
+from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
 from mlm_pretrain.run.commands import Commands
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
@@ -63,7 +63,7 @@ def _account(
     path: Path, run: RunFolder, step: int, undone: list[tuple[int, str, int]], claims: Claims
 ) -> Iterator[str]:
     held, commands = claims.numbers(), Commands(run, step, spool=claims.spool)
-    as_then = commands.lowering(read_probe(run.latest).get("settings", {}))
+    as_then = commands.lowering(probes.kept_in(run.latest).get("settings", {}))
     yield f"{path} is back at step {step}, which undoes {counted(len(undone), 'shard')}{':' if undone else '.'}"
     for number, name, records in undone:
         fate = "it still exists, and will be trained again" if number in held else "it was deleted"

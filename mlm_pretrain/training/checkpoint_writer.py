@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.snapshot import Snapshot, model_files, model_tensors
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, PROBE, TRAINER, Checkpoints, step_of
+from mlm_pretrain.run import probes
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints, step_of
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
@@ -78,7 +79,7 @@ class CheckpointWriter:
         self._closing = False
         self._reserving = self._thread.submit(self._reserve, _shapes_to_save(learner))
 
-    def save(self, progress: Progress, probe: bytes | None = None) -> None:
+    def save(self, progress: Progress, probe: probes.State | None = None) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self._reserving.result()
         self.wait()
@@ -118,17 +119,11 @@ class CheckpointWriter:
         with suppress(MemoryError, RuntimeError):  # `save` asks again, when it is needed.
             self._snapshot = Snapshot.blank(self._snapshot.plain_files, takewhile(lambda _: not self._closing, shapes))
 
-    def _commit(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:
+    def _commit(self, snapshot: Snapshot, progress: Progress, probe: probes.State | None) -> None:
         """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
-
-        def fill(folder: Path) -> None:
-            snapshot.write(folder)
-            if probe:
-                (folder / PROBE).write_bytes(probe)
-
         self._history.sync()
         self._sync_stream()
-        self._checkpoints.add(progress, fill)
+        self._checkpoints.add(progress, snapshot.write, probe)
         with _cleaning_up():
             try:
                 self._claims.discard(progress.has_retired)
@@ -142,7 +137,7 @@ class CheckpointWriter:
     def _tidy(self) -> None:
         tidy(self._checkpoints, self._history, self._settings, thin=self._learner.optimizing.continual)
 
-    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress, probe: bytes | None) -> None:
+    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress, probe: probes.State | None) -> None:
         step, delay = progress.step, 0.5
         while True:
             last_try = self._closing or self._stopping()

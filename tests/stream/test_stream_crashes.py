@@ -86,7 +86,7 @@ def test_the_sample_is_on_the_disk_before_the_checkpoint_that_counts_on_it(job, 
     job.train(faults.trace_files(job.folder, tmp_path / "trace"))
     trace = [(line["operation"], *line["paths"]) for line in read_lines(tmp_path / "trace")]
     shown = trace.index(("os.rename", str(job.run / "checkpoints/.writing"), str(job.run / "checkpoints/step-1")))
-    levels = list((job.run / "replay").iterdir())
+    levels = list(job.run.glob("replay/level-*"))
     assert len(levels) >= 2
     for path in (*levels, job.run / "replay", job.run / "checkpoints/.writing/trainer/live.safetensors"):
         assert ("fsync", str(path)) in trace[:shown]
