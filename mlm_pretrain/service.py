@@ -12,7 +12,7 @@ from typing import Literal
 from bert4torch.callbacks import Callback
 
 from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Heeding, Pausing, Reporting, Sampling
-from mlm_pretrain.common import counted, files, log
+from mlm_pretrain.common import counted, files, hub, log
 from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.common.program import show
 from mlm_pretrain.config import recipes
@@ -180,7 +180,8 @@ def _pick_up(
             files.remove(path)
         Checkpoints(run).clear()
         checkpoint = None
-    model, config = _load(given, settings, checkpoint)
+    with hub.keeping_commits(given.spool, settings.commits() if checkpoint else {}):
+        model, config = _load(given, settings, checkpoint)
     if not checkpoint:
         Checkpoints(run).forget_first()
     if config.continual and settings.stored["pretrained"] and not Checkpoints(run).has_first():

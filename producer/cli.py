@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from mlm_pretrain.common import hub
 from mlm_pretrain.common.program import run_program, show
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import parse
@@ -30,7 +31,7 @@ def run(config: ProduceConfig) -> dict[str, Any]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # The offset of each token is a tuple, and none of them is in a cycle.
-    with stop_requests() as stop:
+    with stop_requests() as stop, hub.keeping_commits(config.spool):
         from producer.pipeline import produce
 
         return produce(config, stop)

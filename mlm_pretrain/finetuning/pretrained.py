@@ -124,9 +124,8 @@ def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
 
 def _body(name: str, source: str) -> tuple[Any, dict[str, Tensor]]:
     """The network without a head, and copies of the weights that its file has."""
-    repository, revision = hub.split(source)
-    options = {"revision": revision, "trust_remote_code": False, "use_kernels": False}  # Those too are the hub's code.
-    body, report = AutoModel.from_pretrained(repository, dtype=torch.float32, output_loading_info=True, **options)
+    options = hub.for_transformers(source) | {"trust_remote_code": False, "use_kernels": False}  # Both are hub code.
+    body, report = AutoModel.from_pretrained(**options, dtype=torch.float32, output_loading_info=True)
     missing = report["missing_keys"]
     if body.config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a masked or a causal language model.")

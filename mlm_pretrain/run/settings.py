@@ -100,6 +100,10 @@ class Settings:
                 return owner
         return None
 
+    def commits(self) -> dict[str, str]:
+        """By the hub names that the run began from."""
+        return {self.stored[name]: commit for name, commit in self.stored.get("revisions", {}).items()}
+
     def fits(self, config: TrainConfig) -> bool:
         """Whether what a run without a step has made so far suits these settings, its own shards included."""
         given, of_shards = _values(config), (*_OF_SHARDS, "max_length") if config.inputs else ()

@@ -69,8 +69,7 @@ def _build_finite(name: str, folder: Path, device: torch.device, trust: bool, sm
 
 
 def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, trust: bool, small: bool) -> Model:
-    repository, revision = hub.split(name)
-    source = {"pretrained_model_name_or_path": repository, "revision": revision, "trust_remote_code": trust}
+    source = hub.for_transformers(name) | {"trust_remote_code": trust}
     config = _config(source, folder)
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a causal or a masked language model.")

@@ -1,6 +1,6 @@
 """The run's own copy of the model that it began with, for `export --blend`. Its source may change or go."""
 
-from mlm_pretrain.common import UserError, log
+from mlm_pretrain.common import UserError, hub, log
 from mlm_pretrain.config.train import ModelSettings
 from mlm_pretrain.models.loading import start_model
 from mlm_pretrain.models.model import Model
@@ -16,5 +16,6 @@ def keep_first_model(checkpoints: Checkpoints, settings: ModelSettings, model: M
         except UserError as error:
             log.warning("the first model cannot be had any more, so `export --blend` will not work: %s", error)
             return
-        log.info("taking %s, as it is now, for the first model of `export --blend`", settings.weights or settings.model)
+        if not hub.commit_of(source := str(settings.weights or settings.model)):
+            log.info("taking %s, as it is now, for the first model of `export --blend`", source)
     checkpoints.keep_first(Snapshot.of(model).write)
