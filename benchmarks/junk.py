@@ -17,7 +17,7 @@ from urllib.parse import quote
 import numpy as np
 
 CHARACTERS = 400_000
-# Drawn by lot, as half of the 32 kinds from "random letters" on, before any of those was screened.
+# Drawn by lot, as half of the further kinds, before any of those was screened.
 SET_ASIDE = {
     "mashed keys",
     "DNA",
@@ -39,7 +39,7 @@ SET_ASIDE = {
 
 
 def kinds(english, chinese, russian, rng):
-    """By name, a function that makes the text."""
+    """The common kinds and the further ones: by name, a function that makes the text."""
 
     def lines(make):
         return "\n".join(make() for _ in range(CHARACTERS // 20))
@@ -76,7 +76,7 @@ def kinds(english, chinese, russian, rng):
     noise, key, prose = rng.randbytes(CHARACTERS), rng.randbytes(11), english.split()
     packed, start = gzip.compress(english.encode(), mtime=0), rng.randrange(10**6)
     keywords = rng.sample(prose, 150)
-    return {
+    common = {
         "base64": lambda: base64.encodebytes(noise).decode(),
         "base64 of text": lambda: base64.encodebytes(english.encode()).decode(),
         "hex dump": lambda: lines(lambda: rng.randbytes(16).hex(" ")),
@@ -90,6 +90,10 @@ def kinds(english, chinese, russian, rng):
         "Chinese in GB18030 read as Latin-1": misread(chinese, "gb18030", "latin-1"),
         "Chinese in GB18030 read as UTF-8": misread(chinese, "gb18030", "utf-8"),
         "Chinese in UTF-8 read as GBK": misread(chinese, "utf-8", "gbk"),
+        "Russian in cp1251 read as Latin-1": misread(russian, "cp1251", "latin-1"),
+        "Russian in UTF-8 read as cp1251": misread(russian, "utf-8", "cp1251"),
+    }
+    return common, {
         "random letters": lambda: words(string.ascii_lowercase),
         "mashed keys": lambda: lines(lambda: " ".join(mashed() for _ in range(5))),
         "DNA": lambda: lines(lambda: drawn("ACGT", 70)),

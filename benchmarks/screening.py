@@ -1,69 +1,47 @@
 """Which shards --screen stops, and what it costs.
 
-Each real text goes through the producer, and so does each kind of junk, which is made from the first text or from
-nothing. It exits 1 if a real shard is stopped, or less than 95% of the junk.
+Each real text goes through the producer, and so does each kind of junk in junk.py. It exits 1 if a real shard is
+stopped, or less than 95% of the common junk.
 """
 
 import argparse
-import base64
+import io
 import random
 import re
 import statistics
 import sys
 import tempfile
 import time
-import uuid
+from collections import defaultdict
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from contest import ALL_OF_IT, flags, print_table, run_ours, run_python
+from junk import CHARACTERS, SET_ASIDE, kinds
 
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.stream.screen import judge_shard
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.cli import main as run_producer
 
-CHARACTERS, SHARDS = 400_000, 3  # of each kind
+SHARDS = 3  # of each kind
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="+", type=Path, help="real text that the vocabulary can write, prose first")
+    parser.add_argument("texts", nargs="+", type=Path, help="real text that the vocabulary can write, English first")
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--other", help="a tokenizer with a vocabulary that is no larger")
-    parser.add_argument("--not-ascii", nargs="+", type=Path, help="text to decode wrongly")
+    parser.add_argument("--chinese", type=Path, help="text to make junk of")
+    parser.add_argument("--russian", type=Path, help="text to make junk of")
     parser.add_argument("--max-length", type=int, default=512)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cost", action="store_true", help="measure the time instead, on an idle machine")
     options = parser.parse_args()
-    if not options.cost and not (options.other and options.not_ascii):
-        parser.error("give --other and --not-ascii, or --cost")
+    if not options.cost and not (options.other and options.chinese and options.russian):
+        parser.error("give --other, --chinese and --russian, or --cost")
     return options
-
-
-def junk(prose, not_ascii, rng):
-    """Each kind's name and text."""
-
-    def lines(make):
-        return "\n".join(make() for _ in range(CHARACTERS // 20))
-
-    def shuffled(line):
-        words = line.split() if line.isascii() or line.count(" ") > len(line) / 12 else list(line)
-        return " ".join(rng.sample(words, len(words)))
-
-    stock = rng.sample([line[:80] for line in prose.splitlines() if len(line) > 30], 12)
-    yield "base64", base64.encodebytes(rng.randbytes(CHARACTERS)).decode()
-    yield "base64 of text", base64.encodebytes(prose.encode()).decode()
-    yield "hex dump", lines(lambda: rng.randbytes(16).hex(" "))
-    yield "identifiers", lines(lambda: str(uuid.UUID(bytes=rng.randbytes(16))))
-    yield "table of numbers", lines(lambda: ", ".join(f"{rng.gauss(0, 50):.3f}" for _ in range(8)))
-    yield "counting", " ".join(map(str, range(start := rng.randrange(10**6), start + CHARACTERS // 4)))
-    yield "one line repeated", lines(lambda: stock[0])
-    yield "boilerplate", lines(lambda: rng.choice(stock))
-    yield "shuffled words", "\n".join(map(shuffled, prose.splitlines()))
-    for path in not_ascii:
-        for written, read in (("utf-8", "cp1252"), ("gb18030", "latin-1"), ("gb18030", "utf-8"), ("utf-8", "gbk")):
-            text = path.read_text()[:CHARACTERS].encode(written).decode(read, "replace")
-            yield f"{path.stem} in {written} read as {read}", text
 
 
 def produce(text, folder, tokenizer, max_length):
@@ -71,33 +49,34 @@ def produce(text, folder, tokenizer, max_length):
     folder.mkdir()
     (folder / "text.txt").write_text(re.sub("[\0-\x08\x0e-\x1f]", "", text[:CHARACTERS]))
     options = flags(tokenizer=tokenizer, max_length=max_length, shard_records=32_000 // max_length, max_ready=999)
-    options += ALL_OF_IT
-    run_python("-m", "producer", folder / "text.txt", *flags(spool=folder, encoding="utf-8", workers=1), *options)
+    options += [*flags(spool=folder, encoding="utf-8", workers=1), *ALL_OF_IT]
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        run_producer([str(folder / "text.txt"), *options])  # It makes no shard of what it takes for binary.
     return [Shard(stem) for stem in find_stems(folder)[:SHARDS]]
 
 
-def cases(options, folder):
-    """Each kind's name, whether it is junk, and its shards."""
-    prose = options.texts[0].read_text()
-    texts = [(path.stem, False, path.read_text(), options.tokenizer) for path in options.texts]
-    made = junk(prose, options.not_ascii, random.Random(options.seed))
-    texts += [(name, True, text, options.tokenizer) for name, text in made]
-    texts += [("another tokenizer's ids", True, prose, options.other)]
-    for name, is_junk, text, tokenizer in texts:
-        yield name, is_junk, produce(text, folder / name, tokenizer, options.max_length)
+def cases(options):
+    """Each one's name, group, text, and the tokenizer to produce it with."""
+    sources = [path.read_text()[:CHARACTERS] for path in (options.texts[0], options.chinese, options.russian)]
+    common, further = kinds(*sources, random.Random(options.seed))
+    for path in options.texts:
+        yield path.stem, "real", path.read_text(), options.tokenizer
+    yield "another tokenizer's ids", "common", sources[0], options.other
+    for name, make in (common | further).items():
+        group = "common" if name in common else "set aside" if name in SET_ASIDE else "further"
+        yield name, group, make(), options.tokenizer
 
 
 def verdicts(options, folder):
-    tokenizer, rows, stopped = Tokenizer.load(options.tokenizer), [], {False: [], True: []}
-    for name, is_junk, shards in cases(options, folder):
-        reasons = [judge_shard(shard, tokenizer) for shard in shards]
-        stopped[is_junk] += map(bool, reasons)
+    tokenizer, rows, stopped = Tokenizer.load(options.tokenizer), [], defaultdict(list)
+    for name, group, text, producers in cases(options):
+        reasons = [judge_shard(one, tokenizer) for one in produce(text, folder / name, producers, options.max_length)]
+        stopped[group] += map(bool, reasons)
         why = next((reason.partition(": ")[2].partition(". ")[0] for reason in reasons if reason), "")
-        rows.append([name, "junk" if is_junk else "real", f"{sum(map(bool, reasons))} of {len(shards)}", why])
+        rows.append([name, group, f"{sum(map(bool, reasons))} of {len(reasons)}", why])
     print_table(["Text", "", "Stopped", "Why"], rows)
-    real, other = (f"{sum(found)} of {len(found)}" for found in stopped.values())
-    print(f"\nStopped: {other} junk shards, and {real} real ones.")
-    return not any(stopped[False]) and statistics.mean(stopped[True]) >= 0.95
+    print("\nShards stopped:", "; ".join(f"{group}, {sum(found)} of {len(found)}" for group, found in stopped.items()))
+    return not any(stopped["real"]) and statistics.mean(stopped["common"]) >= 0.95
 
 
 def cost(options, folder):

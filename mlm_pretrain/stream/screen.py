@@ -11,22 +11,22 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cache
 from itertools import chain, pairwise
+from statistics import fmean
 
 from mlm_pretrain.common import formatting
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.text.records import Ids
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-# Below the fewest tokens nothing is judged, and below the fewest pairs of words not their order.
-_SAMPLE_TOKENS, _FEWEST_TOKENS, _FEWEST_PAIRS = 64_000, 500, 5_000
+_SAMPLE_TOKENS, _FEWEST_TOKENS = 64_000, 500  # Below the fewest, nothing is judged.
+_WORD_ORDER, _LETTER_ORDER = 0.25, 0.12  # Language has more than these, by `_order`.
 _PHRASE = 6  # words
 _MOST_COPIES = 64  # A producer that does not say how often it went over its text may have done so dozens of times.
 
 # In the scripts up to Arabic, spaces part the words. In the others, each character counts as one.
 _WORD = re.compile(r"[^\W_\u0900-\U0010ffff]+|[^\W_]")
-# What bytes above 127 become in a Western code page, and what a decoder leaves where it gives up.
-_MISREAD = re.compile(f"[\x80-\xff{bytes(range(128, 160)).decode('cp1252', 'replace')}]")
 
 
 class Screen:
@@ -53,7 +53,7 @@ def is_surely_language(shard: Shard, tokenizer: Tokenizer) -> bool:
     """It is not enough to pass, as a small shard of anything does."""
     records = _sample(shard)
     words = [_WORD.findall(tokenizer.backend.decode(row).lower()) for row in _unframed(records, tokenizer)]
-    return sum(map(len, words)) >= 2000 and _gain_from_order(words) > 0.025 and not judge(records, tokenizer)
+    return sum(map(len, words)) >= 2000 and _word_order(words)[0] > _WORD_ORDER and not judge(records, tokenizer)
 
 
 def judge(records: Sequence[Ids], tokenizer: Tokenizer) -> str | None:
@@ -90,23 +90,23 @@ def _faults(rows: list[list[int]], tokenizer: Tokenizer) -> Iterator[str]:
             "Is it in a script that the model lacks, decoded wrongly, or not text?"
         )
     texts = [tokenizer.backend.decode(row).strip("\ufffd") for row in rows]  # A record may end within a character.
-    if _unproducible(rows[::4], texts[::4], tokenizer) > (0.04 if _common_ones_are_short(rows, tokenizer) else 0):
+    allowed = 0.04 if _common_ones_are_short(rows, tokenizer) else 0
+    has_all_scripts = _share(len(set(map(_script, text))) > 9 for text in texts[::4]) > 0.8
+    if has_all_scripts or _unproducible(rows[::4], texts[::4], tokenizer) > allowed:
         yield "the model's tokenizer would never give these ids. Was it produced with another one?"
-    if _share(_scripts(text) > 8 for text in texts[::4]) > 0.8:
-        yield "each record is a jumble of scripts. Was it produced with another tokenizer?"
     visible = "".join("".join(texts).split())
-    if _is_misread_as_western(visible) or _is_utf8_in_disguise(visible):
-        yield "it was decoded with the wrong encoding. Produce it again from the original, with --encoding."
-    if _share(map(str.isalpha, visible)) < 0.1:
-        yield "it is numbers or symbols, with hardly a letter."
+    if _odd_neighbours(texts) > 0.1 * len(visible) or _is_utf8_in_disguise(visible):
+        yield "its characters are a jumble, as after a wrong encoding. Produce it from the original, with --encoding."
     words = [_WORD.findall(text.lower()) for text in texts]
     if _copies(words) > _MOST_COPIES:
         yield "it repeats the same few lines."
-    if _gain_from_order(words) < 0.008:
-        if _share(not (word.isalpha() or word.isdigit()) for row in words for word in row for _ in word) > 0.8:
-            yield "it is encoded bytes, such as base64."
-        if sum(len(row) - 1 for row in words) >= _FEWEST_PAIRS:
-            yield "its words come in no order, as if they were shuffled or random."
+    least, most = _word_order(words)
+    if least < _WORD_ORDER:  # Words in order vouch for whatever is between them, such as a log's numbers and hashes.
+        spelled = [word for row in words for word in row if word.isalpha()]
+        if len(visible) > 2000 and sum(map(len, spelled)) < 0.1 * len(visible):
+            yield "it is numbers, symbols or encoded bytes, with hardly a word."
+        if most < _WORD_ORDER or _order(chain.from_iterable(map(pairwise, spelled)))[1] < _LETTER_ORDER:
+            yield "its words or its letters come in no order, as if they were shuffled or random."
 
 
 def _share(flags: Iterable[bool]) -> float:
@@ -142,29 +142,53 @@ def _common_ones_are_short(rows: list[list[int]], tokenizer: Tokenizer) -> bool:
     return _share(sum(map(str.isalpha, text)) <= 3 for text in common) >= 0.5
 
 
-def _is_misread_as_western(text: str) -> bool:
-    found = _MISREAD.findall(text)
-    return len(found) > 0.35 * len(text) or sum(not one.isalpha() for one in found) > 0.12 * len(text)
+def _odd_neighbours(texts: list[str]) -> int:
+    """How often two scripts, or a letter and a symbol, meet without a space. Or two accented Western letters do."""
+    meetings = Counter(pairwise(map(_script, unicodedata.normalize("NFC", " ".join(texts)))))
+    odd = meetings["WESTERN", "WESTERN"]
+    for pair, count in meetings.items():
+        is_mixed = len(set(pair) - {"LATIN", "WESTERN"}) == 2  # Latin letters turn up within any script.
+        odd += count * (all(pair) and (is_mixed or pair.count("SYMBOL") == 1))
+    return odd
+
+
+@cache
+def _script(character: str) -> str:
+    """Empty for what may stand anywhere: ASCII but for letters, and punctuation, digits, accents and emoji."""
+    category, is_wide = unicodedata.category(character), unicodedata.east_asian_width(character) == "W"
+    if character.isalpha() and category != "Lm":
+        is_western = "\x80" < character <= "\xff"
+        return "WIDE" if is_wide else "WESTERN" if is_western else unicodedata.name(character, "?").split()[0]
+    is_symbol = category[0] == "S" or category in ("No", "Cc", "Co")
+    return "SYMBOL" if is_symbol and not is_wide and not character.isascii() else ""
 
 
 def _is_utf8_in_disguise(text: str) -> bool:
     """Whether its bytes in some older encoding are nearly all UTF-8, which chance does not bring about."""
     eastern = re.sub("[\u0370-\u04ff]", "", text)  # Real Greek and Cyrillic would often be, in the first two.
-    for stored in (eastern.encode("gbk", "ignore"), eastern.encode("sjis", "ignore"), text.encode("cp1251", "ignore")):
+    for part, encoding in ((eastern, "gbk"), (eastern, "sjis"), (text, "cp1251"), (text, "mac-roman")):
+        stored = part.encode(encoding, "ignore")
         before, after = (sum(byte > 127 for byte in data) for data in (stored, stored.decode(errors="ignore").encode()))
         if after > 0.7 * before > 0.2 * len(text):
             return True
     return False
 
 
-def _gain_from_order(words: list[list[str]]) -> float:
-    """How many fewer different pairs of neighbours there are than with half of them turned round.
+def _word_order(words: list[list[str]]) -> tuple[float, float]:
+    return _order((a, b) for row in words for a, b in pairwise(row) if a.isalpha() or b.isalpha())
 
-    Language says "of the" far more often than "the of". Shuffling ends that, even within a short line.
+
+def _order(pairs: Iterable[tuple[str, str]]) -> tuple[float, float]:
+    """The least and the most that it can be, from 0 if neighbours come either way round to 1 if always the same way.
+
+    Language says "of the" far more often than "the of", and "th" than "ht". What is shuffled or random does not.
     """
-    rng, pairs = random.Random(0), [pair for row in words for pair in pairwise(row)]
-    return 1 - len(set(pairs)) / len({pair[:: rng.choice((1, -1))] for pair in pairs}) if pairs else 0.0
-
-
-def _scripts(text: str) -> int:
-    return len({unicodedata.name(letter, "?").split()[0] for letter in set(text) if letter.isalpha()})
+    last: dict[tuple[str, str], tuple[int, str]] = {}
+    votes = []
+    for place, (a, b) in enumerate(pairs):
+        then, first = last.get(either_way := (a, b) if a < b else (b, a), (place, a))
+        if a != b and place - then > 3:  # A list such as "New Delhi, New York" turns its pairs round at once.
+            votes.append(1 if first == a else -1)
+        last[either_way] = place, a
+    mean, doubt = (fmean(votes), 3 / len(votes) ** 0.5) if votes else (0, 1)
+    return mean - doubt, mean + doubt
