@@ -18,6 +18,7 @@ Lowercase = bool | Literal["auto"] | None
 NONE = "none"  # for a setting that is `clearable`
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_READ_BY_THE_PRODUCER = ("inputs", "keep_out")  # Only these settings may be addresses.
 _ADDRESS = re.compile(r"([^=/]*=)?[a-zA-Z][a-zA-Z0-9+.-]+:/")  # after any NAME=. A Path has lost the second slash.
 
 
@@ -90,9 +91,10 @@ def checked(field: dataclasses.Field[Any], given: Any, label: str, base: Path | 
         return () if field.default == () else None
     value = _convert(field.type, given, label, base)
     for one in value if isinstance(value, tuple) else [value]:
-        is_path = isinstance(one, Path) or "rebase" in field.metadata
-        if is_path and field.name != "inputs" and _ADDRESS.match(str(one)):
-            raise UserError(f"{label} takes a path on this machine, not an address ({given}). Use a local copy.")
+        is_path = isinstance(one, Path) or field.metadata.keys() & {"rebase", "maybe_path"}
+        if is_path and field.name not in _READ_BY_THE_PRODUCER and _ADDRESS.match(str(one)):
+            other = ", or a hub name such as org/name" if "maybe_path" in field.metadata else ""
+            raise UserError(f"{label} takes a path on this machine, not an address ({given}). Use a local copy{other}.")
     if field.metadata.get("maybe_path") and base and (base / value).exists():
         value = str(base / value)
     if base and "rebase" in field.metadata:
