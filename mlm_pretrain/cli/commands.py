@@ -1,6 +1,7 @@
 """What each command does. It imports what it needs when it runs, so that --help is quick."""
 
 import dataclasses
+import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -166,7 +167,8 @@ def _require_extra(command: str, extra: str, packages: list[str]) -> None:
 
 def _print(value: object, text: str, *, as_json: bool) -> None:
     if as_json:
-        print(files.to_json(value).decode().rstrip())
+        text = files.to_json(value).decode().rstrip()
+        print("".join(one if one.isprintable() or one == "\n" else json.dumps(one)[1:-1] for one in text))
     else:
         show(text)
 

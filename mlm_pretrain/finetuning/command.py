@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.common import UserError, counted, formatting, log
 from mlm_pretrain.config.finetune import Finetune, TaskSettings
 from mlm_pretrain.finetuning import plan
 from mlm_pretrain.finetuning.comparison import Result, compare
@@ -51,7 +51,7 @@ def _with_each_seed(
         log.warning("%s reads only the first %d tokens of %s", model.name, limit, counted(cut, "longer text"))
     outcomes = []
     for seed in range(settings.seeds):
-        title = f"{model.name}, seed {seed + 1} of {settings.seeds}"
+        title = f"{formatting.printable(model.name)}, seed {seed + 1} of {settings.seeds}"
         steps = plan.plan_steps(task.train, epochs, settings.batch_size, seed)
         with out_of_memory.explaining(f"fine-tuning {model.name}", _FOR_MEMORY):
             network = model.with_new_head(seed).to(device)

@@ -1,5 +1,6 @@
 """A name cannot forge a line or steer a terminal, wherever it is shown."""
 
+import json
 import logging
 import re
 
@@ -56,3 +57,6 @@ def test_what_a_command_prints(tmp_path, capsys):
     write_shard(tmp_path / NAME, [{"input_ids": [-1]}])
     main(["inspect", str(tmp_path)])
     assert_shown_safely(capsys)
+    main(["inspect", str(tmp_path), "--json"])
+    said = capsys.readouterr().out
+    assert said.replace("\n", "").isprintable() and SHOWN in repr(json.loads(said))
