@@ -118,6 +118,8 @@ def tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = True
+        # A CPU's tuning sets this, and torch.compile's getter of the GPU's precision then raises.
+        torch.backends.mkldnn.matmul.fp32_precision = "none"  # type: ignore[attr-defined]
         # Newer cards prefer cuDNN's attention, which builds a graph for each new shape, and ours rarely repeat.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):

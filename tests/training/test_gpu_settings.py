@@ -33,6 +33,12 @@ def test_tf32_goes_off_and_on_again_after_the_cpu_was_tuned():
     assert MATMUL.allow_tf32 and ONEDNN.fp32_precision == "bf16"
 
 
+def test_torch_can_tell_the_precision_of_a_gpu_that_is_tuned_after_the_cpu():
+    ONEDNN.fp32_precision = "bf16"
+    tune(GPU)
+    assert torch.get_float32_matmul_precision() == "high"
+
+
 def test_the_allocators_segments_grow_unless_the_user_has_set_it_up(card, monkeypatch):
     tune(GPU)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
