@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 
 from mlm_pretrain.run.checkpoints import find_damage
 from tests import faults
-from tests.shards import fill
+from tests.shards import CLS, SEP, fill, write_shard
+from tests.stream.runs import pretrain
 from tests.trainers import Job
 
 
@@ -49,6 +51,23 @@ def as_released(job):
 
 def probe(job):
     return (job.run / "latest/trainer/probe.json").read_text()
+
+
+def test_no_file_of_any_model_folder_has_a_record_or_its_words(processes, tmp_path):
+    ids = [17, 93, 58, 41, 106, 77]
+    job = pretrain(Job(processes, tmp_path, continual=True, screen=False, max_steps=6, keep_checkpoints=1))
+    job.settings |= {"checkpoint_every_steps": 2, "milestone_steps": 2, "eval_every_steps": 2}
+    records = [{"input_ids": [CLS, *ids * 3, SEP]}] * 40
+    write_shard(job.spool / "train", records)
+    job.train(eval_data=write_shard(tmp_path / "held/out", records))
+    job.command("export", job.run, "--to", job.run / "export", "--blend", 0.5).finish()
+
+    forms = [rb"\D{1,20}".join(b"%d" % one for one in ids)]  # as numbers or words, which are w17 and so on
+    forms += [re.escape(np.array(ids, kind).tobytes()) for kind in ("u1", "<u2", "<u4", "<u8")]
+    paths = [path for path in job.run.rglob("*") if path.is_file()]
+    found = {path.relative_to(job.run).parts[0] for path in paths if re.search(b"|".join(forms), path.read_bytes())}
+    assert found == {"replay"}
+    assert all(any(job.run.glob(f"{one}/*.safetensors")) for one in ("latest", "best", "first", "milestones/*"))
 
 
 def test_only_replay_has_the_probes_records_and_the_run_goes_on_without_it(processes, tmp_path):
