@@ -1,7 +1,6 @@
 """Junk is stopped before any step has it, and all language passes."""
 
 import argparse
-import itertools
 import math
 import random
 import re
@@ -32,7 +31,7 @@ from tests.guards.texts import (
     records,
 )
 from tests.shards import SPECIAL
-from tests.text.samples import save
+from tests.text.samples import save, toy_tokenizer
 
 
 def verdict(text, count=200, change=lambda ids: ids):
@@ -45,13 +44,27 @@ def verdict(text, count=200, change=lambda ids: ids):
         ("base64", "encoded bytes"),
         ("repeated", "repeats the same few lines"),
         ("script", "unknown to the vocabulary"),
-        ("numbers", "numbers or symbols"),
+        ("numbers", "hardly a word"),
+        ("letters", "no order"),
+        ("stuffed", "no order"),
         ("shuffled", "no order"),
         ("misread", "wrong encoding"),
     ],
 )
 def test_each_kind_of_junk_is_named(kind, words):
     assert words in verdict(junk(kind))
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [("utf-8", "cp1252"), ("utf-8", "cp437"), ("utf-8", "mac-roman"), ("cp1251", "latin-1")]
+)
+def test_wrong_encodings_are_named_where_the_vocabulary_can_write_them(written, read):
+    tokenizer, text = toy_tokenizer("byte-level"), in_cyrillic(PROSE[:5000])
+    real, misread = (
+        tokenizer.plain.encode(one).ids for one in (text, text.encode(written, "ignore").decode(read, "replace"))
+    )
+    assert judge(np.array_split(real, 20), tokenizer) is None
+    assert "wrong encoding" in judge(np.array_split(misread, 20), tokenizer)
 
 
 def test_another_tokenizers_ids_are_named():
@@ -67,10 +80,15 @@ def log_lines():
     return "\n".join(lines)
 
 
+def trace_lines():
+    rng = random.Random(0)
+    return "\n".join(f"info trace {rng.randbytes(32).hex()} {rng.randbytes(16).hex()} ok" for _ in range(500))
+
+
 @pytest.mark.parametrize("count", [1, 5, 40, 200])
-@pytest.mark.parametrize("kind", ["prose", "code", "logs", "new language"])
+@pytest.mark.parametrize("kind", ["prose", "code", "logs", "hashes", "new language"])
 def test_language_passes_however_little_there_is(kind, count):
-    texts = {"prose": PROSE, "code": Path(argparse.__file__).read_text(), "logs": log_lines()}
+    texts = {"prose": PROSE, "code": Path(argparse.__file__).read_text(), "logs": log_lines(), "hashes": trace_lines()}
     assert verdict(texts.get(kind) or in_cyrillic(PROSE), count) is None
 
 
@@ -129,9 +147,11 @@ def test_junk_between_good_shards_changes_nothing_and_is_trained_if_moved_back(p
 
 def test_greek_is_not_taken_for_a_wrong_encoding_nor_single_words_for_shuffled_ones():
     greek = "αβγδεζηθικλμνξοπρστυφχψω"
-    words = list(dict.fromkeys(map("".join, itertools.product("abcdefghij", repeat=4))))
+    known = sorted(set(re.findall("[a-z]{3,}", PROSE.lower())))
+    words = sorted({word + end for word in known for end in ("", "s", "ed", "ing")})
     vocabulary = [*SPECIAL, *greek, *(f"##{letter}" for letter in greek), *words]
     tokenizer = Tokenizer(wordpiece({token: number for number, token in enumerate(vocabulary)}, lowercase=True))
     text = re.sub("[^a-x ]", "", PROSE[:30_000].lower()).translate(str.maketrans(string.ascii_lowercase[:24], greek))
     assert judge(np.array_split(tokenizer.plain.encode(text).ids, 200), tokenizer) is None
     assert judge([np.array(tokenizer.plain.encode(word).ids) for word in words], tokenizer) is None
+    assert judge(np.array_split(tokenizer.plain.encode(" ".join(words)).ids, 100), tokenizer) is None

@@ -35,6 +35,8 @@ def junk(kind, seed=0):
         "script": "".join(chr(rng.randrange(0x4E00, 0x5000)) + "," * (rng.random() < 0.3) for _ in range(50_000)),
         "numbers": ", ".join(f"{rng.gauss(0, 9):.2f}" for _ in range(10_000)),
         "shuffled": " ".join(rng.sample(words, len(words))),
+        "letters": "".join(rng.choices(string.ascii_lowercase + "   ", k=50_000)),
+        "stuffed": " ".join(rng.choices(_WORDS[100:200], k=30_000)),
         "misread": in_cyrillic(PROSE[:50_000]).encode().decode("cp1252", "replace"),
     }[kind]
 
