@@ -248,6 +248,7 @@ def _stream(
     hooks = Hooks(
         screen=parts.screen(),
         trained_before=parts.history.trained_before,
+        has_trained=parts.history.has_trained if config.continual else None,
         on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
         is_producing=parts.inputs.is_producing if parts.inputs.has_an_end else None,
     )

@@ -88,6 +88,11 @@ class History:
         """A shard's claim at each of these quarantines, and the records that had been trained under it."""
         return [(line["claim"], line["trained"]) for line in self.quarantines(ids) if "trained" in line]
 
+    def has_trained(self, name: str, sha256: str) -> bool:
+        """All of that shard, in steps that were not undone."""
+        lines = self.ledger.having(f'"sha256": "{sha256}"')
+        return any(line["name"] == name and not line.get("undone_samples") for line in lines)
+
     def record_acquitted(self, ids: Sequence[str]) -> None:
         left = [line["id"] for line in self.quarantines(ids)]
 

@@ -141,7 +141,7 @@ class Claims:
                     files.make_folder(self._archive)
                     files.rename(self._claim(done), self._archive / self._claim(done).name)
                 else:
-                    self._drop(done)
+                    self.drop(done)
 
     def restore(self, has_retired: Callable[[int], bool]) -> None:
         """Take archived shards back, for a run that has fallen back to a checkpoint before them."""
@@ -159,7 +159,7 @@ class Claims:
                 elif any(self._claim(number).glob(_MANIFESTS)):
                     self._fetch_data(number)
                 else:
-                    self._drop(number)
+                    self.drop(number)
 
     def _claim(self, number: int) -> Path:
         return self.folder / f"{number:06d}"
@@ -206,9 +206,9 @@ class Claims:
             files.write(part(target, format.REASON), text.encode(errors="backslashreplace"))
             self._on_quarantine(note | {"stem": plan["stem"]})
         publish(claim / plan["name"], target)
-        self._drop(number)
+        self.drop(number)
 
-    def _drop(self, number: int) -> None:
+    def drop(self, number: int) -> None:
         trash = self.folder / f"{_TRASH}{number}"  # Renamed first, so that half a shard never looks like a claim.
         files.rename(self._claim(number), trash)
         files.remove(trash)

@@ -46,6 +46,7 @@ class Hooks(NamedTuple):
 
     screen: Callable[[Shard], str | None] | None = None  # Says why it is junk. It is pickled, and must need no torch.
     trained_before: Callable[[Sequence[str]], Sequence[tuple[int, int]]] = lambda quarantines: ()
+    has_trained: Callable[[str, str], bool] | None = None  # By name and SHA-256. Without it, a copy is trained too.
     on_disk_full: Callable[[bool], None] = lambda full: None
     is_producing: Callable[[], bool] | None = None  # Of the run's own producer, if the run waits for all its shards.
 
@@ -89,6 +90,7 @@ class Supply:
         self._held = deque(claims.numbers())
         self._arrivals = Arrivals(claims.spool)
         self._without_backup: deque[str] = deque(maxlen=1000)
+        self._recent: deque[tuple[str, str]] = deque(maxlen=1000)  # as `has_trained` will know them once they retire
         self._checked: deque[Claim] = deque()
         self._lock = threading.Condition()
         self._wake, self._closing = threading.Event(), threading.Event()
@@ -225,16 +227,26 @@ class Supply:
         except BadShard as error:
             self._claims.quarantine(number, str(error))
             return
+        if number not in self._claims.begun and self._is_copy(stem.name, contents.sha256):
+            log.warning("%s came again, so this copy is deleted. To train it twice, give it another name.", stem.name)
+            self._claims.drop(number)
+            return
         if number not in self._claims.begun and (junk := self._aside.call(_Checker.judge, shard)):
             self._claims.quarantine(number, junk, screened=True)
             return
         claim = Claim(number, shard, contents, self._hooks.trained_before(shard.manifest.quarantines))
         if claim.earlier:
             log.info("%s is back from quarantine, with %s left to train", claim.name, counted(claim.size, "record"))
+        self._recent.append((claim.name, contents.sha256))
         self._last_checked, self._number = number, max(self._number, number + 1)
         with self._lock:
             self._checked.append(claim)
             self._lock.notify()
+
+    def _is_copy(self, name: str, sha256: str) -> bool:
+        """rsync sends a shard again as soon as it has left the spool's root."""
+        has_trained = self._hooks.has_trained
+        return has_trained is not None and ((name, sha256) in self._recent or has_trained(name, sha256))
 
     def _tidy_after_claim(self, name: str) -> None:
         if name + format.BACKUP not in self._arrivals.names:

@@ -86,6 +86,27 @@ def test_a_name_used_again_is_a_new_shard_and_repeated_content_gets_a_warning(jo
     assert ["same content" in log for log in logs] == [False, False, True]
 
 
+def test_a_shard_that_is_sent_again_is_trained_once(job):
+    def send(*firsts, count=4):
+        for first in firsts:
+            write_shard(job.spool / f"train_{first}", [record(first + serial) for serial in range(count)])
+
+    job.settings |= {"continual": True, "screen": False, "replay": 0}
+    send(0)
+    send(4, count=2)  # Too few for a step, so the trainer holds it.
+    trainer = job.start(flush_seconds=NEVER)
+    trainer.wait_for(lambda: job.metrics and not list(job.spool.glob("*.json")))
+    send(4, count=2)
+    trainer.wait_for("train_4 came again")
+    trainer.signal_group(signal.SIGTERM)
+    trainer.finish()
+    job.train()
+    send(0, 8)
+    send(4, count=3)
+    assert "train_0 came again" in job.train().log
+    assert sorted(line["samples"] for line in job.ledger) == [2, 3, 4, 4] and not shard_files(job.spool)
+
+
 def test_a_one_file_shelve_may_be_named_like_a_manifest(job):
     write_sqlite(job.spool / "corpus.json", RECORDS)
     job.train()
