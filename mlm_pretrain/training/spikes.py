@@ -19,7 +19,7 @@ class Spikes:
         self._in_a_row, self._logarithms = int(in_a_row), deque(logarithms, _RECENT)
 
     def is_spike(self, norm: float, begins_shard: bool) -> bool:
-        """Ask once for each step. A rise that lasts, or comes with a new shard, is other text: it sets the new level."""
+        """Ask once for each step. A rise that lasts, or comes with a new shard, is other text, and sets the level."""
         value, recent = math.log(max(norm, 1e-30)), self._logarithms
         rise = value - statistics.fmean(recent) if len(recent) >= _FEWEST else 0.0
         if rise > math.log(_FACTOR) and rise > _DEVIATIONS * statistics.stdev(recent):

@@ -95,7 +95,7 @@ def test_auto_lowercases_only_a_vocabulary_without_capitals(tmp_path, folder, pe
 def test_a_producer_and_a_trainer_that_disagree_on_case(tmp_path, caplog, shards, run, warnings):
     (tmp_path / "a.json").write_text(json.dumps({"samples_num": 1, "lowercase": shards}))
     shard = SimpleNamespace(manifest=Manifest.read(tmp_path / "a"))
-    on_claim = claim_warnings(None, 0.15, run)
+    on_claim = claim_warnings(0.15, run)
     for _ in range(2):
         on_claim(SimpleNamespace(name="a", shard=shard, contents=SimpleNamespace(labelled_records=0)))
     assert caplog.text.count("the same --lowercase") == warnings
