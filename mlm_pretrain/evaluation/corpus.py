@@ -18,6 +18,8 @@ from mlm_pretrain.spool.reader import Cancelled, Shard, StoredRecord
 
 # All of the text counts, so none is cleaned away or held out. The shards are only for this process to read.
 _ALL_OF_IT = {"clean": False, "held_out": 0, "mask": "none", "workers": 1}
+# However the producer would cut a file for training: a score compares only with those of the same records.
+_ONE_CUT = {"document": "paragraph"}
 _NO_PAUSES = {"max_ready": sys.maxsize, "min_free_gigabytes": 0}
 
 
@@ -59,7 +61,7 @@ class CorpusReader:
             "spool": scratch / "spool",
             "objective": self.model.objective.name,
         }
-        settings |= {"max_length": min(self.max_length, self.model.max_length), **_ALL_OF_IT, **_NO_PAUSES}
+        settings |= {"max_length": min(self.max_length, self.model.max_length), **_ALL_OF_IT, **_ONE_CUT, **_NO_PAUSES}
         with closing(Producer(settings, self.model.tokenizer, scratch / "tokenizer", logging.WARNING)) as producer:
             while producer.is_running(wait_seconds=0.2) and not producer.obstacle:
                 if self.stopping():
