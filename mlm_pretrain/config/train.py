@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
+from functools import update_wrapper
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -297,3 +298,6 @@ class TrainConfig(
     def given(self) -> dict[str, Any]:
         """The settings that the user chose. For the others, a run that resumes keeps its own values."""
         return {name: getattr(self, name) for name in fields_of(TrainConfig) if name not in vars(self)["_defaults"]}
+
+
+update_wrapper(TrainConfig.__new__, TrainConfig.__init__, assigned=())  # So that `inspect.signature` shows the fields.
