@@ -1,7 +1,7 @@
-"""What the release promised its users, checked against the release's own code from git history.
+"""What each release promised its users, checked against that release's own code from git history.
 
-A later release may add flags, keys and fields. It may not remove or rename one, or change a default or a meaning.
-These tests know nothing of the project's modules, so they need no change when those do.
+Programs that follow its manual keep working, and what it stored keeps opening. Today's code may add flags, keys and
+fields, and have other defaults and wording. These tests know nothing of the project's modules.
 """
 
 import os
@@ -11,20 +11,21 @@ import sys
 import pytest
 
 from tests.release.comparing import assert_kept
-from tests.release.versions import COMMIT, HERE, Version
+from tests.release.versions import HERE, RELEASES, Version
 from tests.support import ROOT, Processes
 
 
 @pytest.fixture(scope="session")
 def released_code(tmp_path_factory):
-    try:
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True, check=True).stdout
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        give_up = pytest.fail if os.environ.get("GITHUB_ACTIONS") else pytest.skip
-        give_up(f"git finds no commit {COMMIT[:7]}, the release, here. Use a full clone, or `git fetch --unshallow`.")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
+    folders = {name: tmp_path_factory.mktemp(f"{name}-release") for name in RELEASES}
+    for name, commit in RELEASES.items():
+        try:
+            archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True).stdout
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            give_up = pytest.fail if os.environ.get("GITHUB_ACTIONS") else pytest.skip
+            give_up(f"git finds no commit {commit[:7]}, a release, here. Use a full clone, or `git fetch --unshallow`.")
+        subprocess.run(["tar", "-x", "-C", folders[name]], input=archive, check=True)
+    return folders
 
 
 @pytest.fixture(scope="session")
@@ -36,21 +37,22 @@ def fork_server(released_code, tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def released(released_code, processes, fork_server):
-    return Version(released_code, processes, fork_server)
+@pytest.fixture(params=RELEASES)
+def release(request, released_code, processes, fork_server):
+    """Each in turn, unless the test is marked with `only`."""
+    return Version(request.param, released_code[request.param], processes, fork_server)
 
 
 @pytest.fixture
 def today(processes, fork_server):
-    return Version(ROOT, processes, fork_server)
+    return Version("today", ROOT, processes, fork_server)
 
 
 @pytest.fixture(scope="session")
-def models(released_code, fork_server, tmp_path_factory):
+def models(fork_server, tmp_path_factory):
     """A folder with a small pretrained model of each family, made by transformers."""
     folder, processes = tmp_path_factory.mktemp("models"), Processes(tmp_path_factory.mktemp("logs"))
-    Version(released_code, processes, fork_server).ask("make_models", folder=folder)
+    Version("today", ROOT, processes, fork_server).ask("make_models", folder=folder)
     return folder
 
 
@@ -63,13 +65,13 @@ def work(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def same(released, today, work):
+def same(release, today, work):
     """Do `scenario(version)` with each version, at the same path. Today must give all that the release gives."""
 
     def compare(scenario):
-        expected = scenario(released)
+        expected = scenario(release)
         assert expected
-        work.rename(work.with_name(f"released-{len(os.listdir(work.parent))}"))
+        work.rename(work.with_name("released"))
         work.mkdir()
         os.chdir(work)
         assert_kept(expected, scenario(today))

@@ -18,7 +18,11 @@ LIBRARIES = [
     "bert4torch.models",
     "bert4torch.callbacks",
     "transformers.pipelines",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.gpt2.modeling_gpt2",
     "fastapi",
+    "uvicorn",
+    "pyarrow.parquet",
     "rjieba",
 ]
 

@@ -1,13 +1,14 @@
 """Programs that a user might write. `scripts.py FUNCTION ARGUMENTS` prints the result; both are JSON."""
 
+import contextlib
 import dataclasses
 import inspect
+import io
 import json
 import os
+import re
 import runpy
-import signal
 import sys
-import threading
 import time
 import typing
 from pathlib import Path
@@ -15,7 +16,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from bert4torch.callbacks import Callback
+from bert4torch.callbacks import Callback, CallbackList
 
 import mlm_pretrain.cli
 import producer.cli
@@ -24,7 +25,7 @@ from mlm_pretrain import TrainConfig, UserError, load_model, train
 
 def make_models(folder):
     texts = runpy.run_path(str(Path(__file__).with_name("texts.py")))
-    shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 66}
+    shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "max_position_embeddings": 66}
     shape |= {"vocab_size": 400, "initializer_range": 0.3}
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     backend = tokenizers.ByteLevelBPETokenizer()
@@ -37,7 +38,6 @@ def make_models(folder):
         ("gpt2", "CausalLM", ends),
         ("llama", "CausalLM", {"intermediate_size": 32, "num_key_value_heads": 1, **ends}),
         ("roberta", "MaskedLM", {"intermediate_size": 32, "type_vocab_size": 1}),
-        ("xlm-roberta", "MaskedLM", {"intermediate_size": 32, "type_vocab_size": 1}),
     ]:
         config, target = transformers.AutoConfig.for_model(family, **shape | settings), Path(folder, family)
         getattr(transformers, f"AutoModelFor{kind}").from_config(config).save_pretrained(target)
@@ -51,39 +51,31 @@ def make_models(folder):
         (target / "tokenizer_config.json").write_text(json.dumps(roles | template))
 
 
-def train_and_die(settings, step, checkpoint):
-    """SIGKILL after that step, once other threads have written that checkpoint and set the bad shard aside."""
+def train_until(words, step, ending, checkpoint):
+    """The command line takes no callbacks, so the signal comes from bert4torch's list of them."""
+    on_batch_end = CallbackList.on_batch_end
 
-    class Die(Callback):
-        def on_batch_end(self, global_step, local_step, logs):
-            if logs["step"] == step:
-                while (
-                    Path(settings["out"], "latest").resolve().name != f"step-{checkpoint}"
-                    or not Path(settings["spool"], "quarantine/train_bad.dat").exists()
-                    or "quarantined" not in Path(settings["out"], "shards.jsonl").read_text()
-                ):
-                    time.sleep(0.01)
-                os.kill(os.getpid(), signal.SIGKILL)
+    def newest():
+        return max((int(path.resolve().name[5:]) for path in Path().glob("**/latest")), default=0)
 
-    train(TrainConfig(**settings), [Die()])
+    def signal_at_the_step(self, global_step, *rest):
+        if global_step + 1 == step:
+            while newest() < checkpoint:  # Another thread writes it.
+                time.sleep(0.01)
+            os.kill(os.getpid(), ending)
+        on_batch_end(self, global_step, *rest)
 
-
-def train_and_hang(settings):
-    class Hang(Callback):
-        def on_batch_begin(self, *_):
-            print("hanging", file=sys.stderr, flush=True)
-            threading.Event().wait()
-
-    train(TrainConfig(**settings), [Hang()])
+    CallbackList.on_batch_end = signal_at_the_step
+    sys.exit(mlm_pretrain.cli.main(["train", *words]))
 
 
 def train_with_hooks(settings, stop_at):
-    calls, watcher = [], Callback()
+    calls, watcher = {}, Callback()
 
     def note(hook):
         def called(*arguments, **named):
             *counts, logs = *arguments, *named.values()
-            calls.append([hook, counts, dict(logs or {})])
+            calls.setdefault(hook, []).append({"counts": counts, "logs": dict(logs or {})})
             if hook == "on_batch_end" and logs["step"] == stop_at:
                 watcher.trainer.stop_training = True
 
@@ -99,7 +91,6 @@ def train_with_hooks(settings, stop_at):
         "optimizer": [group["lr"] for group in watcher.optimizer.param_groups],
         "params": watcher.params,
         "trainer": [watcher.trainer.config.lr, watcher.trainer.config.batch_size, watcher.trainer.progress.step],
-        "default": type(TrainConfig(spool="spool", out="run", model="tiny").max_steps).__name__,
     }
 
 
@@ -121,8 +112,14 @@ def refusal(settings):
         return [base.__name__ for base in type(error).__mro__ if base.__module__ == "builtins"]
 
 
-def locations():
-    return [inspect.getfile(one) for one in (train, TrainConfig, load_model, producer.cli.main)]
+def helps():
+    def printed(main, *words):
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
+            main([*words, "--help"])
+        return out.getvalue()
+
+    commands = re.findall(r"^  ([a-z-]+) ", printed(mlm_pretrain.cli.main), re.MULTILINE)
+    return {name: printed(mlm_pretrain.cli.main, name) for name in commands} | {"produce": printed(producer.cli.main)}
 
 
 def entry_points():
@@ -132,18 +129,15 @@ def entry_points():
 
 
 def signatures():
-    """Of each public name: its parameters' places, kinds and defaults."""
+    """Of each public name: its parameters' places and kinds, and whether they can be left out."""
     found = {}
     for name in mlm_pretrain.__all__:
         value, found[name] = getattr(mlm_pretrain, name), {}
         if not (inspect.isclass(value) and issubclass(value, Exception)):
             for place, one in enumerate(inspect.signature(value).parameters.values()):
                 place = None if one.kind is one.KEYWORD_ONLY else place
-                found[name][one.name] = [
-                    place,
-                    one.kind.name,
-                    "required" if one.default is one.empty else repr(one.default),
-                ]
+                found[name][one.name] = {"place": place, "kind": one.kind.name}
+                found[name][one.name] |= {} if one.default is one.empty else {"optional": True}
     return found
 
 

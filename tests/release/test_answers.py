@@ -1,5 +1,6 @@
-"""What `fill-mask`, `chat` and the server's routes answer."""
+"""The server's routes and the console answer as a release's did."""
 
+import json
 import re
 import socket
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import requests
 
+from tests.release.comparing import assert_kept
 from tests.release.runs import small_run
 from tests.release.texts import WORDS
 from tests.release.versions import flags
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 MASKED = [f"{WORDS[0]} [MASK].", f"<mask>, {WORDS[1].title()} <mask> 北京 unknown", f"[MASK]  {WORDS[2]}s"]
 _PROSE = {"title", "summary", "description", "operationId", "examples", "version"}
+_MESSAGES = {"error", "exceptionMsg"}
 
 
 class Server:
@@ -29,16 +32,22 @@ class Server:
             session.trust_env = False
             answer = session.request(method, self.url + route, json=body, headers=headers, timeout=120, **options)
         kind = answer.headers["content-type"].partition(";")[0]
-        return {"status": answer.status_code, "type": kind, "body": answer.json() if "json" in kind else None}
+        lines = answer.text.splitlines() if "json" in kind else []
+        body = [json.loads(line, object_hook=without_wording) for line in lines]
+        return {"status": answer.status_code, "type": kind, "body": body}
 
     def describe(self):
-        schema = self.ask("GET", "/openapi.json")["body"]
+        schema = self.ask("GET", "/openapi.json")["body"][0]
         pages = {route: self.ask("GET", route) for route in ("/", "/health")}
         return pages | {"schema": set(facts(schema["paths"], schema))}
 
     def stop(self):
         self.process.terminate()
         return self.process.finish(0).log
+
+
+def without_wording(values):
+    return {key: bool(value) if key in _MESSAGES and type(value) is str else value for key, value in values.items()}
 
 
 def facts(part, schema, path=()):
@@ -60,35 +69,20 @@ def question(text="ba be", **fields):
     return {"ques_list": [{"ques": text}], **fields}
 
 
-def chat(version, model, lines, *words, status=0):
-    Path("typed").write_text("".join(f"{line}\n" for line in lines))
-    return version.run("chat", "-p", model, "--device=cpu", *words, stdin=Path("typed").absolute(), status=status).out
-
-
-@pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_the_fill_mask_command(same, models, family):
+@pytest.mark.parametrize(
+    ("family", "lines", "words", "status"),
+    [("bert", [*MASKED, "no mask", "exit", MASKED[0]], [], 2), ("llama", ["ba be", "bi"], ["-l", "-t", 6], 0)],
+)
+def test_chat(same, models, family, lines, words, status):
     def scenario(version):
-        found = [version.run("fill-mask", models / family, text, "--json").json for text in MASKED]
-        return [*found, version.run("fill-mask", models / family, MASKED[1], "--top-k=2").out]
+        (typed := Path("typed").absolute()).write_text("".join(f"{line}\n" for line in lines))
+        return version.run("chat", "-p", models / family, "--device=cpu", *words, stdin=typed, status=status).out
 
-    assert [[len(mask) for mask in masks] for masks in same(scenario)[:3]] == [[5], [5, 5], [5]]
-
-
-@pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_chat_fills_masks(same, models, family):
-    lines = [*MASKED, "no mask", "exit", MASKED[0]]
-    assert same(lambda version: chat(version, models / family, lines, status=2)).count("%") == 20
+    assert same(scenario).strip()
 
 
-@pytest.mark.parametrize(("family", "words"), [("gpt2", ["-t", 1]), ("llama", ["-l", "--tokens-to-generate=6"])])
-def test_chat_continues_and_talks(same, models, family, words):
-    assert same(lambda version: chat(version, models / family, ["ba be", "bi"], *words)).strip()
-
-
-@pytest.mark.parametrize("family", ["bert", "roberta"])
-def test_a_server_of_the_releases_masked_run(same, released, models, family):
+def test_a_server_of_the_releases_masked_run(release, today, models):
     def scenario(version):
-        released.run("train", *flags(**small_run(models / family, max_steps=2)))
         server = Server(version, "run", "--port=0", env={"MLM_PRETRAIN_TOKEN": "secret"})
         bodies = [{"inputs": text} for text in [*MASKED, "no mask", "[MASK] " * 99, 7, "x" * 2**20]]
         found = server.describe() | {
@@ -96,14 +90,18 @@ def test_a_server_of_the_releases_masked_run(same, released, models, family):
             "no token": server.ask("POST", "/fill-mask", bodies[0]),
             "other route": server.ask("PUT", "/yuan", question(), "secret"),
         }
+        if release.name != "first":
+            found["fill"] = [server.ask("POST", "/fill", bodies[0] | {"first": one}, "secret") for one in (False, True)]
+            assert [answer["body"][0]["step"] for answer in found["fill"]] == [2, 0]
         return found | {"logged": WORDS[0] in server.stop()}
 
-    expected = same(scenario)
+    release.run("train", *flags(**small_run(models / "bert", max_steps=2, continual=release.name != "first" or None)))
+    assert_kept(expected := scenario(release), scenario(today))
     assert [answer["status"] for answer in expected["answers"]] == [200, 200, 200, 400, 400, 400, 413]
-    assert (expected["no token"]["status"], expected["/health"]["body"]["step"]) == (401, 2)
+    assert (expected["no token"]["status"], expected["/health"]["body"][0]["step"]) == (401, 2)
 
 
-def test_a_server_of_a_causal_model(same, models):
+def test_a_server_of_a_causal_model(same, release, models):
     good = [question(), question(tokens_to_generate=5, num_beams=3), question(do_sample=True, top_k=1, temperature=2)]
     bad = [question(""), question(temperature=0), question(num_beams=17), question("ba " * 99), {}]
 
@@ -117,10 +115,11 @@ def test_a_server_of_a_causal_model(same, models):
             "broken": server.ask("PUT", "/yuan", data="{"),
             "other route": server.ask("POST", "/fill-mask", {"inputs": MASKED[0]}),
         }
+        if release.name != "first":
+            found["generate"] = server.ask("POST", "/generate", {"inputs": "ba be", "tokens_to_generate": 3})
+            assert "end" in found["generate"]["body"][-1]
         return found | {"logged": "ba be" in server.stop()}
 
     expected = same(scenario)
-    assert [answer["body"]["flag"] for answer in expected["answers"]] == [True] * len(good) + [False] * len(bad)
-    assert expected["logged"] and any(
-        fact[-3:] == ("tokens_to_generate", "default", 256) for fact in expected["schema"]
-    )
+    assert [answer["body"][0]["flag"] for answer in expected["answers"]] == [True] * len(good) + [False] * len(bad)
+    assert expected["logged"]

@@ -1,4 +1,4 @@
-"""Today's producer goes on from where the release's was, and the spool ends with the tokens of an unbroken run."""
+"""Today's producer takes up each kind of file where a release's was, and the spool ends with each word once."""
 
 import bz2
 import gzip
@@ -15,17 +15,15 @@ import zstandard
 
 from tests.producer.shards import original, read_records
 from tests.release import texts
-from tests.release.comparing import contents
 from tests.release.texts import json_array, jsonl, parquet, plain, table
-from tests.release.versions import flags, toml
-from tests.support import ROOT
+from tests.release.versions import flags, only, toml
+from tests.support import read_lines
 
 pytestmark = pytest.mark.slow
 
-SIZE = 1_400_000  # The release notes its place after each 512 KiB of text, so this has two such places.
+SIZE = 580_000  # A release notes its place after each 512 KiB of text.
 CAUSAL, CHINESE = {"objective": "causal"}, {"chinese": True}
-FRAMING = [texts.VOCABULARY.index(token) for token in ("[PAD]", "[CLS]", "[SEP]")]
-SELECTING = {"deduplicate": True, "held_out": 0.05, "held_out_file": "held/out.jsonl"}
+SELECTING = {"deduplicate": True, "held_out": 0.05, "held_out_file": "held.jsonl"}
 
 FILES = {
     "plain.txt": (plain, SELECTING),
@@ -50,105 +48,92 @@ def settings_for(models, **changes):
     return {"tokenizer": models / "bert", "shard_records": 40, "max_ready": 1000, "workers": 1, "json": True} | changes
 
 
-def tokens_in(spool):
-    return Counter(token for record in read_records(Path(spool)) for token in original(record) if token not in FRAMING)
-
-
 def all_text(version):
-    """The first release cleans nothing and holds nothing out, unless it is told to."""
-    return ["--no-clean", "--held-out=0"] if version.code == ROOT else []
+    """A release cleans nothing and holds nothing out, unless it is told to."""
+    return ["--no-clean", "--held-out=0"] if version.name == "today" else []
 
 
-def check_takeover(released, today, words, ending):
-    def produce(version, folder, *more):
-        Path(folder, "held").mkdir(parents=True, exist_ok=True)
-        placed = [word.replace("=held/", f"={folder}/held/") for word in words]
-        return version.start("produce", *all_text(version), *placed, f"--spool={folder}", *more)
+def words_in(documents):
+    """Each Chinese character is a word of the vocabulary."""
+    found = Counter(re.findall(r"[\u4e00-\u9fff]|\w+", " ".join(documents).lower()))
+    return sum((Counter({word.removesuffix("s"): count}) for word, count in found.items()), Counter())
 
-    def made(folder):
-        return {"tokens": tokens_in(folder), "held out": contents(f"{folder}/held")}
 
-    summary = produce(released, "whole").finish().json
-    expected = made("whole")
+def published(spool="spool"):
+    found = Counter(texts.VOCABULARY[token] for record in read_records(Path(spool)) for token in original(record))
+    return Counter({word: count for word, count in found.items() if word.isalpha()})
 
-    stopped = produce(released, "resumed", f"--max-ready={summary['shards'] // 2}")
-    stopped.wait_for("paused: the spool is full")
-    stopped.signal_group(ending)
-    stopped.finish(0 if ending == signal.SIGTERM else -ending)
-    rest = produce(today, "resumed").finish().json
-    assert made("resumed") == expected
-    assert 0 < rest["records"] < summary["records"]
-    return summary, rest
+
+def taken_up(release, today, models, *inputs, shards=2, ending=signal.SIGTERM, **changes):
+    """Today's producer, which has finished what the release was stopped in the middle of."""
+    words = [*inputs, *flags(**settings_for(models, spool="spool", **changes))]
+    release.produce_until(shards, *words, ending=ending)
+    return today.run("produce", *all_text(today), *words)
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_is_taken_up_in_its_middle(released, today, models, name):
+def test_a_file_is_taken_up_in_its_middle(release, today, models, name):
     render, changes = FILES[name][0], dict(FILES[name][1])
-    texts.write(Path(name), render(texts.documents(SIZE, chinese=changes.pop("chinese", False))))
+    documents = texts.documents(SIZE, chinese=changes.pop("chinese", False))
+    texts.write(Path(name), render(documents))
     ending = signal.SIGTERM if list(FILES).index(name) % 2 else signal.SIGKILL
-    whole, rest = check_takeover(released, today, [name, *flags(**settings_for(models, **changes))], ending)
-    assert whole["unknown_rate"] < 0.01  # Or a wrong place would give the same tokens.
-    assert whole["documents"] == 1 or 0 < rest["documents"] < whole["documents"]  # There was text left to read.
+    rest = taken_up(release, today, models, name, ending=ending, **changes).json
+
+    held_out = [line["text"] for line in read_lines(Path("held.jsonl"))]
+    assert bool(held_out) == ("held_out" in changes)
+    if ".csv" in name:
+        documents = [text for number, text in enumerate(documents) if number % 500 != 70]  # Those have a cell too many.
+    assert published() + words_in(held_out) == words_in(set(documents) if "deduplicate" in changes else documents)
+    assert name == "one-document.txt" or 0 < rest["documents"] < len(documents) / 2  # There was text left to read.
 
 
-@pytest.mark.parametrize("objective", ["mlm", "causal"])
-def test_a_mixture_is_taken_up_in_its_middle(released, today, models, objective):
+def test_a_mixture_is_taken_up_in_its_middle(release, today, models):
     texts.write(Path("news.jsonl"), jsonl(texts.documents(SIZE)))
-    texts.write(Path("reviews/1.csv"), table(texts.documents(60_000, seed=1), header=["n", "review"]))
-    texts.write(Path("reviews/2.csv"), table(texts.documents(60_000, seed=2), header=["n", "review"]))
+    texts.write(Path("reviews/1.csv"), table(texts.documents(30_000, seed=1), header=["n", "review"]))
+    texts.write(Path("reviews/2.csv"), table(texts.documents(30_000, seed=2), header=["n", "review"]))
     sources = [
         toml(name="news", inputs=["news.jsonl"], weight=3),
         toml(inputs=["reviews"], weight=1, text_field="review"),
     ]
     Path("mix.toml").write_text("".join(f"[[produce.sources]]\n{source}" for source in sources))
-    words = flags(**settings_for(models, config="mix.toml", objective=objective, deduplicate=True))
-    whole, _ = check_takeover(released, today, words, signal.SIGKILL)
-    assert whole["sources"][1]["passes"] > 2
+    mixing = {"config": "mix.toml", "deduplicate": True}
+    whole = release.run("produce", *flags(**settings_for(models, spool="whole", **mixing))).json
+    rest = taken_up(release, today, models, shards=whole["shards"] // 2, ending=signal.SIGKILL, **mixing).json
+    assert published() == published("whole")
+    assert 0 < rest["records"] < whole["records"] and whole["sources"][1]["passes"] > 2
 
 
-def taken_up(released, today, models, name, saved):
-    """The words that each version makes records of, and today's log, once the release has stopped in the middle."""
-    texts.write(Path(name), saved)
-    words = ["produce", name, *flags(**settings_for(models, spool="spool", mask="none"))]
-    stopped = released.start(*words, "--max-ready=4")
-    stopped.wait_for("paused: the spool is full")
-    stopped.signal_group(signal.SIGTERM)
-    stopped.finish()
-    log = today.run(*words, *all_text(today)).log
-    found = Counter(texts.VOCABULARY[token] for record in read_records(Path("spool")) for token in record["input_ids"])
-    return Counter({word: found[word] for word in texts.WORDS}), log
-
-
-def words_in(documents):
-    return Counter(word.removesuffix("s") for text in documents for word in re.findall(r"\w+", text.lower()))
-
-
+@only("first")
 @pytest.mark.parametrize(
     ("name", "form", "is_told"),
     [("wiki_00", '<doc id="1">\n{}\n</doc>\n\n', False), ("page.html", "<p>{}</p>\n", True)],
 )
-def test_a_file_that_was_begun_as_plain_text_gives_each_word_once(released, today, models, name, form, is_told):
+def test_a_file_that_was_begun_as_plain_text_gives_each_word_once(release, today, models, name, form, is_told):
     documents = texts.documents(SIZE)
-    found, log = taken_up(released, today, models, name, "".join(map(form.format, documents)))
-    assert found == words_in(documents) and ("begun as plain text" in log) == is_told
+    texts.write(Path(name), "".join(map(form.format, documents)))
+    log = taken_up(release, today, models, name).log
+    assert published() == words_in(documents) and ("begun as plain text" in log) == is_told
 
 
-def test_an_array_whose_lists_were_rejected_is_taken_again_with_a_warning(released, today, models):
+@only("first")
+def test_an_array_whose_lists_were_rejected_is_taken_again_with_a_warning(release, today, models):
     documents = texts.documents(SIZE)
     rows = [{"text": text.split("\n") if number % 50 == 7 else text} for number, text in enumerate(documents)]
-    found, log = taken_up(released, today, models, "rows.json", json.dumps(rows))
-    assert found > words_in(documents) and "all of it is taken as new" in log
+    texts.write(Path("rows.json"), json.dumps(rows))
+    log = taken_up(release, today, models, "rows.json").log
+    assert published() > words_in(documents) and "all of it is taken as new" in log
 
 
-def test_a_file_that_gave_the_release_nothing_is_read_now(released, today, models):
+@only("first")
+def test_a_file_that_gave_the_release_nothing_is_read_now(release, today, models):
     texts.write(Path("texts/lists.jsonl"), jsonl([text.split("\n") for text in texts.documents(3000)]))
     texts.write(Path("texts/plain.txt"), plain(texts.documents(3000, seed=1)))
     words = ["produce", "texts", *flags(**settings_for(models, spool="spool"))]
-    assert released.run(*words).json["rejected"]["not_text"] == len(texts.documents(3000))
+    assert release.run(*words).json["rejected"]["not_text"] == len(texts.documents(3000))
     assert today.run(*words, *all_text(today)).json["documents"] == len(texts.documents(3000))
 
 
-def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(same, released, models):
+def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(release, today, models):
     old, new = texts.documents(4000), texts.documents(3000, seed=1)
     parts = {
         "plain.txt": (plain(old).encode(), plain(new).encode()),
@@ -160,22 +145,20 @@ def test_of_files_that_the_release_has_finished_only_what_was_added_is_taken(sam
         "unchanged.parquet": (parquet(old), b""),
     }
     words = ["produce", "texts", *flags(**settings_for(models, spool="spool", max_length=64))]
-
-    def scenario(version):
-        for name, (first, _) in parts.items():
-            texts.write(Path("texts", name), first)
-        released.run(*words)
-        assert version.run(*words).json["records"] == 0
-        for name, (first, second) in parts.items():
-            texts.write(Path("texts", name), first + second)
-        Path("texts/plain.txt").rename("texts/renamed.txt")
-        return {"documents": version.run(*words, *all_text(version)).json["documents"], "tokens": tokens_in("spool")}
-
-    assert same(scenario)["documents"] == 5 * len(new)
+    for name, (first, _) in parts.items():
+        texts.write(Path("texts", name), first)
+    release.run(*words)
+    before = published()
+    assert today.run(*words).json["records"] == 0
+    for name, (first, second) in parts.items():
+        texts.write(Path("texts", name), first + second)
+    Path("texts/plain.txt").rename("texts/renamed.txt")
+    assert today.run(*words, *all_text(today)).json["documents"] == 5 * len(new)
+    assert published() == before + words_in(5 * new)
 
 
 @pytest.mark.parametrize("change", ["copied", "rotated", "rotated after the upgrade"])
-def test_what_the_release_took_is_known_in_other_files(released, today, models, change):
+def test_what_the_release_took_is_known_in_other_files(release, today, models, change):
     old, unread, new = (texts.documents(3000, seed=seed) for seed in range(3))
     texts.write(Path("a/texts/app.log"), plain(old))
     texts.write(Path("a/texts/rows.jsonl.gz"), gzip.compress(jsonl(old).encode()))
@@ -184,7 +167,7 @@ def test_what_the_release_took_is_known_in_other_files(released, today, models, 
         settings = settings_for(models, spool=f"{folder}/spool", passes=2)
         return version.run("produce", f"{folder}/texts", *all_text(version), *flags(**settings)).json["documents"]
 
-    produce(released, "a")
+    produce(release, "a")
     if change == "copied":
         shutil.copytree("a", "b")
         texts.write(Path("b/texts/app.log"), plain(old) + plain(unread) + plain(new))

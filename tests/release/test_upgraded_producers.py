@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import random
-import subprocess
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -13,28 +12,15 @@ import pytest
 
 from tests.producer.shards import original, read_records, read_shard
 from tests.release import texts
-from tests.release.versions import COMMIT, Version, flags
-from tests.support import ROOT
+from tests.release.comparing import digests
+from tests.release.runs import shipped_file
+from tests.release.versions import flags, only
 
 pytestmark = pytest.mark.slow
 
-RELEASES = {"first": COMMIT, "second": "e217e67"}
 # Each sentence spells its own number, so it is known again however it was cut or packed.
 DIGITS, OTHERS = texts.WORDS[:10], texts.WORDS[10:]
 _OF_TOKEN = {texts.VOCABULARY.index(word): str(digit) for digit, word in enumerate(DIGITS)}
-
-
-@pytest.fixture(scope="session")
-def releases(released_code, tmp_path_factory):
-    second = tmp_path_factory.mktemp("second-release")
-    archive = subprocess.run(["git", "archive", RELEASES["second"]], cwd=ROOT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", second], input=archive, check=True)
-    return {"first": released_code, "second": second}
-
-
-@pytest.fixture(params=RELEASES)
-def earlier(request, releases, processes, fork_server):
-    return Version(releases[request.param], processes, fork_server)
 
 
 @pytest.fixture
@@ -43,14 +29,7 @@ def words():
     texts.write(Path("model/vocab.txt"), "\n".join(texts.VOCABULARY))
     texts.write(Path("model/tokenizer_config.json"), '{"do_lower_case": false}')
     texts.write(Path("model/config.json"), '{"model_type": "bert", "max_position_embeddings": 64}')
-    return ["produce", "texts", *flags(spool="spool", tokenizer="model", shard_records=20, workers=1, json=True)]
-
-
-def shipped(version):
-    """Its file, without the name of a model that would have to be fetched."""
-    lines = (version.code / "pretrain.toml").read_text().splitlines()
-    Path("pretrain.toml").write_text("\n".join(line for line in lines if not line.startswith("model")))
-    return ["--config", "pretrain.toml"]
+    return ["texts", *flags(spool="spool", tokenizer="model", shard_records=20, workers=1, json=True)]
 
 
 def sentences(numbers):
@@ -77,18 +56,11 @@ def held_out():
     return numbers_in(record for stem in stems for record in read_shard(stem))
 
 
-def stop_after(shards, version, *words):
-    producer = version.start(*words, f"--max-ready={shards}")
-    producer.wait_for("paused: the spool is full")
-    producer.terminate()
-    producer.finish()
-
-
 def assert_goes_on(today, words, old):
     """First with nothing new, and then with a new file."""
     before, new = trained(), range(50_000, 50_200)
     for everything in (old, [*old, *new]):
-        log = today.run(*words, "--max-ready=1000").log
+        log = today.run("produce", *words, "--max-ready=1000").log
         assert "going on from the last run" in log and "taken as new" not in log
         now, aside = trained(), held_out()
         assert now == {number: before[number] or 1 for number in everything if number not in aside}
@@ -98,39 +70,39 @@ def assert_goes_on(today, words, old):
 
 
 @pytest.mark.parametrize("is_finished", [False, True])
-def test_with_bare_defaults(earlier, today, words, is_finished):
+def test_with_bare_defaults(release, today, words, is_finished):
     texts.write(Path("texts/old.txt"), texts.plain(sentences(old := range(1500))))
-    earlier.run(*words) if is_finished else stop_after(1, earlier, *words)
+    release.run("produce", *words) if is_finished else release.produce_until(1, *words)
     assert_goes_on(today, words, old)
     assert {len(record["input_ids"]) for record in read_records(Path("spool"))} == {512}
     assert not any(json.loads(path.read_text()).get("lowercase") for path in Path("spool").glob("*.json"))
 
 
 @pytest.mark.parametrize("shards", [1, 4, 8])  # in its first pass, its second, and a late one
-def test_with_the_shipped_file(earlier, today, words, shards):
+def test_with_the_shipped_file(release, today, words, shards):
     texts.write(Path("texts/old.txt"), texts.plain(sentences(old := range(1500))))
-    stop_after(shards, earlier, *words, *shipped(earlier))
+    release.produce_until(shards, *words, *shipped_file(release, "model"))
     assert max(trained().values()) in {1: [1], 4: [2], 8: [3, 4]}[shards]
-    assert_goes_on(today, [*words, *(shipped(today) if shards != 4 else [])], old)
+    assert_goes_on(today, [*words, *(shipped_file(today, "model") if shards != 4 else [])], old)
 
 
+@only("second")
 @pytest.mark.parametrize("name", ["lines.txt", "lines.zip"])
-def test_in_the_middle_of_a_file_that_is_now_read_by_line(releases, processes, fork_server, today, words, name):
+def test_in_the_middle_of_a_file_that_is_now_read_by_line(release, today, words, name):
     data = "\n".join(sentences(old := range(4000))).encode()
     if name.endswith("zip"):
         with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
             archive.writestr("lines.txt", data)
         data = file.getvalue()
     texts.write(Path("texts", name), data)
-    second = Version(releases["second"], processes, fork_server)
-    stop_after(1, second, *words, *shipped(second))
+    release.produce_until(1, *words, *shipped_file(release, "model"))
     assert_goes_on(today, words, old)
 
 
-def test_text_that_a_later_pass_had_begun_is_published_once(releases, processes, fork_server, today, words):
+@only("second")
+def test_text_that_a_later_pass_had_begun_is_published_once(release, today, words):
     texts.write(Path("texts/old.txt"), texts.plain(sentences(range(1500))))
-    second = Version(releases["second"], processes, fork_server)
-    producer = second.start(*words, *shipped(second), "--max-ready=1")
+    producer = release.start("produce", *words, *shipped_file(release, "model"), "--max-ready=1")
     producer.wait_for("paused: the spool is full")
     texts.write(Path("texts/late.txt"), texts.plain(sentences(late := range(1500, 3000))))
     Path("taken").mkdir()
@@ -142,6 +114,16 @@ def test_text_that_a_later_pass_had_begun_is_published_once(releases, processes,
     producer.terminate()
     producer.finish()
     assert len(trained().keys() & late) < len(late) / 2
-    today.run(*words, "--max-ready=1000")
+    today.run("produce", *words, "--max-ready=1000")
     counts = trained() + numbers_in(read_records(Path("taken"))) + held_out()
     assert {counts[number] for number in late} == {1} and counts.keys() == set(range(3000))
+
+
+def test_the_release_refuses_a_state_that_today_has_taken_over(release, today, words):
+    texts.write(Path("texts/old.txt"), texts.plain(sentences(range(100))))
+    for version in (release, today):
+        version.run("produce", *words)
+    texts.write(Path("texts/new.txt"), texts.plain(sentences(range(100, 200))))
+    before = digests("spool")
+    assert "Upgrade mlm-pretrain" in release.run("produce", *words, status=2).log
+    assert digests("spool") == before

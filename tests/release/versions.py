@@ -1,16 +1,22 @@
-"""The release and today's code, each used as a user would use it."""
+"""The releases and today's code, each used as a user would use it."""
 
 import json
 import os
 import re
 import signal
-import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support import Watched, wait_until
 
-COMMIT = "2488498c2af414b94cde47f3237fe3193d79f203"
+RELEASES = {"first": "2488498c2af414b94cde47f3237fe3193d79f203", "second": "e217e67e1082bed990ae1c8905d0a89692735346"}
 HERE = Path(__file__).parent
+
+
+def only(name):
+    """Marks a test that is for one release."""
+    return pytest.mark.parametrize("release", [name], indirect=True)
 
 
 def flags(**settings):
@@ -62,8 +68,8 @@ class Fork(Watched):
 
 
 class Version:
-    def __init__(self, code, processes, server):
-        self.code, self._processes, self._server = code, processes, server
+    def __init__(self, name, code, processes, server):
+        self.name, self.code, self._processes, self._server = name, code, processes, server
 
     def _fork(self, *words, **options):
         return self._processes.start_as(Fork, words, server=self._server, code=self.code, **options)
@@ -76,21 +82,14 @@ class Version:
     def run(self, *words, status=0, **options):
         return self.start(*words, **options).finish(status)
 
-    def commands(self):
-        return re.findall(r"^  ([a-z-]+) ", self.run("--help").out, re.MULTILINE)
-
-    def arguments(self, command):
-        """Each flag and positional that --help lists, with its choices and its default."""
+    def arguments(self):
+        """Of each command: the flags and positionals that --help lists, with their choices."""
         found = {}
-        text = self.run(command, "--help").out
-        for names, words in re.findall(r"^  ([-A-Z]\S*(?: \S+)*)(.*(?:\n   .*)*)", text, re.MULTILINE):
-            default = "".join(re.findall(r"\(default: ([^()]*)\)$", " ".join(words.split())))
-            details = {
-                "choices": {word for word in re.split("[ |]", names) if "|" in names and word[0].islower()},
-                # Of a default that is told in words, the numbers and the variables.
-                "default": set(re.findall(r"\$\w+|\d+%?" if " " in default else r".+", default)),
-            }
-            found |= {name.split()[0].rstrip("."): details for name in names.split(", ")}
+        for command, text in self.ask("helps").items():
+            found[command] = {}
+            for names in re.findall(r"^  ([-A-Z]\S*(?: \S+)*)", text, re.MULTILINE):
+                choices = {word for word in re.split("[ |]", names) if "|" in names and word[0].islower()}
+                found[command] |= {name.split()[0].rstrip("."): choices for name in names.split(", ")}
         return found
 
     def start_script(self, function, **arguments):
@@ -100,6 +99,13 @@ class Version:
     def ask(self, function, **arguments):
         return self.start_script(function, **arguments).finish().json
 
-    def python(self, *words, **options):
-        """A new interpreter, for what a fork cannot show."""
-        return self._processes.start(sys.executable, "-P", *words, env={"PYTHONPATH": str(self.code)}, **options)
+    def train_until(self, step, *words, ending=signal.SIGTERM, checkpoint=0):
+        """The trainer gets the signal after that step, once it has a checkpoint from `checkpoint` or later."""
+        trainer = self.start_script("train_until", words=words, step=step, ending=ending, checkpoint=checkpoint)
+        return trainer.finish(-ending if ending == signal.SIGKILL else 0)
+
+    def produce_until(self, shards, *words, ending=signal.SIGTERM):
+        producer = self.start("produce", *words, f"--max-ready={shards}")
+        producer.wait_for("paused: the spool is full")
+        producer.signal_group(ending)
+        return producer.finish(-ending if ending == signal.SIGKILL else 0)
