@@ -33,7 +33,8 @@ def fork_server(released_code, tmp_path_factory):
     processes = Processes(tmp_path_factory.mktemp("logs"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     env = {"HF_HUB_OFFLINE": "1", "COLUMNS": "200"}
-    with processes.start(sys.executable, "-P", HERE / "fork_server.py", env=env, **pipes) as server:
+    command = [sys.executable, "-P", HERE / "fork_server.py", tmp_path_factory.mktemp("bytecode")]
+    with processes.start(*command, env=env, **pipes) as server:
         yield server
 
 

@@ -1,6 +1,7 @@
 """Starts `python WORDS` in milliseconds, by forking. It imports the libraries once, and no version of the project.
 
-Each line of standard input is a request in JSON: a process to start, or the id of one to poll.
+Its argument is a folder for bytecode. Each line of standard input is a request in JSON: a process to start, or the
+id of one to poll.
 """
 
 import gc
@@ -74,6 +75,7 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     for name in LIBRARIES:
         importlib.import_module(name)
+    sys.dont_write_bytecode, sys.pycache_prefix = False, sys.argv[1]  # Or each fork might compile the project anew.
     sys.stdout.flush()
     gc.freeze()  # Or the first full collection would copy every page that a fork shares.
     for request in map(json.loads, requests):
