@@ -41,7 +41,7 @@ SOURCES = [
 ]
 # The trainer now decides how many steps a text makes. CHANGELOG.md has the upgrade step for these keys of the summary.
 WITHDRAWN = ("steps_per_pass", "step_size")
-# The second release has all of the first one's settings.
+# One form for each will do, as the second release has all of the first one's settings.
 IN_EACH_FORM = pytest.mark.parametrize(
     ("release", "form"), [("first", "flags"), ("second", "keys")], indirect=["release"]
 )

@@ -34,7 +34,7 @@ FILES = {
     "indented.json": (lambda t: json_array(t, indent=2), CAUSAL),
     "wrapped.json": (lambda t: f'{{"version": 1, "data": {json_array(t)}}}', {"mask": "none"}),
     "titled.csv": (lambda t: "A title\r\n\r\n" + table(t), {}),
-    "utf-16.tsv": (lambda t: table(t, delimiter="\t").encode("utf-16"), CAUSAL),
+    "utf-16.tsv": (lambda t: table(t, bad_rows=False, delimiter="\t").encode("utf-16"), CAUSAL),
     "gb18030.txt": (lambda t: plain(t).encode("gb18030"), CHINESE | CAUSAL),
     "rows.jsonl.zst": (lambda t: zstandard.compress(jsonl(t).encode()), {"mask": "token"}),
     "array.json.gz": (lambda t: gzip.compress(json_array(t).encode(), 1), CAUSAL),

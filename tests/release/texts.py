@@ -44,10 +44,9 @@ def json_array(texts, **layout):
     return json.dumps([{"tags": [n, "]"], "text": text} for n, text in enumerate(texts)], ensure_ascii=False, **layout)
 
 
-def table(texts, header=("n", "text"), **dialect):
-    """With a bad row now and then."""
+def table(texts, header=("n", "text"), bad_rows=True, **dialect):
     file = io.StringIO()
-    rows = ([n, text, *["extra"] * (n % 500 == 70)] for n, text in enumerate(texts))
+    rows = ([n, text, *["extra"] * (bad_rows and n % 500 == 70)] for n, text in enumerate(texts))
     csv.writer(file, **dialect).writerows([header, *rows] if header else rows)
     return file.getvalue()
 
