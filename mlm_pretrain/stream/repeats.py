@@ -13,7 +13,7 @@ from mlm_pretrain.run.sample import Sample
 
 MOST_PASSES = 32  # over a delivery, so that a small one makes few steps
 _SHORTEST_ROUND = 8  # steps
-_LEAST_GAIN = 0.005  # of the loss, over two rounds
+_LEAST_GAIN = 0.01  # of the loss, over two rounds. The verdict too takes less for noise.
 
 Repeat = Literal["more", "last"]
 
