@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.config.produce import Passes
+from mlm_pretrain.config.train import FULL_STEP
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.cleaner import REASONS, Losses
 from producer.cleaning.junk import UNKNOWN
@@ -91,9 +92,16 @@ class Accounts:
         if self.samples:
             summary["dropped_share"] = self._dropped_share()
             summary["dropped_sample"] = str(self.samples.path) if self.samples.path.exists() else None
+        summary["steps_per_pass"], summary["step_size"] = self._steps_per_pass(), FULL_STEP
         if len(self.sources) > 1:
             summary["sources"] = [self._describe(source) for source in self.sources]
         return summary
+
+    def _steps_per_pass(self) -> float | None:
+        if not self.totals["tokens"] or not all(position.measured for position in self.positions.values()):
+            return None
+        tokens = max(position.pass_tokens / source.weight for source, position in self.positions.items())
+        return round(tokens * self.totals["records"] / self.totals["tokens"] / FULL_STEP, 2)
 
     def _describe(self, source: Source) -> dict[str, Any]:
         tokens, position = self.totals[source], self.positions[source]

@@ -39,8 +39,6 @@ SOURCES = [
     {"name": "a", "inputs": ["a.data"], "weight": 2, "format": "jsonl", "text_field": "body", "encoding": "gb18030"},
     {"inputs": ["b/*.txt"], "weight": 1, "document": "file"},
 ]
-# The trainer now decides how many steps a text makes. CHANGELOG.md has the upgrade step for these keys of the summary.
-WITHDRAWN = ("steps_per_pass", "step_size")
 # One form for each will do, as the second release has all of the first one's settings.
 IN_EACH_FORM = pytest.mark.parametrize(
     ("release", "form"), [("first", "flags"), ("second", "keys")], indirect=["release"]
@@ -54,10 +52,6 @@ def given(form, section, settings):
     first, *rest = [toml(**{key.replace("_", "_-"[n % 2]): settings[key]}) for n, key in enumerate(settings)]
     Path("my.toml").write_text(f"{first}[{section}]\n{''.join(rest)}")
     return ["--config=my.toml"]
-
-
-def summary_of(producer):
-    return {key: value for key, value in producer.json.items() if key not in WITHDRAWN}
 
 
 @IN_EACH_FORM
@@ -97,7 +91,7 @@ def test_every_setting_of_the_producer_and_the_keys_of_what_it_writes(same, rele
         producer = version.run("produce", *given(form, "produce", settings | inputs), *([] if inputs else ["text.csv"]))
         manifests = list(map(read_json, Path("spool").glob("train_mine_*.json")))
         assert max(manifest["samples_num"] for manifest in manifests) == 30
-        written = {"summary": summary_of(producer), "manifests": manifests, "held": read_lines(Path("held.jsonl"))}
+        written = {"summary": producer.json, "manifests": manifests, "held": read_lines(Path("held.jsonl"))}
         return shape(written | {"tokenizer": dict.fromkeys(path.name for path in Path("new").iterdir())})
 
     assert "/held/[]/text: str" in same(scenario)
@@ -109,7 +103,7 @@ def test_every_key_of_a_mixture(same, models):
         texts.write(Path("b/1.txt"), texts.plain(texts.documents(5000)))
         tables = "".join(f"[[produce.sources]]\n{toml(**source)}" for source in SOURCES)
         Path("my.toml").write_text(toml(spool="spool", model=models / "roberta", batch_size=3, max_length=64) + tables)
-        summary = summary_of(version.run("produce", "--config=my.toml", "--json", "--workers=1"))
+        summary = version.run("produce", "--config=my.toml", "--json", "--workers=1").json
         return {"keys": shape(summary), "sources": [[one["name"], one["weight"]] for one in summary["sources"]]}
 
     assert len(same(scenario)["sources"]) == 2
