@@ -39,11 +39,24 @@ def pair_no_moves() -> bool:
 @contextmanager
 def watching(folder: Path, changed: threading.Event) -> Iterator[None]:
     """Set `changed` at each change. Wait on it with a timeout: network file systems send no events."""
-    pair_no_moves()
-    observer, bell = Observer(), events.FileSystemEventHandler()
+    bell = events.FileSystemEventHandler()
     bell.on_any_event = lambda event: changed.set()  # type: ignore[method-assign]
-    observer.schedule(bell, str(folder), event_filter=_CHANGES)
+    with observing(folder, bell, _CHANGES):
+        yield
+
+
+@contextmanager
+def observing(
+    folder: Path,
+    handler: events.FileSystemEventHandler,
+    kinds: list[type[events.FileSystemEvent]],
+    recursive: bool = False,
+) -> Iterator[None]:
+    """Tell `handler` of changes, unless the system has no watches left. The caller must also poll."""
+    pair_no_moves()
+    observer = Observer()
     try:
+        observer.schedule(handler, str(folder), recursive=recursive, event_filter=kinds)
         observer.start()
     except OSError as error:
         log.warning("cannot watch %s (%s), so changes are found by polling alone", folder, error)
