@@ -3,6 +3,7 @@
 Such a file is a `Path` like any other, in which `s3://bucket/key` has become `s3:/bucket/key`.
 """
 
+import functools
 import glob
 import hashlib
 import io
@@ -26,6 +27,7 @@ _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "fsspec"}
 _VERSIONS = ("ETag", "generation", "etag", "blob_id", "mtime")  # The first of these that a listing has.
 _CARD = re.compile(r"datasets/[^/]+/[^/]+/README\.md")
 _BLOCK = 4 << 20
+_TIMEOUT_SECONDS = 30
 
 
 def is_url(path: Path) -> bool:
@@ -50,6 +52,7 @@ def files(path: Path, is_input: Callable[[str], bool]) -> Iterator[tuple[Path, i
     system, name = _locate(path)
     with _as_os_error():
         system.invalidate_cache()
+        _commit_of.cache_clear()
         matches = system.glob(name, detail=True) if glob.has_magic(name) else _found(system, name)
         listed = {}
         for match, facts in matches.items():
@@ -67,7 +70,25 @@ def files(path: Path, is_input: Callable[[str], bool]) -> Iterator[tuple[Path, i
 def open_file(path: Path) -> BinaryIO:
     system, name = _locate(path)
     with _as_os_error():
-        return cast(BinaryIO, _File(system.open(name, "rb", block_size=_BLOCK)))
+        return cast(BinaryIO, _File(_open_one_version(system, name, path.parts[0])))
+
+
+def _open_one_version(system: Any, name: str, scheme: str) -> Any:
+    """Each block is a request of its own, and a file may be replaced between two. Only s3fs sees to that by itself."""
+    if scheme == "s3:":
+        return system.open(name, "rb", block_size=_BLOCK)
+    if scheme == "hf:":
+        found = system.resolve_path(name)
+        commit = _commit_of(found.repo_type, found.repo_id, found.revision)
+        return system.open(f"{found.repo_type}s/{found.repo_id}@{commit}/{found.path_in_repo}", "rb", block_size=_BLOCK)
+    return system.open(name, "rb", block_size=_BLOCK, generation=system.info(name)["generation"])
+
+
+@functools.cache
+def _commit_of(kind: str, repository: str, revision: str) -> str | None:
+    from huggingface_hub import repo_info
+
+    return repo_info(repository, repo_type=kind, revision=revision, timeout=_TIMEOUT_SECONDS).sha
 
 
 def _found(system: Any, name: str) -> dict[str, Any]:

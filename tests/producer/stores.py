@@ -21,13 +21,15 @@ class Store(BaseHTTPRequestHandler):
         address = urlsplit(self.path)
         path, self.query = unquote(address.path), dict(parse_qsl(address.query))
         routes = {
-            r"/download/storage/v1/b/bucket/o/(.+)|/datasets/org/name/resolve/main/(.+)|/bucket/(.+)": self.contents,
+            r"/download/storage/v1/b/bucket/o/(.+)|/datasets/org/name/resolve/\w+/(.+)|/bucket/(.+)": self.contents,
             r"/bucket/?()": self.s3_listing,
             r"/storage/v1/b/bucket/o/?()": self.gs_listing,
             r"/storage/v1/b/bucket/o/(.+)": self.gs_facts,
-            r"/api/datasets/org/name(?:/revision/main)?()": lambda _: self.send({"id": "org/name", "sha": "0" * 40}),
-            r"/api/datasets/org/name/tree/main/?(.*)": self.hub_listing,
-            r"/api/datasets/org/name/paths-info/main()": self.hub_facts,
+            r"/api/datasets/org/name(?:/revision/\w+)?()": lambda _: self.send(
+                {"id": "org/name", "sha": self.commit()}
+            ),
+            r"/api/datasets/org/name/tree/\w+/?(.*)": self.hub_listing,
+            r"/api/datasets/org/name/paths-info/\w+()": self.hub_facts,
         }
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, path):
@@ -51,8 +53,21 @@ class Store(BaseHTTPRequestHandler):
     def version(self, name):
         return hashlib.sha1(self.server.files[name]).hexdigest()
 
+    def commit(self):
+        return hashlib.sha1(repr(sorted(self.server.files.items())).encode()).hexdigest()
+
+    def is_outdated(self, name):
+        """Whether the request names a version that is gone, as in a bucket that keeps no old ones."""
+        commit = re.search(r"/resolve/(\w{40})/", self.path)
+        generation, tag = self.query.get("generation"), self.headers.get("If-Match")
+        return (
+            (commit and commit[1] != self.commit())
+            or (generation and generation != self.gs_object(name)["generation"])
+            or (tag and tag.strip('"') != self.version(name))
+        )
+
     def contents(self, name):
-        if (data := self.server.files.get(name)) is None:
+        if (data := self.server.files.get(name)) is None or self.is_outdated(name):
             return self.missing()
         if self.command == "GET" and name in self.server.forbidden:
             return self.send({"error": {"message": "Forbidden", "code": 403}}, 403)

@@ -5,6 +5,7 @@ import io
 import json
 import shlex
 import signal
+import subprocess
 import sys
 
 import pyarrow
@@ -83,6 +84,29 @@ def test_globs_and_files_in_a_config_and_a_file_that_cannot_be_fetched_yet(tmp_p
     start("--config", config).finish()
     assert tokens_in(read_records(tmp_path / "spool")) == tokens_of(texts["a"] + texts["b"] + texts["c"])
     assert "Check the address" in start(f"{root}/nothing").finish(2).log
+
+
+@pytest.mark.parametrize("kind", ["gs", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3", "hf"))])
+def test_an_object_that_is_replaced_while_it_is_read_is_never_spliced(tmp_path, store, processes, kind):
+    store.files["a.txt"] = b"old\n" * 4_000_000
+    read = f"""
+import pathlib
+from producer.reading import remote
+with remote.open_file(pathlib.Path("{stores.ROOTS[kind]}/a.txt")) as file:
+    print(file.read(3), flush=True)
+    input()
+    file.seek(15_000_000)
+    try:
+        print(file.read(3))
+    except OSError:
+        print("gone")
+"""
+    code = LOCAL_ONLY.partition("from producer")[0] + read
+    process = processes.start(sys.executable, "-c", code, env=store.env, stdin=subprocess.PIPE)
+    process.wait_for(lambda: "old" in process.out)
+    store.files["a.txt"] = b"new\n" * 4_000_000
+    process.communicate(b"\n")
+    assert process.finish().out.split() == ["b'old'", "gone"]
 
 
 def test_a_whole_dataset_is_read_without_its_card(tmp_path, store, start):
