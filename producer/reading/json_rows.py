@@ -17,9 +17,9 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 _NEXT_VALUE = re.compile(r"(?=[^\s,])")
 _AFTER_KEY = re.compile(r"(?=[^\s:])")
 # Where to go on after an error. No string can hold these, since its quotes and line ends are escaped.
-_NEXT_OBJECT = re.compile(r'[,\[\n}]\s*(?=\{\s*")|\n(?=\[)')
+_NEXT_OBJECT = re.compile(r'(?:[,\[}]\s*+|\n[^\S\n]*+)(?=\{\s*")|\n(?=\[)')
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
-_NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n\s*(?=["\]])')
+_NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n[^\S\n]*+(?=["\]])')
 
 
 def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:

@@ -14,8 +14,8 @@ from producer.reading.pages import BLOCKS, INLINE
 from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject
 
 _NAME = r"[^\W\d][\w:.-]*+"
-_ATTRIBUTES = rf"""(?:\s+{_NAME}\s*=\s*(?:"[^"]*+"|'[^']*+'|[^\s<>"']++))*+\s*"""
-_WIKI_START = r'<doc id="\d+" url="[^"]*" title="[^\n]*">(?= *\n)'  # Quotes in its title are not escaped.
+_ATTRIBUTES = rf"""(?:\s+{_NAME}\s*=\s*(?:"[^"]*+"|'[^']*+'|[^\s<>"']++)){{0,100}}+\s*"""
+_WIKI_START = r'<doc id="\d+" url="[^"]*" title="[^\n]{0,1000}">(?= *\n)'  # Quotes in its title are not escaped.
 _LONGEST_TAG = 4096
 _BREAK = "\udcfe"  # No text has a lone surrogate.
 
@@ -27,15 +27,19 @@ _BODIES = "text|content|body"
 _TITLES = re.compile(r".*title|head|headline|hl|h\d|p|summary|abstract|lead|description", re.IGNORECASE)
 _SHORT = 100  # characters. An element beside the body that is shorter, and no title, is a field such as <source>.
 
+# What is never closed ends where the next of its kind opens. Else each would be searched to the document's end.
 _UNSEEN = re.compile(
-    r"<!--.*?-->|<\?xml.*?\?>|<!DOCTYPE[^<>\[]*(?:\[.*?\]\s*)?>|<!\[CDATA\[|\]\]>(?=\s*<)", re.DOTALL | re.IGNORECASE
+    r"<!--(?:[^<-]++|(?!<!--|-->).)*+-->|<\?xml(?:[^<?]++|(?!<\?xml|\?>).)*+\?>"
+    r"|<!DOCTYPE[^<>\[]*+(?:\[(?:[^<\]]++|(?!<!DOCTYPE|\]\s*>).)*+\]\s*)?>|<!\[CDATA\[|\]\]>(?=\s*<)",
+    re.DOTALL | re.IGNORECASE,
 )
 # Within a sentence, even a <date> is text.
 _METADATA = re.compile(
-    rf"(?<![^>\n])[ \t]*+<({_ABOUT_THE_TEXT}){_ATTRIBUTES}>(?>.*?</\1\s*>)(?=[ \t]*(?:[<\n]|\Z))",
-    re.DOTALL | re.IGNORECASE,
+    rf"(?<![^>\n])[ \t]*+<({_ABOUT_THE_TEXT}){_ATTRIBUTES}>(?:[^<]++|(?!</?\1[\s>])<)*+</\1\s*>(?=[ \t]*(?:[<\n]|\Z))",
+    re.IGNORECASE,
 )
-_BODY = re.compile(rf"<({_BODIES}){_ATTRIBUTES}>.*</\1\s*>", re.DOTALL | re.IGNORECASE)
+_BODY_START = re.compile(rf"<({_BODIES}){_ATTRIBUTES}>", re.IGNORECASE)
+_BODY_END = re.compile(rf"</({_BODIES})\s*>", re.IGNORECASE)
 _FIELD = re.compile(rf"<({_NAME}){_ATTRIBUTES}>[^<]{{0,{_SHORT}}}</\1\s*>")
 _TAG = re.compile(rf"</?({_NAME}){_ATTRIBUTES}/?>")
 _GOES_ON = re.compile(r"[^\w\s<]| +[^\s<]")
@@ -93,12 +97,19 @@ def _with_whole_tags(lines: Lines, reject: Reject) -> Iterator[str]:
 def _text(markup: str) -> str:
     if "<" in markup:
         markup = _METADATA.sub(_BREAK, _UNSEEN.sub("", markup))
-        if body := _BODY.search(markup):
-            before, after = (_FIELD.sub(_if_title, part) for part in (markup[: body.start()], markup[body.end() :]))
-            markup = before + body[0] + after
+        if body := _body(markup):
+            before, after = (_FIELD.sub(_if_title, part) for part in (markup[: body.start], markup[body.stop :]))
+            markup = before + markup[body] + after
         parts = _TAG.sub(_in_place_of, markup).split(_BREAK)
         markup = "\n".join(filter(None, map(str.strip, parts)))
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), markup).strip()
+
+
+def _body(markup: str) -> slice | None:
+    """From the first start tag of a body to the last end tag of that name."""
+    ends = {end[1].lower(): end.end() for end in _BODY_END.finditer(markup)}
+    bodies = (slice(start.start(), ends.get(start[1].lower(), 0)) for start in _BODY_START.finditer(markup))
+    return next((body for body in bodies if body.start < body.stop), None)
 
 
 def _if_title(field: re.Match[str]) -> str:

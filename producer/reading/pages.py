@@ -36,7 +36,7 @@ def documents(lines: Lines, reject: Reject) -> Iterator[str]:
         if BAD in line:  # The line may have a tag that is needed.
             reject("bad_bytes", lines.number, lines.bad_bytes)
         parts.append(line.replace(BAD, ""))
-        if (size := size + len(line)) > CHUNK:
+        if (size := size + len(line)) > max(CHUNK, len(parser.rawdata)):  # It scans what is unclosed anew.
             yield from parser.pages_in("".join(parts))
             parts, size = [], 0
     yield from parser.pages_in("".join(parts))

@@ -17,6 +17,7 @@ _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # With nothing to separate, a comma belongs to the text whether it is quoted or not.
 _TITLE_LINES = 50
 _SAMPLE = 40  # lines
+_RETRIED = 10  # lines of a row that lies within what a stray quote swallowed, or each would swallow the rest again
 NAME = re.compile(r"[^\W\d][\w.#-]{0,29}( \w+)?")  # of a column
 _VALUE = re.compile(r"^[-+]?[\d.,:/-]+$|[.!?。！？，]$|(?:\S+\s+){4}|.{40}")  # a number, a date or a sentence
 
@@ -90,9 +91,10 @@ def _is_as_wide(row: list[str], names: list[str]) -> bool:
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    while row and not row[-1].strip():
-        row = row[:-1]
-    return row
+    end = len(row)
+    while end and not row[end - 1].strip():
+        end -= 1
+    return row[:end]
 
 
 def _names_a_number(head: str, header: Header, field: str) -> bool:
@@ -172,7 +174,8 @@ class _Rows:
         size = 0
         while taken := (self.again.popleft() if self.again else next(self._fresh, None)):
             self._taken.append(taken)
-            if taken[1] is None or (size := size + len(taken[1])) > MAX_RECORD:
+            is_runaway = len(self._taken) > _RETRIED and bool(self.again)
+            if taken[1] is None or (size := size + len(taken[1])) > MAX_RECORD or is_runaway:
                 return
             yield taken[1].rstrip(" \n") + "\n" if taken[1].rstrip(" \n").endswith('"') else taken[1]
         self._ran_out = True
