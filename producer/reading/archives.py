@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from producer.reading.problems import Report, Unreadable
+from producer.reading.problems import Report, Unreadable, contained
 from producer.reading.sections import Section
 from producer.reading.streams import DAMAGE, UNFINISHED_SUFFIXES, Stream, Unpacked, damaged
 
@@ -75,7 +75,8 @@ class Archive:
             path = " > ".join([*outer, member.name])
             self._report.enter(path)
             try:
-                yield from self._of_member(member, outer)
+                with contained():
+                    yield from self._of_member(member, outer)
             except Unreadable as error:
                 if isinstance(error, _Overflow):
                     raise

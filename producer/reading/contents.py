@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from producer.reading import documents
-from producer.reading.documents import Cursor
-from producer.reading.problems import Rewritten, Unreadable
+from producer.reading.documents import Cursor, Reading
+from producer.reading.problems import Rewritten, Unreadable, contained
+from producer.reading.sections import Section
 from producer.reading.sources import Source
 from producer.reading.streams import Stream
 
@@ -94,7 +95,7 @@ class Contents:
 
     def beginning(self, path: Path) -> bytes:
         data = b""
-        with self.source.open(path) as file, suppress(Unreadable):  # Reading it will say what is wrong.
+        with self.source.open(path) as file, suppress(Unreadable), contained():  # Reading it will say what is wrong.
             for chunk in Stream(file, self.stop).chunks():
                 if len(data := data + chunk) >= BEGINNING:
                     break
@@ -102,7 +103,7 @@ class Contents:
 
     def begins_with(self, path: Path, prefix: Prefix) -> bool:
         found = Prefix()
-        with self.source.open(path) as file:
+        with self.source.open(path) as file, contained():
             for chunk in Stream(file, self.stop).chunks():
                 found = found.extended(chunk[: prefix.length - found.length], found.length)
                 if found.length == prefix.length:

@@ -9,7 +9,7 @@ from mlm_pretrain.config.produce import Document, Format
 from producer.reading import advice, archives, columnar, conll, formats, json_rows, markup, pages, plain, tables
 from producer.reading.by_line import has_a_document_a_line
 from producer.reading.lines import Lines, Place
-from producer.reading.problems import Reject, Report, Rewritten
+from producer.reading.problems import Reject, Report, Rewritten, contained
 from producer.reading.sections import Section, sections
 from producer.reading.streams import Stream, Unpacked
 
@@ -61,19 +61,20 @@ def read(
     behind = start.sections
     report = reject if isinstance(reject, Report) else Report(reject)
     report.is_muted = bool(behind)
-    file = _File(Unpacked(stream), name, reading, start, report, finished)
-    for document, place_after in file.documents():
-        for section in document:
-            if place_after and not behind and section.is_last:
-                place, count, check = place_after(), 0, 0
-            else:
-                count, check = count + 1, zlib.crc32(section.body.encode(), check)
-            if not behind:
-                yield section, Cursor(place, count, check, file.markup, file.by_line)
-            elif not (behind := behind - 1):
-                if check != start.check:
-                    raise Rewritten
-                report.is_muted = False
+    with contained():
+        file = _File(Unpacked(stream), name, reading, start, report, finished)
+        for document, place_after in file.documents():
+            for section in document:
+                if place_after and not behind and section.is_last:
+                    place, count, check = place_after(), 0, 0
+                else:
+                    count, check = count + 1, zlib.crc32(section.body.encode(), check)
+                if not behind:
+                    yield section, Cursor(place, count, check, file.markup, file.by_line)
+                elif not (behind := behind - 1):
+                    if check != start.check:
+                        raise Rewritten
+                    report.is_muted = False
     if behind:
         raise Rewritten
 

@@ -1,9 +1,15 @@
 """What can go wrong in reading. A reason is a key of the summary's `rejected`."""
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from mlm_pretrain.common import cause_of
 
 MAX_RECORD = 16 << 20  # characters in one JSON value or table row
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD:,} characters. Split it, or save it as plain text."
+GRACE_SECONDS = 2.0
 
 # Takes the reason, the number of the line (of the row, in Parquet and Arrow) and a message.
 Reject = Callable[[str, int, str], None]
@@ -23,6 +29,32 @@ class Rewritten(Exception):
 
 class Stopped(Exception):
     """A signal asked the producer to stop."""
+
+
+class Grace(threading.Event):
+    """Counts as set a little after `stop` is first seen to be: the time to read what may be gone by the next start."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        super().__init__()
+        self._stop, self._end = stop, 0.0
+
+    def is_set(self) -> bool:
+        if not self._stop.is_set():
+            return False
+        self._end = self._end or time.monotonic() + GRACE_SECONDS
+        return time.monotonic() >= self._end
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Whatever a parser or a decompressor raises on one file may cost only that file."""
+    try:
+        yield
+    except (Unreadable, Rewritten, Stopped, OSError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {cause_of(error):.200}"
+        raise Unreadable("unreadable_file", f"reading it failed ({cause}). Convert it to plain text.") from error
 
 
 class Report:

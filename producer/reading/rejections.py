@@ -63,8 +63,11 @@ class Rejections:
             return
         if lines == _LOGGED + 1:
             log.warning("%s: more lines are rejected. They are listed in %s", label(path), self.overflow)
-        with self.overflow.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            print(report, file=file)
+        try:
+            with self.overflow.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(report, file=file)
+        except OSError:  # A full disk must not pass for a fault of the file that is being read.
+            log.warning("%s", report)
 
 
 class _FileReport(Report):

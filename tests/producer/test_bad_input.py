@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 from producer.reading.problems import MAX_RECORD
+from tests.producer.reading import read_file, zipped
 from tests.producer.shards import ids_of, jsonl, spans, tokens_in, tokens_of, write
 from tests.producer.test_formats import read_bytes
 from tests.text.samples import chinese, documents
@@ -217,3 +218,37 @@ def test_no_text_at_all(tmp_path, produce, contents, passes):
 )
 def test_bad_settings_are_refused(tmp_path, produce, arguments, message):
     assert message in produce(write(tmp_path / "a.txt", "Ba."), *arguments, status=2).log
+
+
+ENDLESS_NUMBER = "9" * 5000
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.html", f"<html><p>&#{ENDLESS_NUMBER};</p></html>"),
+        ("a.xml", f"<doc>&#{ENDLESS_NUMBER};</doc>"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000 + "\n"),
+        ("a.zip", zipped({"a.html": f"<html><p>&#{ENDLESS_NUMBER};</p></html>", "b.txt": GOOD[1]})),
+    ],
+    ids=["html", "xml", "jsonl", "zip"],
+)
+def test_a_file_that_breaks_its_parser_costs_only_itself(tmp_path, produce, name, contents):
+    write(tmp_path / "texts" / name, contents)
+    done = produce(write(tmp_path / "texts/good.txt", GOOD[0]).parent)
+    assert tokens_in(done.records) >= tokens_of(GOOD[: 1 + (name == "a.zip")])
+
+
+def test_so_does_an_error_that_nobody_foresaw(tmp_path, produce, monkeypatch):
+    monkeypatch.setattr("producer.reading.conll.sentences", lambda *_: 1 / 0)
+    write(tmp_path / "texts/a.conll", "Ki O\nmo O\n")
+    done = produce(write(tmp_path / "texts/good.txt", GOOD[0]).parent)
+    assert tokens_in(done.records) == tokens_of(GOOD[:1]) and done.summary["rejected"] == {"unreadable_file": 1}
+    assert "a.conll: reading it failed (ZeroDivisionError" in done.log
+
+
+@pytest.mark.parametrize("unclosed", ["<!-- a", "<date>a", "<text>a", "<?xml a", "<!DOCTYPE a [b"])
+def test_what_xml_leaves_unclosed_is_not_searched_again_and_again(unclosed):
+    """That would take hours at this size."""
+    found = read_file("a.xml", "<doc>\nBa da.\n" + f"{unclosed}\n" * 100_000 + "</doc>\n<doc>Ki mo.</doc>\n")
+    assert found.texts[0].startswith("Ba da.") and found.texts[-1] == "Ki mo."
