@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from mlm_pretrain.common import UserError, log
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.produce import ReadingSettings
 from producer.reading import documents
 from producer.reading.problems import Unreadable
@@ -33,7 +33,7 @@ def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source], stop: thr
                 f"'text'.{f' ({problems[0]})' if problems else ''}"
             )
         if problems:
-            log.warning("not all of --keep-out %s can be read, and that part is not kept out. %s", named, problems[0])
+            raise UserError(f"not all of --keep-out {named} can be read. Mend or remove this part: {problems[0]}")
 
 
 def _texts(
@@ -49,8 +49,9 @@ def _texts(
 def _read(source: Source, path: Path, field: str, stop: threading.Event) -> tuple[list[str], list[str]]:
     texts, problems, reading = [], list[str](), dataclasses.replace(source.reading, text_field=field)
 
-    def reject(_: str, line: int, message: str) -> None:
-        problems[:] = problems or [f"{label(path)}:{line}: {message}"]
+    def reject(reason: str, line: int, message: str) -> None:
+        if reason != "empty_text" and not problems:
+            problems.append(f"{label(path)}:{line}: {message}")
 
     try:
         with source.open(path) as file:

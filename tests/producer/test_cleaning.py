@@ -287,12 +287,13 @@ def test_what_overlaps_a_test_file_is_kept_out(tmp_path, produce, name):
     assert (done.summary["documents"], done.summary["rejected"]) == (16, {"test_overlap": 7})
 
 
-def test_a_test_file_that_gives_no_text_is_refused(tmp_path, produce):
+def test_a_test_file_that_does_not_give_all_its_text_is_refused(tmp_path, produce):
     corpus = write(tmp_path / "a.txt", "Ba da.")
     for test, cause in [
         (tmp_path / "absent.txt", "no such file"),
         (write(tmp_path / "empty.txt", ""), "has no text"),
         (write(tmp_path / "other.csv", "query_id,label\nBa?,1\n"), "'query_id'"),
+        (write(tmp_path / "broken.jsonl", '{"text": "Ba."}\n{"text": "Da.\n{"text": "Ki."}\n'), "broken.jsonl:2"),
     ]:
         done = produce(corpus, "--keep-out", test, status=2)
         assert cause in done.log and test.name in done.log and not done.records
