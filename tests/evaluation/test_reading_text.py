@@ -9,7 +9,7 @@ import pytest
 
 from tests import faults
 from tests.shards import fill
-from tests.support import has_ended, producers_of, wait_until
+from tests.support import ROOT, has_ended, producers_of, read_lines, wait_until
 
 
 @pytest.mark.parametrize(("flag", "ending"), [("eval_data", "stop"), ("anchor", "stop"), ("eval_data", "kill")])
@@ -34,3 +34,12 @@ def test_no_room_for_the_tokens_is_an_error_that_names_the_folder(job, tmp_path,
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
     log = job.train(limit, status=2, **{flag: text}).log
     assert "has no room for the tokens of" in log and ("TMPDIR" in log) == (flag == "eval_data")
+
+
+def test_a_disk_that_is_only_nearly_full_holds_nothing_up(job, tmp_path):
+    fill(job.spool, [8])
+    (text := tmp_path / "text.txt").write_text("w6 w7 w8\n" * 500)
+    (site := tmp_path / "site").mkdir()  # The producer is a new interpreter, which runs this first.
+    (site / "sitecustomize.py").write_text("import shutil\nshutil.disk_usage = lambda _: (10**12, 10**12, 10**8)\n")
+    job.train(faults.with_environment({"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}), eval_data=text, anchor=text)
+    assert job.metrics and read_lines(job.run / "eval.jsonl")
