@@ -32,12 +32,12 @@ class Text:
 class Catalogue:
     def __init__(self, db: sqlite3.Connection, source: str) -> None:
         self._db, self._source = db, source
-        rows = db.execute("SELECT id, path, signature, key, length, checksum FROM texts WHERE source = ?", [source])
+        query = "SELECT id, path, signature, key, length, checksum FROM texts WHERE source = ? ORDER BY id"
         self.texts = {
             number: Text(
                 number, path and Path(os.fsdecode(path)), Signature(*json.loads(signature)), key, Prefix(*rest)
             )
-            for number, path, signature, key, *rest in rows
+            for number, path, signature, key, *rest in db.execute(query, [source])
         }
         self.at = {text.path: text for text in self.texts.values() if text.path}
 

@@ -54,9 +54,22 @@ def refuse_pointer(head: bytes) -> None:
         )
 
 
-def suffix_of(name: str) -> str:
+def _unpacked(name: str) -> str:
     stem, suffix = os.path.splitext(name := name.lower())
-    return os.path.splitext(_ROTATED.sub("", stem if suffix in COMPRESSED_SUFFIXES else name))[1]
+    return stem if suffix in COMPRESSED_SUFFIXES else name
+
+
+def is_numbered(name: str) -> bool:
+    return bool(_ROTATED.search(_unpacked(name)))
+
+
+def before_rotation(name: str) -> str:
+    """The name in lower case, without what rotating or compressing a file adds."""
+    return _ROTATED.sub("", _unpacked(name))
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(before_rotation(name))[1]
 
 
 def by_name(suffix: str) -> Format | None:

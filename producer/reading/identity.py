@@ -3,6 +3,9 @@
 A file continues a text if it begins with all that was taken of it, and the text's own file is gone or holds it no more.
 """
 
+import itertools
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,6 +16,7 @@ from mlm_pretrain.common import log
 from producer.reading.catalogue import Catalogue, Text
 from producer.reading.contents import Contents, Prefix, keys
 from producer.reading.documents import Cursor
+from producer.reading.formats import before_rotation
 from producer.reading.marks import Marks
 from producer.reading.problems import Unreadable
 from producer.reading.sources import Signature, label
@@ -21,6 +25,9 @@ Files = Mapping[Path, Signature]
 
 # A file that keeps its name and inode is not read whole again for each line that it gains, once it is this long.
 WHOLLY_CHECKED = 16 << 20
+KEPT_GONE = 1000  # texts that are remembered though their files are gone, since a rotated log may yet turn up
+_GUESSES = 8  # texts that are alike. Trying each costs reading the file.
+_MANY_BYTES = 256
 _LOGGED = 10  # files of one listing
 
 
@@ -38,6 +45,7 @@ class Identities:
     _files: Files = field(default_factory=dict)
     _listings: int = 0
     _logged: int = 0
+    _arrivals: int = 0  # new texts, since any were forgotten
 
     def sort_out(self, files: Files) -> None:
         """Give each text whose file has changed to the file that continues it, if there is one."""
@@ -48,13 +56,17 @@ class Identities:
         loose = {t for t in self.catalogue.texts.values() if not t.path or files.get(t.path) != t.signature}
         if not loose:
             return
-        by_inode, by_key = defaultdict(list), defaultdict(list)
+        by_inode, by_key = defaultdict(list), defaultdict[tuple[int, str], list[Text]](list)
         for text in sorted(loose, key=lambda text: text.number):
             by_inode[text.signature.inode or None].append(text)
-            by_key[text.key].append(text)
+            for sign in {"", text.signature.version, before_rotation(text.path.name) if text.path else ""}:
+                by_key[text.key, sign].append(text)
 
         def alike(path: Path) -> list[Text]:
-            texts = [text for key in keys(self.contents.beginning(path)) for text in by_key.get(key, ())]
+            """Thousands of mails may begin alike. Such a beginning says nothing without the name, or the version."""
+            signs = ("", files[path].version, before_rotation(path.name))
+            groups = (by_key.get(one, []) for one in itertools.product(keys(self.contents.beginning(path)), signs))
+            texts = dict.fromkeys(text for group in groups if len(group) <= _GUESSES for text in group)
             return sorted(texts, key=lambda text: (not _is_copy(text, path, files[path]), -text.prefix.length))
 
         at = dict(self.catalogue.at)
@@ -63,7 +75,7 @@ class Identities:
             lambda path: [text for text in by_inode[files[path].inode] if text.signature == files[path]],
             lambda path: [at.get(path)],
             alike,
-            lambda path: by_inode[files[path].inode],  # Last, since a new file gets the inode of a deleted one.
+            lambda path: by_inode[files[path].inode][-1:],  # Last, since a new file gets the inode of a deleted one.
         ]
         tried = set()
         for candidates in likeliest_first:
@@ -76,6 +88,16 @@ class Identities:
                                 loose.remove(text)
                                 del unknown[path]
                                 break
+
+    def forget_gone(self) -> None:
+        """Each new text displaces the oldest whose file is gone, so that an inbox does not make the state grow."""
+        if self._arrivals:
+            unlisted = [text for text in self.catalogue.texts.values() if text.path not in self._files]
+            gone = (text for text in unlisted[:-KEPT_GONE] if not (text.path and os.path.lexists(text.path)))
+            for text in itertools.islice(gone, self._arrivals):
+                self.catalogue.remove(text)
+                self.marks.forget(text.number)
+            self._arrivals = 0
 
     def known(self, path: Path, signature: Signature) -> Text | None:
         text = self.catalogue.at.get(path)
@@ -105,6 +127,7 @@ class Identities:
             self._say("found the new file %s", label(path))
         if path in self.catalogue.at or not before:
             self.on_rewritten(path)
+            self._arrivals += 1
         return self.catalogue.add(path, signature, beginning)
 
     def _may_be_copy_in_progress(self, beginning: bytes) -> bool:
@@ -126,6 +149,8 @@ class Identities:
         same_file = (text.path, text.signature.inode) == (path, signature.inode)
         if _is_copy(text, path, signature) and text.key in keys(beginning):
             continues = True
+        elif not _is_proof(text, path, beginning):
+            continues = False
         elif not cursor.place.offset:  # A JSON array, Parquet or an archive changes its last bytes as it grows.
             continues, prefix = self.contents.fits(path, cursor), Prefix()
         elif same_file and prefix.length > WHOLLY_CHECKED:
@@ -142,6 +167,23 @@ class Identities:
         self._logged += 1
         if self._logged <= _LOGGED:
             log.info(message + " (more are not listed)" * (self._logged == _LOGGED), *names)
+
+
+def _is_proof(text: Text, path: Path, beginning: bytes) -> bool:
+    """Whether beginning with all of the text would show that the file continues it: "Thanksgiving" and "Thank" do not.
+
+    It takes two of three signs. The inode is none, since a new file gets that of a deleted one.
+    """
+    length = text.prefix.length
+    is_long = (length or text.signature.size) >= _MANY_BYTES
+    ends_line = beginning[:length].rstrip(b"\0")[-1:] in b"\r\n" or beginning[length : length + 1] in b"\r\n"
+    return is_long + ends_line + (text.path is not None and _keeps_name(text.path, path)) >= 2
+
+
+def _keeps_name(old: Path, new: Path) -> bool:
+    """As app.log does in app.log.1, app.log.2.gz, app.log.old or app-2025.log."""
+    stem, suffix = map(re.escape, os.path.splitext(before_rotation(old.name)))
+    return bool(re.fullmatch(rf"{stem}([.-]\d[\w.-]*)?{suffix}(\.\w+)?", before_rotation(new.name)))
 
 
 def _is_copy(text: Text, path: Path, signature: Signature) -> bool:

@@ -43,6 +43,10 @@ class Marks:
         saved = [as_cursor(json.loads(cursor)) for (cursor,) in rows]
         return max([self.reached.get(text, Cursor()), *saved], key=lambda cursor: cursor.reach)
 
+    def forget(self, text: int) -> None:
+        self.reached.pop(text, None)
+        self._db.execute("DELETE FROM marks WHERE text = ?", [text])
+
     def save(self, number: int, marks: Mapping[int, Mark]) -> None:
         rows = ((self._source, number, text, json.dumps(mark.cursor), mark.done) for text, mark in marks.items())
         self._db.executemany("REPLACE INTO marks VALUES (?, ?, ?, ?, ?)", rows)

@@ -94,6 +94,7 @@ class Reader:
             yield from self._read_files()
             if not self._changed:
                 break
+        self._identities.forget_gone()
         yield from self._read_pipes()
         self._progress = 1.0
 
