@@ -25,12 +25,13 @@ from producer.cleaning.keeping_out import KeptOut
 from producer.cleaning.kept_out_files import texts_to_keep_out
 from producer.cleaning.samples import Samples
 from producer.cleaning.setting_aside import Stage
-from producer.publishing import resuming
+from producer.publishing import resuming, running
 from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State
-from producer.reading.problems import Stopped
+from producer.reading.pipes import Pipe, turns
+from producer.reading.problems import Grace, Stopped
 from producer.reading.reader import KEPT, Reader
 from producer.reading.sections import Section
 from producer.reading.sources import Source, sources_of
@@ -38,7 +39,7 @@ from producer.reading.watching import InputWatcher
 from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
 from producer.records.masked import MaskedRecords
-from producer.records.mixing import Feed, mixed
+from producer.records.mixing import Feed
 from producer.records.positions import warn_of_length
 from producer.records.segmenting import Segmenter
 from producer.records.vocabulary import fit_to_model, sample
@@ -71,24 +72,26 @@ def _run(
             select = cleaner.stage(feed.source.key, number, hold_out) if cleaner else hold_out
             yield from batched(text, feed.reader.bookmark, select)
 
-    feeds = []
+    feeds, halt = [], Grace(stop) if publisher.is_perishable else stop
+    pipes = {path: Pipe(source, path, stop) for source in accounts.sources for path in source.live_pipes}
     accounts.positions = state.positions(accounts.sources)
     for source, position in accounts.positions.items():
         seed = [config.seed, source.seed, *config.part_of]
         others = [other for other in accounts.sources if other is not source]
         old_until, once = publisher.held_out.old_until, config.passes == 1 and not others
-        reader = Reader(source, seed, state, accounts.rejections, finished, stop, old_until, others, once)
-        feeds.append(Feed(reader, position, config.passes, cutter, accounts.add_batch, state.forget_pass))
+        reader = Reader(source, seed, state, accounts.rejections, finished, halt, old_until, others, once, pipes)
+        hooks = accounts.add_batch, state.forget_pass, publisher.after_batch
+        feeds.append(Feed(reader, position, config.passes, cutter, *hooks))
 
-    for quiet in watcher.looks() if watcher else [True]:
+    def look() -> None:
         set_aside = publisher.held_out.stages(is_fit)
         if cleaner:
             cleaner.begin()
         for feed in feeds:
-            feed.follow(workers.started(batches(feed, set_aside), feed.reader.seed, feed.position.batches))
-        publisher.add(mixed(feeds, config.watch, final=quiet))
-        if quiet:
-            publisher.flush(delivered=True)
+            feed.follow(workers.started(batches(feed, set_aside), feed.reader.seed, feed.position.batches, feed.ahead))
+
+    looks = watcher.looks() if watcher else turns(pipes.values(), stop)
+    running.run(feeds, looks, look, publisher, config.quiet_seconds)
 
 
 def _then(first: Stage, second: Stage) -> Stage:

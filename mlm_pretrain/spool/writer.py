@@ -24,7 +24,7 @@ class ShardWriter:
         self.stem = stem
         self.records = 0
         self.size = 0
-        self._data = part(stem, DATA).open("wb")
+        self._data = part(stem, DATA).open("w+b")
         self._index = bytearray()
         self._checksum = hashlib.sha256()
 
@@ -36,6 +36,10 @@ class ShardWriter:
         self._checksum.update(gap + encoded)
         self.records += 1
         self.size += len(gap) + len(encoded)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._data.flush()
+        return os.pread(self._data.fileno(), size, offset)
 
     def finish(
         self,

@@ -36,6 +36,7 @@ class Accounts:
         self.positions = {source: Position() for source in sources}
         self.totals: Counter[str | Source] = Counter()  # A source counts its tokens.
         self._open: Counter[str | Source] = Counter()
+        self._in_shard: Counter[str | Source] = Counter()  # It counts only once the shard is published.
         self._characters, self._open_characters = Counter[str](), Counter[str]()  # read, and dropped for each reason
         self._unknown: Counter[str] = Counter()
         self._thinned: set[Source] = set()  # that were warned of
@@ -49,7 +50,7 @@ class Accounts:
         self._unknown = Counter(dict((self._unknown + result.unknown).most_common(200)))
         self._passes_read[source] = batch.end.pass_number + batch.end.progress
         self._bar.n = self._progress()
-        tokens = self.totals["tokens"] + self._open["tokens"]
+        tokens = self.totals["tokens"] + self._in_shard["tokens"]
         self._bar.set_postfix_str(f"{tokens:,} tokens, {counted(self.totals['shards'], 'shard')}", refresh=False)
         self._bar.update(0)
 
@@ -61,16 +62,18 @@ class Accounts:
             self._open_characters[f"{_LOST} {losses.source}"] += losses.characters.total()
 
     def add_record(self, source: Source, record: Record) -> None:
-        self._open.update({"records": 1, "tokens": record.tokens, "unknown": record.unknown, source: record.tokens})
+        self._in_shard.update({"records": 1, "tokens": record.tokens, "unknown": record.unknown, source: record.tokens})
 
     def commit(self, shard: str | None) -> None:
         if shard:
-            self._open["shards"] += 1
+            self._open += self._in_shard + Counter(shards=1)
+            self._in_shard.clear()
             progress = "" if self._passes == "forever" else f" ({self._progress():.0%} read)"
             log.info("published %s: %s%s", shard, counted(self._open["records"], "record"), progress)
         self.totals += self._open
         self._characters += self._open_characters
-        self.rollback()
+        self._open.clear()
+        self._open_characters.clear()
         self._warn_of_unknown()
         if self.samples:
             self.samples.write()
@@ -78,6 +81,7 @@ class Accounts:
             self._warn_of_thinned_sources()
 
     def rollback(self) -> None:
+        self._in_shard.clear()
         self._open.clear()
         self._open_characters.clear()
 

@@ -24,8 +24,11 @@ class _Obstacle(NamedTuple):
 
 
 class Pacer:
-    def __init__(self, settings: PublishingSettings, stop: threading.Event) -> None:
-        self._settings, self._spool, self._stop = settings, settings.spool, stop
+    def __init__(self, settings: PublishingSettings, stop: threading.Event, meanwhile: Callable[[], None]) -> None:
+        self._settings, self._spool, self._stop, self._meanwhile = settings, settings.spool, stop, meanwhile
+
+    def is_half_empty(self) -> bool:
+        return len(candidates(file_names(self._spool))) < self._settings.max_ready / 2
 
     def wait_for_disk(self) -> None:
         self._wait(self._disk_is_full)
@@ -37,12 +40,15 @@ class Pacer:
     def _wait(self, obstacle: Callable[[], _Obstacle | None]) -> None:
         if not obstacle():
             return
+        if self._stop.is_set():
+            raise Stopped
         changed, said = threading.Event(), None
         with watching(self._spool, changed):
             while found := obstacle():
                 if said != found.cause:
                     said = found.cause
                     log.info("paused: %s%s", found.cause, found.details, extra={"obstacle": found.kind})
+                self._meanwhile()
                 deadline = time.monotonic() + POLL_SECONDS
                 while not changed.wait(0.2) and not self._stop.is_set() and time.monotonic() < deadline:
                     pass

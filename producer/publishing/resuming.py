@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -110,6 +111,10 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
                 "Change it back, choose another --name, or start over with --again."
             )
     state.set("settings", settings)
+    state.set("inputs", [*map(str, accounts.sources[0].inputs)])
+    state.set("began", began := state.get("began", state.last_used or time.time()))
+    for source in accounts.sources:
+        source.began = began
     state.commit()
     resumed = any(position.batches for position in state.positions(accounts.sources).values())
     if not any(source.pipes for source in accounts.sources):
@@ -121,15 +126,18 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
 
 
 def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
-    """Each attempt goes on from the committed state. Whatever ends one early, the work since the last shard is lost."""
+    """Each attempt goes on from the committed state. Whatever ends one early, the work since the last save is lost."""
     pipes = [label(pipe) for source in publisher.accounts.sources for pipe in source.pipes]
     while True:
         try:
-            with closing(publisher):
+            with ExitStack() as stack:
+                publisher.recover()  # The disk may have been too full even for that.
+                stack.callback(publisher.recover)
+                stack.callback(publisher.close)
                 return attempt()
         except Stopped:
             if pipes:
-                log.warning("stopped. What came from %s and is in no shard yet may be lost.", pipes[0])
+                log.info("stopped. The same command publishes what is left, and takes all of %s as new.", pipes[0])
             else:
                 log.info("stopped. The same command resumes.")
             raise
@@ -140,7 +148,5 @@ def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
                 raise UserError(f"the disk is full, and {pipes[0]} cannot be read again. Make room.") from None
             message = "paused: the disk is full (%s). Trying again in %g seconds."
             log.warning(message, error, RETRY_SECONDS, extra={"obstacle": "disk"})
-        finally:
-            publisher.recover()
         if publisher.stop.wait(RETRY_SECONDS):
             raise Stopped

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import math
 import secrets
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,8 @@ from producer.records.batching import Record
 from producer.records.mixing import Feed
 
 STAGED = "staged"
+SAVE_SECONDS = 10.0  # that work may be in memory alone
+SHARD_SECONDS = 15.0  # at least, between the partly filled shards of an input that is never quiet
 _MANIFEST_BYTES = 1024
 _OF_THOSE_FOR_FILES = 400
 _MAX_INDEX_LINE = 36
@@ -44,39 +48,85 @@ class Publisher:
     _writer: ShardWriter | None = None
 
     def __post_init__(self) -> None:
-        self._pacer = Pacer(self.settings, self.stop)
+        # Files that are not watched can be read again, so timing need decide nothing about their shards.
+        self.is_perishable = self.watch or any(source.live_pipes for source in self.accounts.sources)
+        self._pacer = Pacer(self.settings, self.stop, self._save_if_due)
+        self._published, self._save_at = time.monotonic(), math.inf
 
-    def add(self, records: Iterable[tuple[Feed, Record]]) -> None:
+    @property
+    def has_unsaved(self) -> bool:
+        return self._save_at < math.inf
+
+    def resume(self, feeds: Sequence[Feed]) -> None:
+        """Open the shard that was open at the last save."""
+        self._feeds, by_key = feeds, {feed.source.key: feed for feed in feeds}
+        for key, *row in self.state.execute("SELECT * FROM open_shard ORDER BY rowid"):
+            feed = by_key.get(key, feeds[0])
+            feed.position.has_text = True
+            self._write(feed.source, Record(*row))
+        if self._writer:
+            named, passes = self.state.get("open shard", None)
+            self._named, self._passes = set(named), set(passes)
+            self._unsaved.clear()
+
+    def add(self, records: Iterable[tuple[Feed, Record]], *, until_stop: bool = True) -> None:
         """Each feed moves past its record at the moment that this is in a shard."""
         for feed, record in records:
-            if self._writer and not self._fits(self._writer.size, self._writer.records, record.data):
+            if self._writer and not self._has_room(self._writer, record):
                 self.flush()
             if not self._writer or self._writer.records % _DISK_CHECK_RECORDS == 0:
                 self._pacer.wait_for_disk()
-            writer = self._writer = self._writer or self._new_shard(record.data)
-            writer.add(record.data)
+            writer = self._write(feed.source, record)
             if self._files.get(feed.source) is not feed.position.files:
                 self._files[feed.source] = feed.position.files
                 self._named.update(feed.position.files)
             self._passes.add(feed.position.pass_number)
             feed.take()
-            self.accounts.add_record(feed.source, record)
             if writer.records >= self.settings.shard_records:
                 self.flush()
-            if self.stop.is_set():
+            if until_stop and self.stop.is_set():
                 raise Stopped
+
+    def settle(self, patience: float = 0.0) -> None:
+        """More text will come. Publish what has waited for long, unless the trainers are behind, and save the rest."""
+        is_overdue = time.monotonic() - self._published >= max(SHARD_SECONDS, patience)
+        if self._writer and is_overdue and self._pacer.is_half_empty():
+            self.flush()
+        else:
+            self.save()
+
+    def after_batch(self) -> None:
+        self._save_if_due()
+        self._save_soon()
+
+    def save(self) -> None:
+        """Make the work so far durable, without publishing any. Where shards end does not depend on it."""
+        for feed in self._feeds if self.is_perishable else ():
+            feed.take_up_read()
+        if self._has_text():
+            if writer := self._writer:
+                rows = ((key, writer.read(offset, size), *counts) for key, offset, size, *counts in self._unsaved)
+                self.state.executemany("INSERT INTO open_shard VALUES (?, ?, ?, ?)", rows)
+                self.state.set("open shard", [sorted(self._named), sorted(self._passes)])
+                self._unsaved.clear()
+            self.state.save(self.accounts.positions)
+            self.state.commit()
+            self.accounts.commit(None)
+        self._save_at = math.inf
 
     def flush(self, *, delivered: bool = False) -> None:
         """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
         writer, state, positions = self._writer, self.state, self.accounts.positions
         if writer:
-            writer.finish(**self._manifest(), **self._origins(writer), passes=len(self._passes))
             recent = state.get("shards", [])
             self._pacer.wait_for_trainer(recent)
+            writer.finish(**self._manifest(), **self._origins(writer), passes=len(self._passes))
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
             state.set("shards", [*recent, writer.stem.name][-remembered:])
             state.set("shard_count", state.get("shard_count", 0) + 1)
-        if self.watch or any(position.has_text for position in positions.values()):
+            state.execute("DELETE FROM open_shard")
+            self._published = time.monotonic()
+        if self._has_text():
             state.save(positions)
             self.held_out.close_if_due(
                 delivered=delivered, repeating=all(one.pass_number for one in positions.values())
@@ -84,12 +134,12 @@ class Publisher:
         else:
             state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
-        self._writer = None
+        self._writer, self._save_at = None, self._save_at if self.is_perishable else math.inf
         self._publish(writer.stem.name if writer else None)
         self.accounts.commit(writer.stem.name if writer else None)
 
     def close(self) -> None:
-        """Give up the open shard, and the work that was done for it."""
+        """Give up the open shard, and the work since the last save."""
         writer, self._writer = self._writer, None
         self.accounts.rollback()
         if writer:
@@ -100,6 +150,24 @@ class Publisher:
         self.state.rollback()
         self._publish(*self.state.get("shards", [None])[-1:])
         files.remove(self.state.folder / STAGED)
+
+    def _save_soon(self) -> None:
+        self._save_at = min(self._save_at, time.monotonic() + SAVE_SECONDS)
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() >= self._save_at:
+            self.save()
+
+    def _has_text(self) -> bool:
+        return self.watch or any(position.has_text for position in self.accounts.positions.values())
+
+    def _write(self, source: Source, record: Record) -> ShardWriter:
+        writer = self._writer = self._writer or self._new_shard(record.data)
+        writer.add(record.data)
+        self._unsaved.append((source.key, writer.size - len(record.data), len(record.data), *record[1:]))
+        self.accounts.add_record(source, record)
+        self._save_soon()
+        return writer
 
     def _publish(self, stem: str | None) -> None:
         try:
@@ -129,6 +197,9 @@ class Publisher:
         """What a shard's four files together leave of the cap."""
         return self.settings.shard_megabytes * 1e6 - size - 2 * _MAX_INDEX_LINE * records - _MANIFEST_BYTES
 
+    def _has_room(self, writer: ShardWriter, record: Record) -> bool:
+        return writer.records < self.settings.shard_records and self._fits(writer.size, writer.records, record.data)
+
     def _fits(self, size: int, records: int, data: bytes) -> bool:
         return self._room(size + -size % 512 + len(data), records + 1) >= 0
 
@@ -137,8 +208,8 @@ class Publisher:
             cap = self.settings.shard_megabytes
             raise UserError(f"--shard-megabytes {cap:g} has no room for one record. Raise it.")
         files.make_folder(self.state.folder / STAGED)
-        self._named: set[str] = set()
-        self._passes: set[int] = set()
+        self._unsaved: list[tuple[str, int, int, int, int]] = []  # source, offset, size, tokens, unknown
+        self._named, self._passes = set[str](), set[int]()
         self._files: dict[Source, list[str]] = {}  # of each source's latest batch
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
         stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"

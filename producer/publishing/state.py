@@ -1,4 +1,4 @@
-"""What a producer has produced. It changes in one transaction for each shard, so it is never half written."""
+"""What a producer has produced. It changes in whole transactions, so it is never half written."""
 
 import json
 import sqlite3
@@ -25,11 +25,13 @@ _TABLES = {
     "texts": TEXTS,
     **_OF_STAGES,
     "pending": "(source TEXT, position INT, data BLOB, tokens INT, unknown INT, PRIMARY KEY (source, position))",
+    "open_shard": "(source TEXT, data BLOB, tokens INT, unknown INT)",  # its records, in order
 }
 
 
 def is_disk_full(error: Exception) -> bool:
-    return files.is_disk_full(error) or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    code = getattr(error, "sqlite_errorcode", None)  # To SQLite, a quota that is used up is a write that failed.
+    return files.is_disk_full(error) or code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
 def peek(folder: Path) -> closing[sqlite3.Connection]:

@@ -4,7 +4,7 @@ import functools
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from producer.reading.contents import Contents, Prefix, TrackedStream, Truncated
 from producer.reading.documents import Cursor, Reading
 from producer.reading.identity import Changed, Identities
 from producer.reading.marks import Mark, Marks
+from producer.reading.pipes import Pipe
 from producer.reading.problems import Rewritten, Unreadable
 from producer.reading.rejections import Rejections
 from producer.reading.sections import Section
@@ -72,6 +73,7 @@ class Reader:
     old_until: float = 0.0
     others: Sequence[Source] = ()
     once: bool = False
+    pipes: Mapping[Path, Pipe] = field(default_factory=dict)  # the live ones
 
     def __post_init__(self) -> None:
         self._catalogue, self._marks = Catalogue(self.db, self.source.key), Marks(self.db, self.source.key)
@@ -174,10 +176,17 @@ class Reader:
         """Whatever comes through a pipe is new to each run, so it has no marks."""
         for pipe in self.source.pipes:
             try:
-                for section, _ in self._sections(pipe, self.source.reading, None, Cursor()):
-                    yield Passage(section, pipe, is_new=pipe not in self._pipes_read)
+                if pipe in self.pipes:
+                    for section in self.pipes[pipe].turn(self.rejections.of_lines(pipe), self.stop):
+                        self._paths[pipe] = None
+                        yield Passage(section, pipe)
+                else:
+                    for section, _ in self._sections(pipe, self.source.reading, None, Cursor()):
+                        yield Passage(section, pipe, is_new=pipe not in self._pipes_read)
             except (Unreadable, OSError) as error:
                 self.rejections.file(pipe, error)
+            if pipe in self.pipes and not self.pipes[pipe].has_ended:  # One writer may fill them one after another.
+                return
             self._pipes_read.add(pipe)
 
     def _sections(

@@ -6,12 +6,14 @@ import fnmatch
 import functools
 import glob
 import hashlib
+import math
 import os
 import shutil
 import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,6 +22,7 @@ from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
 from producer.reading import not_text, remote
 from producer.reading.documents import Reading
 from producer.reading.encodings import WIDER
+from producer.reading.formats import before_rotation, is_numbered
 from producer.reading.streams import UNFINISHED_SUFFIXES, Stream
 
 STDIN = Path("-")
@@ -53,6 +56,7 @@ class Source:
     excluded: frozenset[Path]  # What the producer itself writes must not come back as input.
     copies: dict[Path, BinaryIO] = dataclasses.field(default_factory=dict)  # of pipes
     left_out: set[Path] = dataclasses.field(default_factory=set)  # the folders of runs, spools and models among them
+    began: float = math.inf  # when its producer first ran
     # A watcher's listing, and what it could not read. It spares each pass the scan.
     watched: Callable[[], tuple[dict[Path, Signature], dict[Path, OSError]]] | None = None
 
@@ -77,6 +81,11 @@ class Source:
     def only_pipes(self) -> bool:
         return len(self.pipes) == len(self.inputs)
 
+    @property
+    def live_pipes(self) -> list[Path]:
+        """Those whose text is gone once it is read."""
+        return [] if self.copies or (self.pipes == [STDIN] and os.path.isfile(0)) else self.pipes
+
     def files(self, unreadable: Callable[[Path, OSError], None] = lambda *_: None) -> dict[Path, Signature]:
         if not self.watched:
             return self.scan(unreadable)
@@ -91,6 +100,7 @@ class Source:
         folders: set[tuple[int, int]] = set()
         own = {(status.st_dev, status.st_ino) for status in map(os.stat, filter(os.path.exists, self.excluded))}
         waiting = [match for path in self.local for match in _matches(path, self.excluded)]
+        waiting += self._rotated(waiting)
         while waiting:
             path = waiting.pop()
             try:
@@ -112,6 +122,18 @@ class Source:
             except OSError as error:
                 unreadable(url, error)
         return dict(sorted(found.values(), key=lambda entry: entry[0].parts))
+
+    def _rotated(self, named: list[Path]) -> list[Path]:
+        """What rotation has made of these logs since the producer began, which has the lines that it has not read."""
+        logs, found = {(path.parent, path.name.lower()) for path in [*self.local, *named]}, []
+        for folder in {path.parent for path in [*self.local, *named] if not os.path.isdir(path)}:
+            with suppress(OSError):
+                for name in os.listdir(folder):
+                    is_rotated = (folder, before_rotation(name)) in logs and is_numbered(name)
+                    with suppress(OSError):
+                        if is_rotated and (path := folder / name).is_file() and path.stat().st_mtime >= self.began:
+                            found.append(path)
+        return found
 
     def _inputs_in(self, folder: Path) -> list[Path]:
         names = os.listdir(folder)  # First, or a run that begins now could be listed before it is known as one.

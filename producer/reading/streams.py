@@ -149,7 +149,7 @@ class Unpacked(io.RawIOBase):
 
     def with_seeking(self, kind: str) -> IO[bytes]:
         """For the formats that are read from their end."""
-        if self.stream.can_jump:
+        if self.stream.can_jump and self.stream.seekable:
             return io.BufferedReader(_Seeking(self))
         held = io.BytesIO()
         while chunk := self.chunk():

@@ -7,17 +7,19 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from watchdog import events
-from watchdog.observers import Observer
 
 from mlm_pretrain.common import log
+from mlm_pretrain.spool.watch import observing
 from producer.reading.problems import Stopped
 from producer.reading.sources import Signature, Source, is_input
 
 SETTLE_SECONDS = 5.0  # Writers pause in the middle of a line, so this is the least wait for the rest of one.
+GATHER_SECONDS = 5.0  # at most, that new text waits for more
 SCAN_SECONDS, REMOTE_SCAN_SECONDS = 1.0, 30.0  # at least, between scans that no event has asked for
 _TICK_SECONDS = 0.1
 _ABSENT = Signature(0, 0, 0)
@@ -28,7 +30,7 @@ _CHANGES: list[type[events.FileSystemEvent]] = [  # not reads, which we make our
 
 
 class InputWatcher(events.FileSystemEventHandler):
-    """Each look ends in a short record, so a trickle of text is left to gather until it is `enough` bytes."""
+    """Each look ends in a short record, so a trickle of text may gather for a moment, or until it is `enough` bytes."""
 
     def __init__(self, sources: Sequence[Source], quiet_seconds: float, enough: int, stop: threading.Event) -> None:
         self._quiet, self._enough, self._stop = quiet_seconds, enough, stop
@@ -60,31 +62,26 @@ class InputWatcher(events.FileSystemEventHandler):
 
     def looks(self) -> Iterator[bool]:
         """Yield when it is time to read, and whether all is quiet, so that a partly filled shard should go out."""
-        observer, looked = Observer(), 0.0
-        observer.start()
-        try:
+        with ExitStack() as stack:
             for folder, recursive in self._folders().items():
-                try:
-                    observer.schedule(self, str(folder), recursive=recursive, event_filter=_CHANGES)
-                except OSError as error:
-                    log.warning("cannot watch %s (%s), so changes are found by scanning alone", folder, error)
+                stack.enter_context(observing(folder, self, _CHANGES, recursive))
             for source in self._listings:
                 source.watched = partial(self._listing, source)
             self._refresh()
             self._arrivals.clear()
             log.info("watching for new files and appended lines")
+            looked = 0.0
             while True:
                 now = time.monotonic()
                 quiet = any(looked < self._changed + seconds <= now for seconds in (self._quiet, self._settle))
                 arrived = {path for path in self._arrivals if self._since.get(path, 0) + self._quiet <= now}
-                if quiet or self._grown >= self._enough or (arrived and looked + self._quiet <= now):
+                has_gathered = self._grown >= self._enough or (self._grown and looked + GATHER_SECONDS <= now)
+                if quiet or has_gathered or (arrived and looked + self._quiet <= now):
                     looked, self._grown, self._arrivals = now, 0, self._arrivals - arrived
                     yield quiet
                 if self._stop.wait(_TICK_SECONDS):
                     raise Stopped
                 self._refresh()
-        finally:
-            observer.stop()
 
     def _folders(self) -> dict[Path, bool]:
         """Those to watch, and whether to any depth. A file is watched through its folder, as it may be replaced."""
@@ -134,6 +131,7 @@ class InputWatcher(events.FileSystemEventHandler):
     def _note(self, path: Path, old: Signature, new: Signature) -> None:
         if old != new:
             self._since[path] = self._changed = time.monotonic()
-            self._grown += abs(new.size - old.size)
+            is_rotated = old is not _ABSENT and (new.inode != old.inode or new.size < old.size)
+            self._grown += self._enough if is_rotated else new.size - old.size  # The next rotation may delete it.
         if old is _ABSENT:
             self._arrivals.add(path)

@@ -1,6 +1,7 @@
 """Turn each source's batches into a stream of records, and interleave the streams by their weights."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -39,12 +40,15 @@ class Feed:
     cutter: Cutter
     count: Callable[[Source, Batch, Result], None]
     forget_pass: Callable[[Source, int], None]
+    after_batch: Callable[[], None]  # It may save the position.
 
     def __post_init__(self) -> None:
         self.source = self.reader.source
         # The passes that are owed take up whatever is new. Repeats come after them, for as long as they are wanted.
         self._owed = 0 if self.passes == "forever" else self.passes
         self._repeats = self.passes == "forever" or self.source.weight < 1
+        self.ahead: deque[Batch] = deque()  # read, and not yet taken up
+        self.follow(iter(()))
         if not self._repeats and self.position.pass_number >= self._owed:
             self._give_up_pass()
 
@@ -63,10 +67,12 @@ class Feed:
         """Go on with these batches, which start at the position."""
         self._batches, self._made_in_pass = batches, 0
         self._next: Batch | None = None
+        self.ahead.clear()
 
     def peek(self) -> Record | None:
         while not self.position.pending and (batch := self._upcoming()):
             self._take_up(batch)
+            self.after_batch()
         return self.position.pending[-1] if self.position.pending else None
 
     def take(self) -> None:
@@ -85,6 +91,7 @@ class Feed:
             if position.pending and batch.sections:
                 break
             self._take_up(batch)
+            self.after_batch()
         return True
 
     def last_record(self) -> Record | None:
@@ -93,6 +100,25 @@ class Feed:
             return None
         self.position.pending, self.position.tail = [self.cutter.record(self.position.tail)], []
         return self.peek()
+
+    def take_up_read(self) -> None:
+        """Move the position past what has been read, so that saving it saves that text. A later pass can wait."""
+        while self._next or self.ahead:
+            batch = self._next = self._next or self.ahead.popleft()
+            if self.position.pending and batch.end.pass_number > self.position.pass_number:
+                return
+            self._take_up(batch)
+
+    def take_up_first_pass(self) -> None:
+        """Read on to its end."""
+        while (batch := self._upcoming()) and not batch.end.pass_number:
+            self._take_up(batch)
+
+    def rest(self) -> Iterator[tuple["Feed", Record]]:
+        """Read no more, and offer the records that are made already."""
+        self.follow(iter(()))
+        while record := self.peek() or self.last_record():
+            yield self, record
 
     def _upcoming(self) -> Batch | None:
         self._next = self._next or next(self._batches, None)
@@ -108,10 +134,11 @@ class Feed:
         records = [*result.records, *reversed(cut)]
         tokens = len(result.uncut) + sum(record.tokens for record in result.records)
         if batch.sections:
-            position.pending, position.batches, position.pass_number = records, position.batches + 1, number
-            position.files = batch.end.files
+            position.files = [*position.files, *batch.end.files] if position.pending else batch.end.files
+            position.pending = records + position.pending
+            position.batches, position.pass_number = position.batches + 1, number
             if number < self._owed:
-                position.due = len(records) + bool(position.tail)
+                position.due = len(position.pending) + bool(position.tail)
         position.has_text |= bool(tokens) or (number == 0 and batch.fates.total() > batch.fates[KEPT])
         if number == 0:
             position.pass_tokens += tokens
@@ -127,7 +154,7 @@ class Feed:
             if number:  # The first pass is the record of what is not new.
                 self.forget_pass(self.source, number)
             if is_whole and not self._made_in_pass:  # Repeating nothing would never end.
-                self._batches = iter(())
+                self.follow(iter(()))
         self._made_in_pass = 0
 
 

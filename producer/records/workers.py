@@ -25,9 +25,10 @@ class Workers(NamedTuple):
     start: Callable[[Sequence[Section], Sequence[int]], Callable[[], Result]]  # Returns what waits for the result.
     appetite: int  # How many batches must be under way to keep them all busy.
 
-    def started(self, batches: Iterable[Batch], seed: Sequence[int], count: int) -> Iterator[Batch]:
-        """Start each batch ahead of its turn. It is seeded by its number, which goes on from `count`."""
-        ahead: deque[Batch] = deque()
+    def started(
+        self, batches: Iterable[Batch], seed: Sequence[int], count: int, ahead: deque[Batch]
+    ) -> Iterator[Batch]:
+        """Start each batch before its turn, and keep it in `ahead`. Its seed is its number, counted on from `count`."""
         for batch in batches:
             if batch.sections:
                 count += 1

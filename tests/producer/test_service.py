@@ -187,7 +187,6 @@ def test_two_pipes_at_once_and_a_stop_while_one_is_silent(tmp_path, processes, c
     assert "no text" in processes.run(*command, "-", status=2).log
     silent.terminate()
     silent.finish().stdin.close()
-    assert "is in no shard yet may be lost" in silent.log
     assert tokens_in(read_records(tmp_path / "spool")) == tokens_of(["Ba da."] * 2)
 
 
@@ -272,7 +271,8 @@ def test_a_trainer_that_started_it_is_told_what_a_pause_waits_for(tmp_path, proc
         with theirs:
             child = [sys.executable, "-m", "producer.child", *command[len(PRODUCER) :], "--workers", 1]
             processes.start(*child, *words, *more, stdout=theirs.fileno())
-        pause = next(event for event in map(json.loads, lines) if event["message"].startswith("paused"))
+        events = map(json.loads, filter(str.strip, lines))
+        pause = next(event for event in events if event["message"].startswith("paused"))
     assert pause["obstacle"] == obstacle
 
 
