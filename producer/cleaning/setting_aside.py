@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -141,6 +141,16 @@ class Chooser:
 
 def has_sample(db: sqlite3.Connection) -> bool:
     return db.execute("SELECT 1 FROM seen WHERE source = ? AND pass = ?", _SCOPE).fetchone() is not None
+
+
+def choose_lines_of(db: sqlite3.Connection, sections: Iterable[Section]) -> None:
+    """Of those that were set aside, each line is to stay out as a document of its own, however short it is."""
+    chosen, cuts = Seen(db, *_SCOPE), Rows(db, "cuts", number=FOR_EVER)
+    for section in sections:
+        if digest(section.text) in chosen:
+            cut = cuts.find([key := key_of(section.text)]).get(key, _usual_cut(section))
+            lines = section.text[section.text.rfind("\n", 0, cut) + 1 : section.end].split("\n")
+            chosen.save([digest(line.strip()) for line in lines])
 
 
 def _key_of_line(line: str) -> bytes | None:

@@ -41,7 +41,7 @@ class HeldOutSets:
     def begin(self, sources: Sequence[Source], passes: Passes) -> None:
         """Take over from a producer that held nothing out, if this one has run as such."""
         state = self._state
-        if not self._share or self._is_on():
+        if self._is_on() or not (self._share or has_sample(state)):
             return
         positions = state.positions(sources)
         if any(position.batches for position in positions.values()):

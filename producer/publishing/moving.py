@@ -1,4 +1,4 @@
-"""A producer's name follows from the paths of its inputs. Find its state again when they have moved."""
+"""A producer's name follows from the paths of its inputs. Find its state again when they have moved or changed."""
 
 import json
 import os
@@ -6,11 +6,12 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, files, locks, log
-from producer.publishing.state import State, peek
+from producer.publishing.state import State, last_used, peek, stored_fact
 from producer.reading.contents import Contents
 from producer.reading.documents import Cursor
 from producer.reading.marks import as_cursor
@@ -56,6 +57,37 @@ def follow(producers: Path, sources: Sequence[Source], namers: Sequence[Namer]) 
                         files.rename(folder, producers / name(sources))
                     log.info("the inputs are those that were in %s", old_root)
                 return
+
+
+def take_over_overlapping(producers: Path, sources: Sequence[Source], namers: Sequence[Namer]) -> None:
+    """Take over a state that had the same settings and some of the same inputs, as when a shell lists the files."""
+    if len(sources) > 1 or sources[0].pipes or any((producers / name(sources)).is_dir() for name in namers):
+        return
+    for folder in sorted(producers.glob("*"), key=last_used, reverse=True):
+        inputs = map(Path, stored_fact(folder, "inputs") or _files_of(folder))
+        new, old = sources[0], replace(sources[0], inputs=tuple(sorted(inputs)))
+        name = next((name for name in namers if name([old]) == folder.name), None)
+        if name and not old.pipes and _overlap(old, new):
+            with suppress(UserError), locks.hold(folder / "lock", "it is running"):
+                files.rename(folder, producers / name(sources))
+                return
+
+
+def _overlap(one: Source, other: Source) -> bool:
+    """Whether an input of either is an input of the other, or lies in one."""
+    return any(
+        not set(outer.inputs).isdisjoint(above for path in inner.inputs for above in (path, *path.parents))
+        for outer, inner in ((one, other), (other, one))
+    )
+
+
+def _files_of(folder: Path) -> set[str]:
+    """States of formats 1 and 2 do not list their inputs. Where the shell listed them, they are the files."""
+    found: set[str] = set()
+    for table in ("files", "texts"):
+        with suppress(sqlite3.Error), peek(folder) as database:
+            found.update(os.fsdecode(path) for (path,) in database.execute(f"SELECT path FROM {table}") if path)
+    return found
 
 
 def _witnesses(folder: Path) -> list[_Witness]:

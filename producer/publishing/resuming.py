@@ -16,9 +16,11 @@ from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.cleaning.setting_aside import choose_lines_of, has_sample
 from producer.publishing import moving
 from producer.publishing.shards import Publisher
-from producer.publishing.state import State, is_disk_full, last_used, stored_settings
+from producer.publishing.state import State, is_disk_full, last_used, stored_fact
+from producer.reading.contents import Contents
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
 
@@ -55,10 +57,11 @@ def identify(
         return config.name or _name_of(sources, fixed, config.seed, config.mask_rate)
 
     producers = config.spool / PRODUCERS
-    moving.follow(producers, sources, [partial(name, fixed) for fixed in choices])
+    moving.follow(producers, sources, namers := [partial(name, fixed) for fixed in choices])
+    moving.take_over_overlapping(producers, sources, namers)
     begun = [fixed for fixed in choices if (producers / name(fixed)).is_dir()]
     if config.name:
-        begun = [fixed for fixed in begun if fixed == stored_settings(producers / config.name)]
+        begun = [fixed for fixed in begun if fixed == stored_fact(producers / config.name, "settings")]
     fixed = max(begun, key=lambda fixed: last_used(producers / name(fixed)), default=choices[0])
     if fixed["lowercase"] != tokenizer.lowercase:
         tokenizer = Tokenizer.load(tokenizer.name, fixed["lowercase"])
@@ -102,6 +105,9 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
     publisher.recover()
     accounts.rejections.overflow = state.folder / "rejected.txt"
     if again:
+        if state.get("began by paragraphs", False) and has_sample(state):
+            for source in accounts.sources:
+                choose_lines_of(state, Contents(source, publisher.stop).paragraphs_of_files_by_line())
         state.forget_everything()
         files.remove(accounts.rejections.overflow)
     for key, value in state.get("settings", settings).items():

@@ -40,11 +40,11 @@ def peek(folder: Path) -> closing[sqlite3.Connection]:
     return closing(sqlite3.connect(uri, uri=True))
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
+def stored_fact(folder: Path, key: str) -> Any:
     with suppress(sqlite3.Error), peek(folder) as database:
-        for (value,) in database.execute("SELECT value FROM facts WHERE key = 'settings'"):
-            return dict(json.loads(value))
-    return {}
+        for (value,) in database.execute("SELECT value FROM facts WHERE key = ?", [key]):
+            return json.loads(value)
+    return None
 
 
 def last_used(folder: Path) -> float:
@@ -65,7 +65,9 @@ class State(sqlite3.Connection):
             self.execute("PRAGMA synchronous = EXTRA")
             self.execute("BEGIN")
             self.execute(f"CREATE TABLE IF NOT EXISTS facts {_TABLES['facts']}")
-            require_format(self.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+            require_format(stored := self.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+            if stored < 3:
+                self.set("began by paragraphs", True)
             for name, columns in _TABLES.items():
                 self.execute(f"CREATE TABLE IF NOT EXISTS {name} {columns}")
             for number, index in enumerate(INDEXES):

@@ -1,6 +1,7 @@
 """Tell what a file begins with, whatever its name and its compression."""
 
 import io
+import itertools
 import os
 import threading
 import zlib
@@ -110,10 +111,21 @@ class Contents:
                     break
         return found == prefix
 
+    def paragraphs_of_files_by_line(self) -> Iterator[Section]:
+        """The sections that a state of format 2 has had of the files that are now read by line."""
+        now = self.source.reading
+        for path in self.source.files():
+            with suppress(Unreadable, OSError):
+                if any(cursor.by_line for _, cursor in itertools.islice(self._read(path, now, Cursor()), 1)):
+                    yield from (section for section, _ in self._read(path, now.by_paragraphs_if_open(), Cursor()))
+
     def fits(self, path: Path, cursor: Cursor) -> bool:
         """A cursor checks all the text before it in a format without lines, but otherwise only both its ends."""
-        with self.source.open(path) as file, suppress(Rewritten):
-            stream = Stream(file, self.stop)
-            next(documents.read(stream, path.name, self.source.reading, cursor, lambda *_: None), None)
+        with suppress(Rewritten):
+            next(self._read(path, self.source.reading, cursor), None)
             return True
         return False
+
+    def _read(self, path: Path, reading: Reading, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
+        with self.source.open(path) as file:
+            yield from documents.read(Stream(file, self.stop), path.name, reading, start, lambda *_: None)

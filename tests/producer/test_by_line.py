@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.producer.reading import read_file, texts_in, zipped
-from tests.producer.shards import append, ids_of, spans, write
+from tests.producer.shards import append, ids_of, spans, tokens_in, tokens_of, write
 from tests.producer.test_held_out_sets import held
 from tests.text.samples import chinese, documents, english
 
@@ -92,3 +92,18 @@ def test_the_defaults_clean_and_hold_out_by_line_once_a_file_has_grown_to_show_i
     done = produce(path, "--max-length", 256, spool=spool, defaults=True)
     assert done.summary["rejected"] == {"duplicate": 30} and 10 < len(held(spool)[0]) < 20
     assert sorted([*spans(done.records), *held(spool)[0]]) == sorted(map(ids_of, queries))
+
+
+def test_short_lines_that_were_held_out_by_paragraphs_stay_out_after_starting_over(tmp_path, produce, monkeypatch):
+    queries = list(dict.fromkeys(documents(3000, 1, unpunctuated((3, 6)), (1, 1))))
+    path, spool = write(tmp_path / "queries.txt", "\n".join(queries)), tmp_path / "spool"
+    with monkeypatch.context() as second_release:
+        second_release.setattr("producer.reading.documents.has_a_document_a_line", lambda _: False)
+        second_release.setattr("producer.publishing.state.FORMAT_VERSION", 2)
+        first = produce(path, spool=spool, defaults=True)
+    kept_out = tokens_of(queries) - tokens_in(first.records)
+    for shard in spool.glob("train*"):
+        shard.unlink()
+    again = produce(path, "--again", "--held-out", 0, spool=spool, defaults=True)
+    assert kept_out.total() > 500 and not tokens_in(again.records) - tokens_in(first.records)
+    assert tokens_in(again.records).total() > 0.98 * tokens_in(first.records).total()

@@ -4,11 +4,14 @@ import gzip
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 
 from producer.reading import identity
+from producer.reading.sources import Source
 from tests.producer.shards import append, jsonl, read_records, stems, tokens_in, tokens_of, write
 from tests.producer.test_resuming import GROWING
 from tests.text.samples import documents
@@ -256,3 +259,84 @@ def test_a_copy_in_progress_waits_under_watch(tmp_path, processes, command):
     compress(copy)
     append(log, lines(45, 60))
     published(LINES)
+
+
+@pytest.mark.parametrize(
+    ("old", "name", "new"),
+    [
+        ("Thank", "b.txt", "Thanksgiving falls late this year."),
+        ("Thank", "a.txt", "Thanksgiving falls late this year."),
+        ("Thank", "b.txt", "Thank you for the letter."),
+        ("Dear Bo,\n", "b.txt", "Dear Bo,\nthe key is here.\n"),
+        ("Ba da. " * 50 + "Thank", "b.txt", "Ba da. " * 50 + "Thanksgiving."),
+    ],
+    ids=["a word", "under the same name", "a whole word", "a line", "in the middle of a word"],
+)
+def test_a_beginning_in_common_is_no_proof_that_a_file_continues_another(tmp_path, produce, old, name, new):
+    path = write(tmp_path / "inbox/a.txt", old)
+    spool = produce(path.parent).spool
+    path.unlink()
+    write(path.with_name(name), new)
+    assert tokens_in(produce(path.parent, spool=spool).records) == tokens_of([old, new])
+
+
+@pytest.mark.parametrize("to", ["app.log.1", "app.log.old", "app-2025.log"])
+def test_a_log_of_one_short_line_is_still_continued(tmp_path, produce, to):
+    log = write(tmp_path / "logs/app.log", "Ba.\n")
+    spool = produce(log.parent).spool
+    append(log, "Da.\n")
+    compress(rename(log, to))
+    assert tokens_in(produce(log.parent, spool=spool).records) == tokens_of(["Ba.", "Da."])
+
+
+@pytest.mark.parametrize("given", ["app.log", "*.log"])
+@pytest.mark.parametrize("rotate", [copytruncate, rename])
+def test_a_log_that_is_named_is_followed_through_its_rotations(tmp_path, produce, given, rotate):
+    os.utime(write(tmp_path / "logs/app.log.9", "From before the producer began."), (1e9, 1e9))
+    log = write(tmp_path / "logs/app.log", lines(0, 10))
+    spool = produce(log.with_name(given)).spool
+    for day in (1, 2):
+        append(log, lines(10 * day, 10 * day + 10))
+        compress(rotate(log, f"app.log.{day}"))
+    append(log, lines(30, 60))
+    write(log.with_name("app.log.bak"), "A copy that was made by hand.")
+    assert tokens_in(produce(log.with_name(given), spool=spool).records) == tokens_of(LINES)
+
+
+def test_an_inbox_that_is_emptied_daily_costs_the_same_each_day(tmp_path, produce, monkeypatch):
+    inbox, spool, opened, opens, sizes = tmp_path / "inbox", tmp_path / "spool", [], [], []
+    monkeypatch.setattr(identity, "KEPT_GONE", 40, raising=False)
+    monkeypatch.setattr(
+        Source, "open", lambda source, path, real=Source.open: opened.append(path) or real(source, path)
+    )
+    opening = " ".join(LINES)[:700]
+    for day in range(4):
+        shutil.rmtree(inbox, ignore_errors=True)
+        for number, text in enumerate(mails := documents(40, day, sentences=(1, 1))):
+            write(inbox / f"{day}-{number}.txt", f"{opening} {text}")
+        opened.clear()
+        assert produce(inbox, spool=spool).summary["tokens"] == tokens_of(f"{opening} {one}" for one in mails).total()
+        opens.append(len(opened))
+        with closing(sqlite3.connect(next(spool.glob(".producers/*/state.sqlite")))) as state:
+            sizes.append([state.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("texts", "marks")])
+    assert max(opens) <= 3 * opens[0] and sizes[1:] == [[80, 80]] * 3
+
+
+def test_files_that_begin_alike_are_known_again_when_all_are_compressed(tmp_path, produce):
+    paths = [write(tmp_path / f"inbox/{n}.txt", lines(0, 9) + f"Ba {n}.\n") for n in range(12)]
+    spool = produce(tmp_path / "inbox").spool
+    for path in paths:
+        compress(path)
+    assert produce(tmp_path / "inbox", spool=spool).summary["documents"] == 0
+
+
+@pytest.mark.parametrize("lists_its_inputs", [True, False])
+def test_files_that_the_shell_lists_are_taken_once(tmp_path, produce, lists_its_inputs):
+    paths = [write(tmp_path / f"texts/{n}.txt", lines(15 * n, 15 * n + 15)) for n in range(4)]
+    spool = produce(*paths[:2]).spool
+    if not lists_its_inputs:  # as in a state of format 2
+        with closing(sqlite3.connect(next(spool.glob(".producers/*/state.sqlite")))) as state, state:
+            state.execute("DELETE FROM facts WHERE key = 'inputs'")
+    for inputs in (paths[1:3], [tmp_path / "texts"], paths[:1]):
+        records = produce(*inputs, spool=spool).records
+    assert tokens_in(records) == tokens_of(LINES)
