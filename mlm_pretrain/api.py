@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from mlm_pretrain.common import UserError, log, program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import as_flags
-from mlm_pretrain.config.train import DeviceSettings, TrainConfig
+from mlm_pretrain.config.train import DeviceSettings, TrainConfig, names_a_pipe
 from mlm_pretrain.ranks import launcher
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
@@ -33,6 +33,10 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
         if not launcher.is_worker() and (ranks := launcher.count_ranks(complete.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
+            if any(map(names_a_pipe, complete.inputs)):
+                raise UserError(
+                    "a pipe cannot reach the processes of --gpus. Save its text, or give it to mlm-produce."
+                )
             status = launcher.launch(as_flags(config.given), ranks, stop)
         else:
             from mlm_pretrain.service import run_trainer

@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from mlm_pretrain.loop import Trainer
 from mlm_pretrain.reports.totals import mean_loss
 from mlm_pretrain.reports.verdict import closing_words
 from mlm_pretrain.run.activity import Activity
+from mlm_pretrain.run.progress import Portion
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 from mlm_pretrain.training.tensorboard import Events
@@ -74,22 +75,29 @@ class Guarding(Callback):
 class Evaluating(Callback):
     """Scores the held-out sets when one is new, every so many steps, and when the trainer comes to rest."""
 
-    def __init__(self, trainer: Trainer, examiner: Examiner, every_steps: int, on_line: Callable[[Logs], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, examiner: Examiner, every_steps: int, on_line: Callable[[Logs], None], in_order: bool
+    ) -> None:
+        """With `in_order`, a set is taken when its text is reached, however far ahead the producer is."""
         super().__init__()
+        self._in_order = in_order
         self._trainer, self._examiner, self._every_steps, self._on_line = trainer, examiner, every_steps, on_line
 
     def is_at_its_best(self) -> bool:
         return self._trainer.history.scores.best_step == self._trainer.progress.step
 
-    def before_step(self) -> bool:
+    def before_step(self, portions: Sequence[Portion]) -> bool:
         """Whether a new set was scored."""
-        is_new = self._examiner.has_new_set()
+        begun = [portion.name for portion in portions if portion.claim not in self._trainer.progress.open]
+        is_new = self._examiner.has_new_set(begun if self._in_order else None)
         if not self._trainer.progress.step:
             self._examiner.published.drop_those_of_earlier_runs()
         return is_new and self._evaluate({})
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if self._examiner.has_new_set() or self._is_due():  # A stop may have cut it short.
+        if (
+            self._examiner.has_new_set([] if self._in_order else None) or self._is_due()
+        ):  # A stop may have cut it short.
             self._evaluate({})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
@@ -278,7 +286,7 @@ class Pausing:
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
         for step in steps:  # A set may come just before its text, and is scored before the model has seen that.
             with self.trainer.busy():
-                if self.evaluating.before_step():
+                if self.evaluating.before_step(step.portions):
                     self.checkpointing.save_if_best()
                     self.writer.settle()
             yield step
@@ -288,11 +296,15 @@ class Pausing:
             self.evaluating.on_idle()
             self.checkpointing.save_if_best()
 
+    def on_stall(self) -> None:
+        """Without a score, which would make the run depend on how long it waits."""
+        self.reporting.on_idle()
+        self.checkpointing.on_idle()
+
     def on_idle(self) -> None:
         history, step = self.trainer.history, self.trainer.progress.step
         self.evaluating.on_idle()
-        self.reporting.on_idle()
-        self.checkpointing.on_idle()
+        self.on_stall()
         self.trainer.budget.on_idle(step)
         if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
             self._judged = news

@@ -28,7 +28,7 @@ Batches = TypeVar("Batches")
 
 _TICK_SECONDS = 0.2  # how often a wait looks for a request to stop
 _IDLE_SECONDS = 1.0  # A shorter wait is not worth a checkpoint, or a line in the log.
-_REMINDER_SECONDS = 3600.0
+_STALL_SECONDS, _REMINDER_SECONDS = 30.0, 3600.0
 
 
 class ShardDataset(Dataset[Record]):
@@ -94,12 +94,20 @@ class StepStream(Generic[Batches]):
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
         self._repeats: Repeats | None = None
+        self._on_stall: Callable[[], None] = lambda: None
 
     def steps(
-        self, stopping: Callable[[], bool], on_idle: Callable[[], None], repeats: Repeats | None = None
+        self,
+        stopping: Callable[[], bool],
+        on_idle: Callable[[], None],
+        on_stall: Callable[[], None] = lambda: None,
+        repeats: Repeats | None = None,
     ) -> Generator[Step[Batches], None, None]:
-        """Ends when `stopping()`, or after --exit-when-idle. `on_idle` is called again and again during a wait."""
-        self._repeats = repeats
+        """Ends when `stopping()`, or after --exit-when-idle.
+
+        `on_idle` is called again and again while there is no data, and `on_stall` while data that is due does not come.
+        """
+        self._repeats, self._on_stall = repeats, on_stall
         with closing(self._decoder), ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
             # A step is planned only while the loader is idle, since loading moves the position and fills the sample.
             ahead = None
@@ -130,9 +138,11 @@ class StepStream(Generic[Batches]):
             tick = _TICK_SECONDS
             if len(self._backlog) != seen:
                 seen, since = len(self._backlog), time.monotonic()
-            if not self._backlog.supply.is_dry():
-                continue
             waited = time.monotonic() - since
+            if not self._backlog.supply.is_dry():
+                if waited >= (_IDLE_SECONDS if self._backlog.supply.is_stalled() else _STALL_SECONDS):
+                    self._on_stall()
+                continue
             leaving = settings.exit_when_idle is not None and waited >= settings.exit_when_idle
             if len(self._backlog):
                 if leaving or waited >= settings.flush_seconds or (self._repeats and self._repeats.has_score()):

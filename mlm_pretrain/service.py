@@ -159,6 +159,9 @@ def _lead(
                         inputs.start(model.tokenizer, model.objective.name, min(config.max_length, model.max_length))
                         with suppress(Cancelled):  # by a stop, while text was being read
                             _fit(trainer, parts, callbacks, checkpoint, on_claim)
+                    if failure := inputs.failure():
+                        settings.take_back_inputs()
+                        raise failure
                     return _conclude(trainer, parts)
                 except Ruin as ruin:
                     checkpoint, progress = _go_back(ruin, parts)
@@ -251,6 +254,7 @@ def _stream(
         has_trained=parts.history.has_trained if config.continual else None,
         on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
         is_producing=parts.inputs.is_producing if parts.inputs.has_an_end else None,
+        producer_lacks_room=parts.inputs.lacks_room,
     )
     first_claim = recovery.next_claim_number(start, parts.history)
     supply = Supply(parts.claims, model.expected, spool, first_claim, config.step_size, config.seed, hooks)
@@ -318,7 +322,9 @@ def _fit(
     junk = JunkFinder(config.spool, parts.history.ledger, parts.screen())
     published = PublishedSets(config.spool, parts.run.held_out, model, junk, forget_set)
     examiner = Examiner(learner, parts.run, parts.history, given, published, writer.settle)
-    evaluating = Evaluating(trainer, examiner, config.eval_every_steps, reporting.on_evaluation)
+    evaluating = Evaluating(
+        trainer, examiner, config.eval_every_steps, reporting.on_evaluation, parts.inputs.has_an_end
+    )
     saved_step = start.step if checkpoint else None
     checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, probe)
     pausing = Pausing(trainer, writer, evaluating, checkpointing, reporting, asdict(config))
@@ -326,7 +332,7 @@ def _fit(
     repeats = None
     if config.continual and replay is not None:
         repeats = Repeats(start, replay, config.eval_every_steps, parts.history, pausing.score)
-    steps = stream.steps(stopping, pausing.on_idle, repeats)
+    steps = stream.steps(stopping, pausing.on_idle, pausing.on_stall, repeats)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
         users = [*callbacks, Heeding(trainer)] if callbacks else []
@@ -338,12 +344,11 @@ def _fit(
 def _conclude(trainer: Trainer, parts: _Parts) -> None:
     saved, run, claims = trainer.last_finite, parts.run, parts.claims
     state: Literal["finished", "stopped"] = "finished" if trainer.schedule.is_over(saved.step) else "stopped"
-    advice = f"The same command resumes from {run.latest}"
-    if failure := parts.inputs.failure():
-        raise failure
+    same = "The same command" + ", without --again," * parts.config.again
+    advice = f"{same} resumes from {run.latest}"
     if parts.inputs.has_an_end and state == "stopped" and not trainer.is_stopping():
         parts.inputs.require_trained_text(saved.step)
-        advice = "It is at rest, and the same command takes only new text"
+        advice = f"It is at rest. {same} takes only new text"
     if state == "finished":
         for number in reversed(claims.numbers()):
             if number >= saved.next_claim:  # A partly trained shard stays, in case the run is extended.

@@ -40,11 +40,16 @@ def _end_with_parent() -> None:
 def _produce() -> None:
     log.handlers = [_Forwarder()]
     try:
-        _send(summary=run(parse(ProduceConfig, sys.argv[1:], "mlm-produce", section="produce")))
+        summary = run(parse(ProduceConfig, sys.argv[1:], "mlm-produce", section="produce"))
     except Exception as error:
         if is_disk_full(error):
             _send(level=logging.DEBUG, message=str(error), obstacle="disk")
         raise
+    from producer.publishing.accounts import in_words
+
+    if summary["documents"] or summary["rejected"]:
+        log.info("read %s", " ".join(in_words(summary).splitlines()))
+    _send(summary=summary)
 
 
 if __name__ == "__main__":

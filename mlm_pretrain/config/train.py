@@ -33,6 +33,11 @@ def split_name(text: str) -> tuple[str, Path]:
     return Path(text).absolute().stem.replace("=", "_"), user_path(text)
 
 
+def names_a_pipe(path: Path | str) -> bool:
+    """Standard input, or what a shell gives for `<(...)`. Only the process that was started with it has it."""
+    return str(path) in ("-", "/dev/stdin") or str(path).startswith(("/dev/fd/", "/proc/self/fd/"))
+
+
 def rebase_sets(base: Path, sets: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{name}={base / path}" for name, path in map(split_name, sets))
 
@@ -46,10 +51,18 @@ class InputSettings(Group):
     )
     watch: bool = setting(False, "stay when the text is trained, and take new text as it comes")
     again: bool = setting(False, "take all the text again, and not only what is new")
-    text_field: str | None = setting(None, "the field or column with the text (default: text)", metavar="NAME")
-    format: Format | None = setting(None, "the format of the inputs (default: from each file's name and contents)")
-    encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
-    document: Document | None = setting(None, "what one document is in plain text (default: from each file)")
+    text_field: str | None = setting(
+        None, "the field or column with the text (default: text)", metavar="NAME", clearable=True
+    )
+    format: Format | None = setting(
+        None, "the format of the inputs (default: from each file's name and contents)", clearable=True
+    )
+    encoding: str | None = setting(
+        None, "for files with no byte-order mark (default: detected)", metavar="NAME", clearable=True
+    )
+    document: Document | None = setting(
+        None, "what one document is in plain text (default: from each file)", clearable=True
+    )
     keep_out: tuple[Path, ...] = setting(
         (), "drop documents that overlap this test file; repeatable", metavar="FILE", clearable=True
     )

@@ -33,8 +33,8 @@ class Examiner:
         self._learner, self._run, self._history, self._settle = learner, run, history, settle
         self._given, self.published = given, published
 
-    def has_new_set(self) -> bool:
-        self.published.take_new()
+    def has_new_set(self, with_shards: Sequence[str] | None = None) -> bool:
+        self.published.take_new(with_shards)
         return any(self._last_step(one) is None for one in self._sets())
 
     def score(self, step: int, stopping: Callable[[], bool], *, near_best: bool = False) -> list[Line]:

@@ -48,8 +48,13 @@ class PublishedSets:
     def current(self) -> list[HeldOut]:
         return list(self._sets.values())
 
-    def take_new(self) -> None:
-        """It costs a listing of two small folders if there is no news. What cannot be done now is tried again."""
+    def take_new(self, with_shards: Collection[str] | None = None) -> None:
+        """All, or those that came with one of these shards. What cannot be done now is tried again.
+
+        It costs a listing of two small folders if there is no news.
+        """
+        if with_shards is not None and not with_shards:
+            return
         try:
             published, quarantine = self._spool / format.HELD_OUT, self._spool / format.QUARANTINE
             listed = [os.listdir(folder) if folder.exists() else [] for folder in (published, quarantine)]
@@ -57,9 +62,10 @@ class PublishedSets:
                 self._withdraw_junk()
             for stem in find_stems(published) if listed[0] and (has_changed or self._unfit) else ():
                 is_due = self._unfit[stem.name] != _sizes(stem) if stem.name in self._unfit else has_changed
-                if is_due and stem.name not in self._known and not self._is_junk(stem):
+                is_due = is_due and stem.name not in self._known
+                if is_due and (with_shards is None or _last_shard(stem) in with_shards) and not self._is_junk(stem):
                     self._copy(stem)
-            self._listed = listed
+            self._listed = listed if with_shards is None else None
         except OSError as error:
             if error.errno != self._last_errno:
                 log.warning("the held-out sets cannot be brought up to date yet: %s", error)
@@ -151,6 +157,13 @@ def _name_by_origin(manifest: format.Manifest, taken: Collection[str]) -> str:
     more = len(others) + manifest.origin.get("more_files", 0)
     name = "/".join(["from", *parts][-2:]) + f"-and-{more}-more" * bool(more)
     return next(one for one in chain([name], (f"{name}-{number}" for number in count(2))) if one not in taken)
+
+
+def _last_shard(stem: Path) -> str | None:
+    """The set is published just before it."""
+    with suppress(BadShard):
+        return next(reversed(format.Manifest.read(stem).shards), None)
+    return None
 
 
 def _stored_name(copy: Path) -> str:

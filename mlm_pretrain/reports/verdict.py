@@ -43,7 +43,7 @@ def remark_on_warm_up(step: int, rate: float | None, settings: dict[str, Any]) -
         return None
     return (
         f"The run got no further than its warm-up: step {step:,} of {settings['warmup_steps']:,}, at a rate of "
-        f"{rate:.1e}. To reach the full rate sooner, resume it with `--warmup-steps {step}`."
+        f"{rate:.1e}. To reach the full rate sooner on further text, resume it with `--warmup-steps {step}`."
     )
 
 

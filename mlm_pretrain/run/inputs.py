@@ -42,6 +42,10 @@ class Inputs:
         """One that has failed has not finished either."""
         return self._producer is not None and (self._producer.is_running() or self.failure() is not None)
 
+    def lacks_room(self) -> bool:
+        """Whether it waits for room on the disk, which training and a checkpoint can make."""
+        return self._producer is not None and self._producer.obstacle.get("kind") == "disk"
+
     def failure(self) -> Exception | None:
         if not self._producer:
             return None

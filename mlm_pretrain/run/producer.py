@@ -37,7 +37,8 @@ class Producer:
             )
         self.summary: dict[str, Any] = {}  # as `mlm-produce --json` prints it
         self.failure: Exception | None = None
-        self.obstacle: dict[str, str] = {}  # the `kind` and `message` of the last thing that made it pause
+        self.obstacle: dict[str, str] = {}  # the `kind` and `message` of what it has paused for
+        self._is_closing = False
         self._listener = threading.Thread(target=self._listen, args=[level], name="producer", daemon=True)
         self._listener.start()
 
@@ -47,6 +48,7 @@ class Producer:
 
     def close(self) -> None:
         """Ask it to stop, and wait until it has."""
+        self._is_closing = True
         self._process.terminate()
         self._listener.join()
         self._socket.close()
@@ -61,10 +63,10 @@ class Producer:
                     case {"error": message}:
                         self.failure = UserError(message)
                     case {"level": said_at, "message": message, "obstacle": kind}:
-                        if said_at >= level:
-                            log.log(said_at, "%s", message)
-                        if kind:
-                            self.obstacle = {"kind": kind, "message": message}
+                        if not self._is_closing:  # What it says of its own stop is not true of the parent's.
+                            if said_at >= level:
+                                log.log(said_at, "%s", message)
+                            self.obstacle = {"kind": kind, "message": message} if kind else {}
                     case _ if line.strip():
                         stray = (stray + line)[-_TRACEBACK_BYTES:]
         if (status := self._process.wait()) and not self.failure:

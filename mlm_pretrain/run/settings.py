@@ -12,7 +12,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, hub, log
 from mlm_pretrain.config.fields import fields_of, flag
-from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, rebase_sets
+from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, names_a_pipe, rebase_sets
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
@@ -22,7 +22,7 @@ _FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scrat
 _OF_SHARDS = ("inputs", "text_field", "format", "encoding", "document", "keep_out", "clean")
 _MAYBE_PATHS = ("model", "tokenizer")
 _IN_FORMAT_1 = {"continual": False, "replay": 0.0}  # what a run that does not store them had
-_OF_ONE_START = ("inputs", "watch", "again", "exit_when_idle", "config_file", "out")
+_OF_ONE_START = ("inputs", "watch", "again", "exit_when_idle", "out")
 _FOLLOWING_CONTINUAL = ("max_steps", "schedule", "warmup_steps", "decay_steps", "replay")
 
 
@@ -32,6 +32,7 @@ class Settings:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self.stored: dict[str, Any] = _IN_FORMAT_1 | stored if (stored := read_json(run.settings)) else {}
+        self._before = self.stored
         if not self.stored and (run.metrics.exists() or any(run.checkpoints.glob("*"))):
             raise UserError(f"{run.path} has checkpoints or metrics but no settings.json. Choose another --out.")
         self.run_id: str = self.stored.get("run_id") or secrets.token_hex(6)
@@ -49,6 +50,8 @@ class Settings:
             values["spool"] = self._spool(kept.get("spool"), has_input=bool(values.get("inputs")))
         if not values["spool"]:
             raise UserError("there is nothing to train on. Name text as INPUT, or give the --spool of mlm-produce.")
+        if values.get("inputs") and (file := values.get("config_file")) and not os.path.exists(file):
+            raise UserError(f"{self._run.path} was started with the settings of {file}, which is gone. Give --config.")
         if values.get("inputs") and not values.get("watch") and values.get("exit_when_idle") is None:
             values["exit_when_idle"] = 0.0
         return TrainConfig(**values)
@@ -56,8 +59,9 @@ class Settings:
     def _kept(self, given: Mapping[str, Any]) -> dict[str, Any]:
         stored = {name: self.stored[name] for name in fields_of(TrainConfig) if name in self.stored}
         left_open = set(_OF_ONE_START)
-        if not given.keys() & {"inputs", "spool"}:  # Nothing says where text comes from, so it is as last time.
-            left_open -= {"inputs", "watch", "config_file"}
+        # If nothing says where text comes from, it is as last time. But a pipe is not there again.
+        if not given.keys() & {"inputs", "spool"} and not any(map(names_a_pipe, stored.get("inputs", ()))):
+            left_open -= {"inputs", "watch"}
         if given.get("continual", stored.get("continual")) != stored.get("continual"):
             left_open.update(_FOLLOWING_CONTINUAL)
         if given.get("schedule") == "wsd" != stored.get("schedule"):  # No other schedule has used it.
@@ -155,17 +159,23 @@ class Settings:
         changes = [
             f"{flag(name)} from {_shown(before[name])} to {_shown(value)}"
             for name, value in given.items()
-            if before[name] != value and name not in _OF_ONE_START
+            if before[name] != value and name not in (*_OF_ONE_START, "config_file")
         ]
         if changes:
             log.info("changed since the last start: %s", "; ".join(changes))
         write_json(self._run.settings, values | {"format_version": FORMAT_VERSION})
         self.stored = values
 
+    def take_back_inputs(self) -> None:
+        """The producer has refused them, so they must not hold for the next start."""
+        earlier = {name: self._before[name] for name in (*_OF_SHARDS, "max_length") if name in self._before}
+        write_json(self._run.settings, self.stored | earlier | {"format_version": FORMAT_VERSION})
+
     def _refusal(self, setting: str, was: str, now: str) -> UserError:
+        further = "" if setting == "--model" else f" To go on from this one's weights, add --model {self._run.path}."
         return UserError(
             f"{self._run.path} was started with {setting} {was}, and cannot resume with {now}. Change it back, or "
-            f"start a new run from this one's weights, with another --out and --model {self._run.path}."
+            f"start a new run with another --out.{further}"
         )
 
 

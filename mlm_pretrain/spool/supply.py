@@ -49,6 +49,7 @@ class Hooks(NamedTuple):
     has_trained: Callable[[str, str], bool] | None = None  # By name and SHA-256. Without it, a copy is trained too.
     on_disk_full: Callable[[bool], None] = lambda full: None
     is_producing: Callable[[], bool] | None = None  # Of the run's own producer, if the run waits for all its shards.
+    producer_lacks_room: Callable[[], bool] = lambda: False
 
 
 @dataclass
@@ -134,9 +135,14 @@ class Supply:
         """Whether the run's own producer has finished, and all its shards are taken."""
         return self._hooks.is_producing is not None and self.is_dry()
 
+    def is_stalled(self) -> bool:
+        """Whether no more shards will come until trained ones are deleted."""
+        return self._hooks.producer_lacks_room()
+
     def is_plentiful(self, shards: int) -> bool:
         """Whether another claim is to be had, and would leave each other trainer `shards` that are ready."""
-        if self.is_dry() or ((self._interrupted or self._paused) and not self._checked):
+        is_full = self._interrupted or self._paused or (self.is_stalled() and not self._ready)
+        if self.is_dry() or (is_full and not self._checked):
             return False  # On a full disk none can be claimed, and it is training that makes room.
         return self._ready >= shards * sum(other.is_live() for other in self._claims.others())
 

@@ -21,6 +21,7 @@ from producer.publishing import moving
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State, is_disk_full, last_used, stored_fact
 from producer.reading.contents import Contents
+from producer.reading.marks import reopen_fruitless
 from producer.reading.problems import Stopped
 from producer.reading.sources import Source, label
 
@@ -114,9 +115,12 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
         if settings[key] != value:
             raise UserError(
                 f"the producer {name!r} has run with another {flag(key)} ({value}, and now {settings[key]}). "
-                "Change it back, choose another --name, or start over with --again."
+                "Change it back, or start over with --again."
             )
     state.set("settings", settings)
+    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in accounts.sources]) != readings:
+        reopen_fruitless(state)
+    state.set("readings", readings)
     state.set("inputs", [*map(str, accounts.sources[0].inputs)])
     state.set("began", began := state.get("began", state.last_used or time.time()))
     for source in accounts.sources:

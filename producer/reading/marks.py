@@ -21,6 +21,11 @@ def as_cursor(stored: list[Any]) -> Cursor:
     return Cursor(Place(*place), *rest)
 
 
+def reopen_fruitless(db: sqlite3.Connection) -> None:
+    """Have the files that gave no document read again, as they may with another --text-field or --format."""
+    db.execute("UPDATE marks SET done = NULL WHERE cursor = ?", [json.dumps(Cursor())])
+
+
 class Marks:
     """Reading runs ahead of what is saved, and `reached` says how far."""
 

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from tests import faults
-from tests.guards.texts import PROSE, TOKENIZER, junk, reader
-from tests.support import has_ended, producers_of, read_lines, wait_until
+from tests.guards.texts import PROSE, TOKENIZER, junk, reader, records
+from tests.shards import write_shard
+from tests.support import ROOT, has_ended, producers_of, read_lines, wait_until
 
 SENTENCES = list(dict.fromkeys(" ".join(part.split()) + "." for part in PROSE.split(". ") if 100 < len(part) < 250))
 
@@ -126,3 +127,46 @@ def test_if_no_text_could_be_trained_it_says_why(job, content, why):
     write(job, "good.txt", 0, 5)
     start(job).finish()
     assert job.metrics
+
+
+@pytest.fixture
+def begun(job):
+    """A run that has come to rest, with too little text for repeats."""
+    write(job, "a.txt", 0, 10)
+    start(job).finish()
+    return job
+
+
+def test_following_the_advice_on_a_field_takes_that_file_and_no_other_again(begun):
+    job, tokens = begun, new_tokens(begun)
+    (job.texts / "b.jsonl").write_text(json.dumps({"body": SENTENCES[10]}) + "\n")
+    assert "--text-field" in (log := start(job).finish().log) and "Rejected: " in log and new_tokens(job) == tokens
+    start(job, text_field="body").finish()
+    assert 0 < new_tokens(job) - tokens < tokens / 3
+
+
+def test_what_the_producer_refuses_is_not_kept_for_the_next_start(begun):
+    for wrong in ({"encoding": "utf9"}, {"max_length": 16}):
+        start(begun, **wrong).finish(2)
+    assert "nothing is new" in begun.command("train", "--out", begun.run).finish().log
+
+
+def test_a_producer_that_lacks_room_gets_it_from_the_shards_that_are_trained(job, tmp_path):
+    write(job, "a.txt", 0, 100)
+    (settings := tmp_path / "small.toml").write_text("[produce]\nshard_records = 32\nheld_out = 0\n")
+    (site := tmp_path / "site").mkdir()  # The producer is a new interpreter, which runs this first.
+    shards = f"len(list(pathlib.Path({str(job.run / 'spool')!r}).rglob('train_*.dat')))"
+    (site / "sitecustomize.py").write_text(
+        f"import pathlib, shutil\nshutil.disk_usage = lambda _: (10**12, 0, 10**11 * ({shards} < 3))\n"
+    )
+    environment = faults.with_environment({"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"})
+    assert "nearly full" in start(job, environment, config=settings, batch_size=16).finish().log and len(job.ledger) > 3
+
+
+def test_a_set_is_scored_when_its_text_is_reached_however_early_it_came(job):
+    write(job, "a.txt", 0, 2)
+    for number, name in enumerate(("early", "late")):
+        write_shard(job.run / f"spool/{name}", records(PROSE, 256, 256 * number))
+    write_shard(job.run / "spool/.held-out/set", records(PROSE, 40, 3000), shards=["early", "late"])
+    start(job, continual=False, max_steps=6).finish()
+    assert read_lines(job.run / "eval.jsonl")[0]["step"] == 4
