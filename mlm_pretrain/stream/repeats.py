@@ -66,7 +66,8 @@ class Repeats:
         if self._step not in (losses := self._history.scores.overall):
             return None
         earlier = losses.get(delivery.round_ends[0]) if len(delivery.round_ends) == 3 else None
-        is_improving = earlier is None or losses[self._step] < (1 - _LEAST_GAIN) * earlier
+        sets = len(self._history.scores.deciding)  # In their mean, the old sets would hide what the newest gains.
+        is_improving = earlier is None or (earlier - losses[self._step]) * sets > _LEAST_GAIN * earlier
         return "more" if is_improving and not self._has_had_enough(delivery) else "last"
 
     def _has_had_enough(self, delivery: Delivery) -> bool:
