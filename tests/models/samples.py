@@ -54,8 +54,8 @@ def make_records(lengths, seed=0, vocabulary=VOCABULARY):
 
 
 def settings(model, **options):
-    options = {"precision": "fp32", "grad_accum": 1, "spool": Path("spool"), "out": Path("run")} | options
-    return TrainConfig(model=str(model), **options)
+    plain = {"precision": "fp32", "grad_accum": 1, "continual": False, "micro_batch_tokens": None}
+    return TrainConfig(model=str(model), spool=Path("spool"), out=Path("run"), **plain | options)
 
 
 def start(model, **options):

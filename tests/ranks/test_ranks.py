@@ -114,7 +114,7 @@ def test_one_ranks_trouble_is_everyones_and_is_reported_once(job):
     ranks = train_ranks(job, 2, faults.poison_steps({2}), only=1, max_steps=3)
     assert [line["loss"] is None for line in job.metrics] == [False, True, False]
 
-    ranks = train_ranks(job, 2, faults.out_of_memory(), only=1, status=2)
+    ranks = train_ranks(job, 2, faults.out_of_memory(), only=1, status=2, micro_batch_tokens="none")
     assert "rank 1: " in ranks[0].log and "--batch-size" in ranks[0].log and ranks[1].log == ""
     for changes in ({"seed": 9}, {"device": "abacus"}):
         assert [rank.log.count("error: ") for rank in train_ranks(job, 2, status=2, **changes)] == [1, 0]

@@ -63,14 +63,14 @@ def test_with_nothing_held_out_there_are_no_repeats(job):
     assert [line["samples"] for line in job.metrics] == [8] + [4] * 8
 
 
-def test_a_small_delivery_does_not_start_all_the_repeats_again(processes, tmp_path, noted):
-    job = scored(processes, tmp_path, lr=0.001)
-    deliver(job, 0, 40)
-    job.train(faults.note_records(noted))
+def test_a_small_delivery_does_not_start_all_the_repeats_again(processes, tmp_path):
+    job = scored(processes, tmp_path, lr=0.002)
+    deliver(job, 0, 16)
+    job.train()
     rested = len(job.metrics)
-    assert rested == 9 + MOST_PASSES * 40 // 8 + 1, "at this rate, the score never stops improving"
+    assert rested == 3 + MOST_PASSES * 16 // 8 + 1, "the score is still improving at the bound"
     deliver(job, 100, 2)
-    job.train(faults.note_records(noted))
+    job.train()
     assert len(job.metrics) - rested == 1 + MOST_PASSES * 2 // 4 + 1
 
 

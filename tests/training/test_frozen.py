@@ -78,7 +78,7 @@ def test_more_layers_than_the_model_has_are_refused(tmp_path):
 
 def test_a_continual_run_resumes_with_more_or_less_frozen(job):
     saved = []
-    for first, lowest in enumerate([None, "embeddings", None]):
+    for first, lowest in enumerate(["none", "embeddings", "none"]):
         fill(job.spool, [8], first=8 * first)
         job.train(continual=True, screen=False, freeze=lowest)
         saved.append(load_file(job.run / "latest/model.safetensors"))

@@ -74,7 +74,7 @@ def launches(learner, prepared, gigabytes=80):
 
 def test_a_micro_batch_of_seven_takes_700_launches_at_most(base):
     lengths = [512, 308, 400, 511, 350, 477, 431]
-    each = launches(*step_of(base, lengths * 2)) - launches(*step_of(base, lengths))
+    each = launches(*step_of(base, lengths * 2, micro_batch_tokens=None)) - launches(*step_of(base, lengths))
     assert each["_flash_attention_forward"] == each["_flash_attention_backward"] == 12
     assert each["native_dropout"] == 25 and each.total() <= 700
     assert each["copy_"] == 0, "the head is aligned once a step"

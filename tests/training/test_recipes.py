@@ -9,11 +9,15 @@ from tests.models.samples import make_learner, make_records, save_peer, settings
 @pytest.mark.parametrize(
     ("options", "pretrained", "expected"),
     [
-        ({}, True, (1e-4, 20, "constant", 0.15)),
+        ({"continual": True}, True, (1e-4, 20, "constant", 0.15)),
         ({"continual": False}, True, (1e-4, 3125, "linear", 0.15)),
         ({"continual": False, "max_steps": 1000}, False, (5e-4, 25, "linear", 0.15)),
         ({"recipe": "stock", "max_steps": 10_000}, True, (0.00176, 3125, "linear", 0.15)),
-        ({"recipe": "fast", "lr": 0.0, "warmup_steps": 0, "mask_rate": 0.2}, False, (0.0, 0, "constant", 0.2)),
+        (
+            {"recipe": "fast", "continual": True, "lr": 0.0, "warmup_steps": 0, "mask_rate": 0.2},
+            False,
+            (0.0, 0, "constant", 0.2),
+        ),
         ({"recipe": "fast", "continual": False}, False, (1e-3, 6250, "wsd", 0.3)),
     ],
 )
