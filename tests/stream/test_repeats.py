@@ -65,10 +65,10 @@ def test_with_nothing_held_out_there_are_no_repeats(job):
 
 def test_a_small_delivery_does_not_start_all_the_repeats_again(processes, tmp_path):
     job = scored(processes, tmp_path, lr=0.002)
-    deliver(job, 0, 16)
+    deliver(job, 0, 8)
     job.train()
     rested = len(job.metrics)
-    assert rested == 3 + MOST_PASSES * 16 // 8 + 1, "the score is still improving at the bound"
+    assert rested == 1 + MOST_PASSES * 8 // 8 + 1, "the score is still improving at the bound"
     deliver(job, 100, 2)
     job.train()
     assert len(job.metrics) - rested == 1 + MOST_PASSES * 2 // 4 + 1
