@@ -44,7 +44,8 @@ def test_continuing_distilgpt2_on_wikitext_lowers_its_held_out_perplexity(job, p
     for name, size in (("valid", 20_000), ("test", 4_000)):
         text = (SHARED / f"corpora/wikitext2-{name}.txt").read_text(encoding="utf-8")[:size]
         (tmp_path / f"{name}.txt").write_text(text, encoding="utf-8")
-    processes.run(*PRODUCER, tmp_path / "valid.txt", "--spool", job.spool, "--tokenizer", GPT2, "--max-length", 64)
+    flags = ["--spool", job.spool, "--model", GPT2, "--max-length=64", "--held-out=0"]
+    processes.run(*PRODUCER, tmp_path / "valid.txt", *flags)
     job.train(model=GPT2, max_length=64, max_steps=8, lr=1e-4, grad_accum=1, eval_data=tmp_path / "test.txt")
     before, after = (line["perplexity"] for line in read_lines(job.run / "eval.jsonl"))
     assert after < 0.8 * before

@@ -54,13 +54,14 @@ def test_a_shard_that_was_undone_whole_counts_as_lost(user):
     user.write("b.txt", PROSE[15_000:25_000])
     rested = len(job.metrics)
     user.train(keep_checkpoints=99)
-    later = user.records - given
+    later, words = user.records - given, [line["tokens"] - 2 * line["samples"] for line in job.ledger]
     out = job.command("rewind", job.run, "--to", rested).finish().out
     assert f"{later} records were lost" in user.verdict["text"]
     user.follow(out, "To go on from here")
     assert len(job.metrics) == rested  # It was at rest there, and so has nothing to repeat.
     user.follow(user.verdict["text"], "To train the lost records")
-    assert user.records == pytest.approx(2 * given + later, abs=2)  # The two files are now cut as one text.
+    again = job.ledger[-1]  # The two files are now cut as one text, which moves some separators.
+    assert again["tokens"] - 2 * again["samples"] == pytest.approx(sum(words), rel=0.005)
 
 
 def test_a_rewind_into_the_repeats_goes_on_with_them(user):
