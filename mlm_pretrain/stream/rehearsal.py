@@ -11,6 +11,7 @@ from mlm_pretrain.run.sample import Sample
 from mlm_pretrain.text.records import PlainRecord, Record
 
 ANCHOR_SHARE = 0.125
+_LATEST_SHARE = 0.25  # of the room for new records, in a repeat
 
 Label = Callable[[Sequence[PlainRecord], np.random.Generator], list[Record]]
 
@@ -60,9 +61,14 @@ class Rehearsal:
         return label(old, rng)
 
     def repeat(self, after: Extent, position: int, label: Label) -> tuple[list[Record], list[Record]]:
-        """A step without new records: those that came `after` that extent take their place. Then the old ones."""
-        rng = self._random(position)
-        again = self._replay.draw(self.room(position), rng, after) if self._replay else []
+        """A step without new records: those that take their place, and then the old ones.
+
+        Some are from `after` that extent, or a small delivery would hardly be drawn. With more, old text is forgotten.
+        """
+        assert self._replay is not None
+        rng, room = self._random(position), min(self.room(position), self._replay.count(after))
+        again = self._replay.draw(latest := math.ceil(room * _LATEST_SHARE), rng, after)
+        again += self._replay.draw(room - latest, rng)
         return label(again, rng), label(self._old(len(again), position, rng), rng)
 
     def sync(self) -> None:
