@@ -107,7 +107,8 @@ def test_ids_are_those_of_transformers(tmp_path, produce, name):
     rng = random.Random(0)
     characters = [*map(chr, range(0x4E00, 0xA000)), *"abcXYZ 12,。é\u0301\u200b\uf900😀" * 500]
     texts = ["".join(rng.choices(characters, k=size)).strip() for size in [100_000, *range(1, 100)]]
-    result = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--tokenizer", name)
+    own_case = ["--no-lowercase"] * name.endswith("chinese")  # It has no capitals, so we would lowercase.
+    result = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--tokenizer", name, *own_case)
     theirs = AutoTokenizer.from_pretrained(name)
     frame = {theirs.cls_token_id, theirs.sep_token_id, theirs.pad_token_id}
     found = Counter(token for record in result.records for token in original(record) if token not in frame)

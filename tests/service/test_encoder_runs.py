@@ -65,9 +65,10 @@ def test_two_ranks_learn_what_one_does(processes, tmp_path, family, freeze):
 def test_the_published_modernbert_is_continued_on_real_text_and_reloads(processes, tmp_path):
     """The text is this project's manual."""
     name, shared = "answerdotai/ModernBERT-base", ["--spool=spool", "--max-length=200"]
-    processes.run(*PRODUCER, ROOT / "docs/guards.md", f"--tokenizer={name}", *shared, cwd=tmp_path)
+    processes.run(*PRODUCER, ROOT / "docs/guards.md", f"--tokenizer={name}", "--held-out=0", *shared, cwd=tmp_path)
     flags = [f"--model={name}", "--out=run", "--batch-size=1", "--grad-accum=1", "--max-steps=2", "--precision=fp32"]
-    log = processes.run(*TRAINER, "train", *shared, *flags, "--device=cpu", "--warmup-steps=0", cwd=tmp_path).log
+    flags += ["--no-continual", "--device=cpu", "--warmup-steps=0"]
+    log = processes.run(*TRAINER, "train", *shared, *flags, cwd=tmp_path).log
     assert "tuned path" in log and "warning" not in log
     assert all(line["loss"] < 5 for line in read_lines(tmp_path / "run/metrics.jsonl"))
     before, after = (
