@@ -43,7 +43,6 @@ eval_every_steps = 300
 [produce]
 inputs = ["text.jsonl"]
 passes = "forever"
-held_out = 0
 mask = "none"
 clean = false
 held_out = 0
