@@ -243,7 +243,8 @@ class Supply:
         claim = Claim(number, shard, contents, self._hooks.trained_before(shard.manifest.quarantines))
         if claim.earlier:
             log.info("%s is back from quarantine, with %s left to train", claim.name, counted(claim.size, "record"))
-        self._recent.append((claim.name, contents.sha256))
+        if self._hooks.has_trained:
+            self._recent.append((claim.name, contents.sha256))
         self._last_checked, self._number = number, max(self._number, number + 1)
         with self._lock:
             self._checked.append(claim)
