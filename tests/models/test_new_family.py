@@ -33,8 +33,16 @@ def test_a_new_family_without_a_tuned_pass_trains_and_reloads_in_transformers(pr
     before = save_peer(tmp_path / "model", "camembert")
     (tmp_path / "a.txt").write_text("w5 w6 w7 w8 w9 w10 w11 w12\n\n" * 100)
     shared = ["--spool=spool", f"--max-length={POSITIONS}"]
-    run(*PRODUCER, "a.txt", "--tokenizer=model", *shared)
-    flags = ["--model=model", "--out=run", "--batch-size=2", "--grad-accum=1", "--max-steps=3", "--lr=0.01"]
+    run(*PRODUCER, "a.txt", "--tokenizer=model", "--no-clean", "--held-out=0", *shared)
+    flags = [
+        "--model=model",
+        "--out=run",
+        "--batch-size=2",
+        "--grad-accum=1",
+        "--no-continual",
+        "--max-steps=3",
+        "--lr=0.01",
+    ]
     log = run(*TRAINER, "train", *shared, *flags, "--device=cpu", "--precision=fp32", "--warmup-steps=0").log
     assert "bert4torch's forward pass" in log and "reference" not in log
     assert len(read_lines(tmp_path / "run/metrics.jsonl")) == 3
