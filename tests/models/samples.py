@@ -55,7 +55,7 @@ def make_records(lengths, seed=0, vocabulary=VOCABULARY):
 
 def settings(model, **options):
     plain = {"precision": "fp32", "grad_accum": 1, "continual": False, "micro_batch_tokens": None}
-    return TrainConfig(model=str(model), spool=Path("spool"), out=Path("run"), **plain | options)
+    return TrainConfig(model=str(model), **plain | {"spool": Path("spool"), "out": Path("run")} | options)
 
 
 def start(model, **options):
