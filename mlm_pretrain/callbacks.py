@@ -95,9 +95,8 @@ class Evaluating(Callback):
         return is_new and self._evaluate({})
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        if (
-            self._examiner.has_new_set([] if self._in_order else None) or self._is_due()
-        ):  # A stop may have cut it short.
+        is_new = self._examiner.has_new_set([] if self._in_order else None)
+        if is_new or self._is_due():  # A stop may have cut it short.
             self._evaluate({})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:

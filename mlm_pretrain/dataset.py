@@ -94,7 +94,6 @@ class StepStream(Generic[Batches]):
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
         self._repeats: Repeats | None = None
-        self._on_stall: Callable[[], None] = lambda: None
 
     def steps(
         self,
@@ -107,11 +106,11 @@ class StepStream(Generic[Batches]):
 
         `on_idle` is called again and again while there is no data, and `on_stall` while data that is due does not come.
         """
-        self._repeats, self._on_stall = repeats, on_stall
+        self._repeats = repeats
         with closing(self._decoder), ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
             # A step is planned only while the loader is idle, since loading moves the position and fills the sample.
             ahead = None
-            while ahead or ((load := self._wait(stopping, on_idle)) and (ahead := loader.submit(load))):
+            while ahead or ((load := self._wait(stopping, on_idle, on_stall)) and (ahead := loader.submit(load))):
                 step = ahead.result()
                 ahead = loader.submit(load) if (load := self._plan_ahead()) else None
                 yield step
@@ -128,7 +127,9 @@ class StepStream(Generic[Batches]):
         is_dry = self._backlog.supply.is_dry() and not len(self._backlog)
         return partial(self._repeat, "more") if is_dry and self._repeats and self._repeats.is_within_round() else None
 
-    def _wait(self, stopping: Callable[[], bool], on_idle: Callable[[], None]) -> Load[Batches] | None:
+    def _wait(
+        self, stopping: Callable[[], bool], on_idle: Callable[[], None], on_stall: Callable[[], None]
+    ) -> Load[Batches] | None:
         """Wait until a step is due: a full one, a short one or a repeat. None if the stream ends instead."""
         settings, seen, since = self._settings, len(self._backlog), time.monotonic()
         said, remind_at, tick = "", 0.0, 0.0
@@ -141,7 +142,7 @@ class StepStream(Generic[Batches]):
             waited = time.monotonic() - since
             if not self._backlog.supply.is_dry():
                 if waited >= (_IDLE_SECONDS if self._backlog.supply.is_stalled() else _STALL_SECONDS):
-                    self._on_stall()
+                    on_stall()
                 continue
             leaving = settings.exit_when_idle is not None and waited >= settings.exit_when_idle
             if len(self._backlog):
