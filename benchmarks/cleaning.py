@@ -28,9 +28,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlm_pretrain.config.produce import ReadingSettings
-from producer.reading import documents
-from producer.reading.sources import sources_of
-from producer.reading.streams import Stream
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.streams import Stream
+from producer.sources.inputs import sources_of
 
 TOKENIZERS = {"zh": "google-bert/bert-base-chinese", "en": "google/bert_uncased_L-2_H-128_A-2"}
 SIGNATURES = {

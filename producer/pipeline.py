@@ -16,6 +16,8 @@ from mlm_pretrain.config.produce import (
     RecordSettings,
     TokenizerSettings,
 )
+from mlm_pretrain.formats.problems import Grace, Stopped
+from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.cleaner import Cleaner
 from producer.cleaning.copies import Seen, drop_copies, take_part
@@ -30,12 +32,6 @@ from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State
-from producer.reading.pipes import Pipe, turns
-from producer.reading.problems import Grace, Stopped
-from producer.reading.reader import KEPT, Reader
-from producer.reading.sections import Section
-from producer.reading.sources import Source, sources_of
-from producer.reading.watching import InputWatcher
 from producer.records.batching import Batch, Record, batched
 from producer.records.causal import CausalRecords, Cutter
 from producer.records.masked import MaskedRecords
@@ -44,6 +40,10 @@ from producer.records.positions import warn_of_length
 from producer.records.segmenting import Segmenter
 from producer.records.vocabulary import fit_to_model, sample
 from producer.records.workers import Work, Workers, working
+from producer.sources.inputs import Source, sources_of
+from producer.sources.pipes import Pipe, turns
+from producer.sources.reader import KEPT, Reader
+from producer.sources.watching import InputWatcher
 
 _MIXTURE_AHEAD = 8  # batches
 

@@ -20,7 +20,7 @@ def ours(*names):
 
 
 STORY = ours("api", "service", "callbacks", "loop", "dataset")
-LIGHT = ours("reports", "run", "spool", "text", "config", "common")
+LIGHT = ours("reports", "run", "spool", "text", "formats", "config", "common")
 PARTS = ours("stream", "extending", "finetuning", "serving", "ranks", "evaluation", "training", "models")
 LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
 FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
@@ -36,7 +36,7 @@ for imports in (NAMED, LOADED):
 # Beyond what the order of the layers says, and through any number of other modules.
 FORBIDDEN = {
     "mlm_pretrain": ("producer",),
-    "producer": (*HEAVY, *LAYERS[:-4]),
+    "producer": (*HEAVY, *LAYERS[:-5]),
     **dict.fromkeys(LIGHT, HEAVY),
     **dict.fromkeys((*STORY, *ours("stream")), ours("finetuning", "serving")),
     **dict.fromkeys(ours("ranks", "evaluation", "training"), ("transformers",)),
@@ -67,7 +67,7 @@ def test_imports_point_down(layer):
 
 def test_the_producers_stages_import_only_earlier_ones():
     stages = [
-        f"producer.{name}" for name in ("reading", "cleaning", "records", "publishing", "pipeline", "cli", "child")
+        f"producer.{name}" for name in ("sources", "cleaning", "records", "publishing", "pipeline", "cli", "child")
     ]
     for number, stage in enumerate(stages, 1):
         modules = [name for name in TREES if within(name, [stage])]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from mlm_pretrain.formats.sections import Section
 from producer.cleaning.copies import DUPLICATE
 from producer.cleaning.junk import BOILERPLATE, ENCODED, REPETITION, UNKNOWN, Junk
 from producer.cleaning.keeping_out import TEST_OVERLAP, KeptOut
@@ -14,8 +15,7 @@ from producer.cleaning.samples import Samples
 from producer.cleaning.screening import NEAR_DUPLICATE, Originals, Screen
 from producer.cleaning.setting_aside import Stage
 from producer.cleaning.tables import Notes, Rows
-from producer.reading.reader import KEPT, Passage
-from producer.reading.sections import Section
+from producer.sources.reader import KEPT, Passage
 
 REASONS = (DUPLICATE, NEAR_DUPLICATE, REPETITION, BOILERPLATE, ENCODED, UNKNOWN, TEST_OVERLAP, HELD_OUT_OVERLAP)
 _CACHE_KILOBYTES = 8000

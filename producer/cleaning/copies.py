@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from producer.reading.reader import KEPT, Passage
+from producer.sources.reader import KEPT, Passage
 
 DUPLICATE = "duplicate"
 SEEN = "(source TEXT, pass INT, digest BLOB, PRIMARY KEY (source, pass, digest)) WITHOUT ROWID"

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from mlm_pretrain.common import UserError, files
 from producer.cleaning.copies import Seen, digest
-from producer.reading.reader import Passage
+from producer.sources.reader import Passage
 
 HELD_OUT = "held_out"
 _SCOPE = ("held out", -1)  # Where the state lists what the held-out file has.

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mlm_pretrain.formats.sections import Section
 from producer.cleaning.overlap import PHRASE, spans, without
 from producer.cleaning.words import Array, Runs, Sieve, Words
-from producer.reading.sections import Section
 
 TEST_OVERLAP = "test_overlap"
 _SHORTEST_INSIDE, _SHORTEST_LINE = 8, 4  # words of a test text, to be found anywhere, and as a line of a document

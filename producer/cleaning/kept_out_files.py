@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.produce import ReadingSettings
-from producer.reading import documents
-from producer.reading.problems import Unreadable
-from producer.reading.sources import Source, label, sources_of
-from producer.reading.streams import Stream
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.streams import Stream
+from producer.sources.inputs import Source, label, sources_of
 
 _FIELDS = "text sentence sentence1 sentence2 premise hypothesis question context passage query content".split()  # noqa: SIM905
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlm_pretrain.formats.sections import Section
 from producer.cleaning.overlap import PHRASE, spans, without
 from producer.cleaning.tables import FOR_EVER, Notes, Rows
 from producer.cleaning.words import UNSPACED, Array, Runs, Sieve, Words
-from producer.reading.reader import Passage
-from producer.reading.sections import Section
+from producer.sources.reader import Passage
 
 HELD_OUT_OVERLAP = "held_out_overlap"
 _MOST_OFTEN = 4  # A held-out phrase that a batch has more often is a formula, and gives nothing away.

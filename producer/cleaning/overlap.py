@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
+from mlm_pretrain.formats.sections import Section
 from producer.cleaning.words import Array, Runs, Words
-from producer.reading.sections import Section
 
 PHRASE = 12  # words. Two texts that share so many in a row overlap.
 _SENTENCE_END = re.compile(r"\n|[。！？]|[.!?](?=\s)|\Z")

@@ -15,7 +15,7 @@ from producer.cleaning.fingerprints import Fingerprint, fingerprints
 from producer.cleaning.junk import BOILERPLATE, Junk, made_of_common_lines
 from producer.cleaning.tables import Notes, Rows
 from producer.cleaning.words import Words
-from producer.reading.reader import Passage
+from producer.sources.reader import Passage
 
 NEAR_DUPLICATE = "near_duplicate"
 SHORTEST = 32  # bytes, without spaces. A heading, a query or a line of code comes again by right.

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from mlm_pretrain.formats.sections import Section
 from producer.cleaning.copies import Seen, digest, key_of
 from producer.cleaning.held_out import HELD_OUT, is_within
 from producer.cleaning.tables import FOR_EVER, Rows
-from producer.reading.reader import KEPT, Passage
-from producer.reading.sections import Section
-from producer.reading.sources import label
+from producer.sources.inputs import label
+from producer.sources.reader import KEPT, Passage
 
 SET_BYTES = 1 << 16  # Once it has this much, the sample gains as much again each time that the text grows e-fold.
 _SCOPE, _LINES = ("set aside", FOR_EVER), ("lines set aside", FOR_EVER)  # Where the state lists the sample.

@@ -15,11 +15,11 @@ from producer.cleaning.junk import UNKNOWN
 from producer.cleaning.keeping_out import TEST_OVERLAP
 from producer.cleaning.samples import Samples
 from producer.cleaning.words import is_garbled
-from producer.reading.reader import KEPT
-from producer.reading.rejections import Rejections
-from producer.reading.sources import Source
 from producer.records.batching import Batch, Record, Result
 from producer.records.mixing import Position
+from producer.sources.inputs import Source
+from producer.sources.reader import KEPT
+from producer.sources.rejections import Rejections
 
 MANY_UNKNOWN = 0.01
 _READ, _LOST = "read", "lost"

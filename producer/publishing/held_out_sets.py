@@ -7,13 +7,13 @@ from typing import Any
 
 from mlm_pretrain.common import counted, files, log
 from mlm_pretrain.config.produce import Passes
+from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from producer.cleaning.setting_aside import SET_BYTES, Chooser, Held, Quota, Stage, has_sample
 from producer.publishing.state import State
-from producer.reading.sections import Section
-from producer.reading.sources import Source
 from producer.records.batching import Record
+from producer.sources.inputs import Source
 
 _FACT = "held out"
 _LEAST, _LEAST_WATCHED = 256, SET_BYTES // 8  # bytes, or a trickle of text would make a set of each document

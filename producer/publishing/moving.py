@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, files, locks, log
+from mlm_pretrain.formats.documents import Cursor
+from mlm_pretrain.formats.problems import Unreadable
 from producer.publishing.state import State, last_used, peek, stored_fact
-from producer.reading.contents import Contents
-from producer.reading.documents import Cursor
-from producer.reading.marks import as_cursor
-from producer.reading.problems import Unreadable
-from producer.reading.sources import Signature, Source
+from producer.sources.contents import Contents
+from producer.sources.inputs import Signature, Source
+from producer.sources.marks import as_cursor
 
 Namer = Callable[[Sequence[Source]], str]
 

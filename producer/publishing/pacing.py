@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.config.produce import PublishingSettings
+from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.spool.format import MANIFEST, QUARANTINE, REASON, candidates, file_names
 from mlm_pretrain.spool.watch import watching
-from producer.reading.problems import Stopped
 
 QUARANTINE_STREAK = 5
 POLL_SECONDS = 2.0

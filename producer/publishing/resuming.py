@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
+from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.setting_aside import choose_lines_of, has_sample
 from producer.publishing import moving
 from producer.publishing.shards import Publisher
 from producer.publishing.state import State, is_disk_full, last_used, stored_fact
-from producer.reading.contents import Contents
-from producer.reading.marks import reopen_fruitless
-from producer.reading.problems import Stopped
-from producer.reading.sources import Source, label
+from producer.sources.contents import Contents
+from producer.sources.inputs import Source, label
+from producer.sources.marks import reopen_fruitless
 
 PRODUCERS = ".producers"
 RETRY_SECONDS = 10.0

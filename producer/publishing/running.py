@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from mlm_pretrain.formats.problems import Stopped
 from producer.publishing.shards import Publisher
-from producer.reading.problems import Stopped
 from producer.records.mixing import Feed, mixed
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import PublishingSettings
+from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.spool.format import MAX_FILES
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -19,10 +20,9 @@ from producer.publishing.accounts import Accounts
 from producer.publishing.held_out_sets import HeldOutSets
 from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
 from producer.publishing.state import State, is_disk_full
-from producer.reading.problems import Stopped
-from producer.reading.sources import Source, label
 from producer.records.batching import Record
 from producer.records.mixing import Feed
+from producer.sources.inputs import Source, label
 
 STAGED = "staged"
 SAVE_SECONDS = 10.0  # that work may be in memory alone

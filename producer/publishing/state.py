@@ -9,12 +9,12 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, files, require_format
 from producer.cleaning.tables import TABLES
-from producer.reading.catalogue import INDEXES, TEXTS
-from producer.reading.first_format import FILES
-from producer.reading.marks import MARKS
-from producer.reading.sources import Source
 from producer.records.batching import Record
 from producer.records.mixing import Position
+from producer.sources.catalogue import INDEXES, TEXTS
+from producer.sources.first_format import FILES
+from producer.sources.inputs import Source
+from producer.sources.marks import MARKS
 
 FORMAT_VERSION = 3
 

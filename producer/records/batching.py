@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from producer.reading.reader import KEPT, Bookmark, Passage
-from producer.reading.sections import Section
+from mlm_pretrain.formats.sections import Section
+from producer.sources.reader import KEPT, Bookmark, Passage
 
 BATCH = 1 << 19  # bytes of UTF-8, which are about as many tokens in any language
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.reading.sections import Section
 from producer.records.batching import Record, Result
 from producer.records.tokenizing import TextTokenizer
 

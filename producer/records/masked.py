@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.config.produce import RecordSettings
+from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.reading.sections import Section
 from producer.records.batching import Record, Result
 from producer.records.packing import Span, pack
 from producer.records.segmenting import Segmenter

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.produce import Passes
-from producer.reading.reader import KEPT, Reader
-from producer.reading.sources import Source
 from producer.records.batching import Batch, Record, Result
 from producer.records.causal import Cutter
+from producer.sources.inputs import Source
+from producer.sources.reader import KEPT, Reader
 
 
 @dataclass

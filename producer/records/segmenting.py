@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.common import UserError
-from producer.reading import encodings
-from producer.reading.problems import Unreadable
+from mlm_pretrain.formats import encodings
+from mlm_pretrain.formats.problems import Unreadable
 
 _REACH = 16  # Text this near to a Chinese character is segmented with it, for words such as T恤.
 _ENTRY = re.compile(r"(.+?)(?:\s+([0-9]{1,15}))?(?:\s+[a-z]+)?")  # the word, its frequency, its part of speech

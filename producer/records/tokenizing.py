@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mlm_pretrain.formats.sections import SECTION, Section
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.words import CharacterTable
-from producer.reading.sections import SECTION, Section
 from producer.records.lookup import Lookup
 from producer.records.segmenting import Segmenter
 

@@ -12,16 +12,16 @@ from typing import Any
 from mlm_pretrain.common import UserError, files, hub, log, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.produce import TokenizerSettings
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.streams import Stream
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer.cleaning.held_out import is_held_out
-from producer.reading import documents
-from producer.reading.problems import Unreadable
-from producer.reading.rejections import Rejections
-from producer.reading.sources import Source
-from producer.reading.streams import Stream
 from producer.records.positions import longest_record
+from producer.sources.inputs import Source
+from producer.sources.rejections import Rejections
 
 SAMPLE = 50_000_000  # characters
 _CONFIGS = ("config.json", "bert_config.json", "bert4torch_config.json")

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from mlm_pretrain.common.signals import stop_signals
-from producer.reading.sections import Section
+from mlm_pretrain.formats.sections import Section
 from producer.records.batching import Batch, Result
 
 Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch's text and its seed

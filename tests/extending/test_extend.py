@@ -14,10 +14,10 @@ from mlm_pretrain.cli import main
 from mlm_pretrain.common import log
 from mlm_pretrain.extending import tables
 from mlm_pretrain.extending.vocabulary import with_words
+from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.models import snapshot
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
-from producer.reading.sections import Section
 from producer.records.segmenting import Segmenter
 from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 from tests.causal import samples as causal

@@ -6,9 +6,9 @@ import threading
 import zipfile
 from types import SimpleNamespace
 
-from producer.reading.documents import Cursor, Reading, read
-from producer.reading.problems import Report, Unreadable
-from producer.reading.streams import Stream
+from mlm_pretrain.formats.documents import Cursor, Reading, read
+from mlm_pretrain.formats.problems import Report, Unreadable
+from mlm_pretrain.formats.streams import Stream
 
 
 class Listener(Report):

@@ -14,7 +14,7 @@ import pyarrow
 import pytest
 import zstandard
 
-from producer.reading import archives, streams
+from mlm_pretrain.formats import archives, streams
 from tests.producer.reading import read_file, tarred, texts_in, zipped
 from tests.producer.shards import debris, jsonl, read_records, stems, tokens_in, tokens_of, write
 from tests.producer.test_formats import parquet

@@ -8,7 +8,7 @@ import random
 import pytest
 import zstandard
 
-from producer.reading.problems import MAX_RECORD
+from mlm_pretrain.formats.problems import MAX_RECORD
 from tests.producer.reading import read_file, zipped
 from tests.producer.shards import ids_of, jsonl, spans, tokens_in, tokens_of, write
 from tests.producer.test_formats import read_bytes
@@ -240,7 +240,7 @@ def test_a_file_that_breaks_its_parser_costs_only_itself(tmp_path, produce, name
 
 
 def test_so_does_an_error_that_nobody_foresaw(tmp_path, produce, monkeypatch):
-    monkeypatch.setattr("producer.reading.conll.sentences", lambda *_: 1 / 0)
+    monkeypatch.setattr("mlm_pretrain.formats.conll.sentences", lambda *_: 1 / 0)
     write(tmp_path / "texts/a.conll", "Ki O\nmo O\n")
     done = produce(write(tmp_path / "texts/good.txt", GOOD[0]).parent)
     assert tokens_in(done.records) == tokens_of(GOOD[:1]) and done.summary["rejected"] == {"unreadable_file": 1}

@@ -98,7 +98,7 @@ def test_short_lines_that_were_held_out_by_paragraphs_stay_out_after_starting_ov
     queries = list(dict.fromkeys(documents(3000, 1, unpunctuated((3, 6)), (1, 1))))
     path, spool = write(tmp_path / "queries.txt", "\n".join(queries)), tmp_path / "spool"
     with monkeypatch.context() as second_release:
-        second_release.setattr("producer.reading.documents.has_a_document_a_line", lambda _: False)
+        second_release.setattr("mlm_pretrain.formats.documents.has_a_document_a_line", lambda _: False)
         second_release.setattr("producer.publishing.state.FORMAT_VERSION", 2)
         first = produce(path, spool=spool, defaults=True)
     kept_out = tokens_of(queries) - tokens_in(first.records)

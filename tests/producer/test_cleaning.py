@@ -165,7 +165,7 @@ def good_texts():
     words = sorted(set(" ".join(documents(100)).lower().split()))
     entries = [f"{word}\nPart of speech: noun\nMeaning: {' '.join(rng.choices(words, k=3))}" for word in words]
     return {
-        "code": [path.read_text() for path in sorted((ROOT / "producer/reading").glob("*.py"))],
+        "code": [path.read_text() for path in sorted((ROOT / "producer/sources").glob("*.py"))],
         "lines of a log": log,
         "logs": ["\n".join(log[start : start + 40]) for start in range(0, len(log), 40)],
         "dictionary": entries,

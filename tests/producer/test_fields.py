@@ -9,7 +9,7 @@ import pyarrow.feather
 import pyarrow.ipc
 import pytest
 
-from producer.reading import json_rows
+from mlm_pretrain.formats import json_rows
 from tests.producer.reading import read_file, texts_in, zipped
 from tests.producer.shards import tokens_in, tokens_of, write
 from tests.producer.test_formats import parquet

@@ -16,9 +16,9 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from producer.reading.documents import Cursor, Reading, read
-from producer.reading.problems import Unreadable
-from producer.reading.streams import Stream
+from mlm_pretrain.formats.documents import Cursor, Reading, read
+from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.streams import Stream
 from producer.records import batching
 from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.text.samples import TRADITIONAL, chinese, documents

@@ -10,8 +10,8 @@ from contextlib import closing
 
 import pytest
 
-from producer.reading import identity
-from producer.reading.sources import Source
+from producer.sources import identity
+from producer.sources.inputs import Source
 from tests.producer.shards import append, jsonl, read_records, stems, tokens_in, tokens_of, write
 from tests.producer.test_resuming import GROWING
 from tests.text.samples import documents

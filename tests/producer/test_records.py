@@ -12,8 +12,8 @@ import rjieba
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from mlm_pretrain.formats.sections import SECTION, sections
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.reading.sections import SECTION, sections
 from tests.producer.shards import ids_of, jsonl, original, spans, stems, tokens_in, tokens_of, write
 from tests.support import SHARED, needs_shared, read_lines
 from tests.text.samples import KINDS, chinese, documents, english, toy_tokenizer

@@ -91,7 +91,7 @@ def test_an_object_that_is_replaced_while_it_is_read_is_never_spliced(tmp_path, 
     store.files["a.txt"] = b"old\n" * 4_000_000
     read = f"""
 import pathlib
-from producer.reading import remote
+from producer.sources import remote
 with remote.open_file(pathlib.Path("{stores.ROOTS[kind]}/a.txt")) as file:
     print(file.read(3), flush=True)
     input()

@@ -288,7 +288,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, processes, command):
 def test_events_alone_bring_new_files_and_a_scan_alone_does_too(tmp_path, processes, command):
     for number, change in enumerate(["w.SCAN_SECONDS = 1e9", "w.InputWatcher.on_any_event = lambda *_: None"]):
         folder, spool = write(tmp_path / f"texts{number}/a.txt", "Ba.\n").parent, tmp_path / f"spool{number}"
-        code = f"import sys, producer.reading.watching as w, producer.cli as c; {change}; sys.exit(c.main())"
+        code = f"import sys, producer.sources.watching as w, producer.cli as c; {change}; sys.exit(c.main())"
         arguments = [*command[len(PRODUCER) :], "--spool", spool, folder, "--watch", "--quiet-seconds", 0]
         process = processes.start(sys.executable, "-c", code, *arguments)
         process.wait_for("published")

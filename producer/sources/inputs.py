@@ -19,11 +19,11 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common import UserError, log, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
-from producer.reading import not_text, remote
-from producer.reading.documents import Reading
-from producer.reading.encodings import WIDER
-from producer.reading.formats import before_rotation, is_numbered
-from producer.reading.streams import UNFINISHED_SUFFIXES, Stream
+from mlm_pretrain.formats.detection import before_rotation, is_numbered
+from mlm_pretrain.formats.documents import Reading
+from mlm_pretrain.formats.encodings import WIDER
+from mlm_pretrain.formats.streams import UNFINISHED_SUFFIXES, Stream
+from producer.sources import not_text, remote
 
 STDIN = Path("-")
 

@@ -4,8 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, log
-from producer.reading.problems import Report, Unreadable
-from producer.reading.sources import label
+from mlm_pretrain.formats.problems import Report, Unreadable
+from producer.sources.inputs import label
 
 _LOGGED = 20  # rejected lines of one file
 

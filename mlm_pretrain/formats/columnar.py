@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from producer.reading.encodings import MARK_BAD
-from producer.reading.fields import column_number, matching, no_such_field, texts_of
-from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
-from producer.reading.streams import CHUNK, Unpacked
+from mlm_pretrain.formats.encodings import MARK_BAD
+from mlm_pretrain.formats.fields import column_number, matching, no_such_field, texts_of
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
+from mlm_pretrain.formats.streams import CHUNK, Unpacked
 
 # What `datasets` writes beside its Arrow files, by name and by how it begins.
 _DESCRIPTIONS = {

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from producer.reading.problems import Stopped, Unreadable
+from mlm_pretrain.formats.problems import Stopped, Unreadable
 
 if sys.version_info >= (3, 14):
     from compression import zstd

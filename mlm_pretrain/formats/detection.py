@@ -4,10 +4,10 @@ import os
 import re
 
 from mlm_pretrain.config.produce import Format
-from producer.reading import tables
-from producer.reading.fields import column_number, matching
-from producer.reading.problems import Unreadable
-from producer.reading.streams import COMPRESSED_SUFFIXES
+from mlm_pretrain.formats import tables
+from mlm_pretrain.formats.fields import column_number, matching
+from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.streams import COMPRESSED_SUFFIXES
 
 _SUFFIXES: dict[str, Format] = {
     ".md": "text",

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from html.parser import HTMLParser
 
-from producer.reading.encodings import BAD
-from producer.reading.lines import Lines
-from producer.reading.problems import Reject
-from producer.reading.streams import CHUNK
+from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.problems import Reject
+from mlm_pretrain.formats.streams import CHUNK
 
 
 def _names(words: str) -> frozenset[str]:

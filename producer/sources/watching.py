@@ -14,9 +14,9 @@ from pathlib import Path
 from watchdog import events
 
 from mlm_pretrain.common import log
+from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.spool.watch import observing
-from producer.reading.problems import Stopped
-from producer.reading.sources import Signature, Source, is_input
+from producer.sources.inputs import Signature, Source, is_input
 
 SETTLE_SECONDS = 5.0  # Writers pause in the middle of a line, so this is the least wait for the rest of one.
 GATHER_SECONDS = 5.0  # at most, that new text waits for more

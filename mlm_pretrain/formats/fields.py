@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from producer.reading.encodings import BAD
-from producer.reading.lines import Lines
-from producer.reading.problems import Reject
+from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.problems import Reject
 
 ABSENT = object()
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlm_pretrain.common import log
-from producer.reading.catalogue import Catalogue, Text
-from producer.reading.contents import Contents, Prefix, keys
-from producer.reading.documents import Cursor
-from producer.reading.formats import before_rotation
-from producer.reading.marks import Marks
-from producer.reading.problems import Unreadable
-from producer.reading.sources import Signature, label
+from mlm_pretrain.formats.detection import before_rotation
+from mlm_pretrain.formats.documents import Cursor
+from mlm_pretrain.formats.problems import Unreadable
+from producer.sources.catalogue import Catalogue, Text
+from producer.sources.contents import Contents, Prefix, keys
+from producer.sources.inputs import Signature, label
+from producer.sources.marks import Marks
 
 Files = Mapping[Path, Signature]
 

@@ -6,11 +6,11 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
-from producer.reading.encodings import BAD
-from producer.reading.fields import ABSENT, column_number, look_up, matching, texts_of
-from producer.reading.lines import Lines
-from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject
-from producer.reading.streams import CHUNK
+from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.fields import ABSENT, column_number, look_up, matching, texts_of
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
+from mlm_pretrain.formats.streams import CHUNK
 
 # Not strict: scrapers leave raw tabs in strings. Numbers stay unconverted floats, so that no size of one is an error.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlm_pretrain.config.produce import Document, Format
-from producer.reading import advice, archives, columnar, conll, formats, json_rows, markup, pages, plain, tables
-from producer.reading.by_line import has_a_document_a_line
-from producer.reading.lines import Lines, Place
-from producer.reading.problems import Reject, Report, Rewritten, contained
-from producer.reading.sections import Section, sections
-from producer.reading.streams import Stream, Unpacked
+from mlm_pretrain.formats import advice, archives, columnar, conll, detection, json_rows, markup, pages, plain, tables
+from mlm_pretrain.formats.by_line import has_a_document_a_line
+from mlm_pretrain.formats.lines import Lines, Place
+from mlm_pretrain.formats.problems import Reject, Report, Rewritten, contained
+from mlm_pretrain.formats.sections import Section, sections
+from mlm_pretrain.formats.streams import Stream, Unpacked
 
 # A document's sections, and a function that gives the place after it once it is read, if one can be returned to.
 _Documents = Iterator[tuple[Iterable[Section], Callable[[], Place] | None]]
@@ -93,9 +93,9 @@ class _File:
     by_line: bool = False
 
     def documents(self) -> _Documents:
-        contents, reading, suffix = self.contents, self.reading, formats.suffix_of(self.name)
-        formats.refuse_pointer(contents.head)
-        kind = formats.by_bytes(contents.head) or reading.format or formats.by_name(suffix)
+        contents, reading, suffix = self.contents, self.reading, detection.suffix_of(self.name)
+        detection.refuse_pointer(contents.head)
+        kind = detection.by_bytes(contents.head) or reading.format or detection.by_name(suffix)
         if archives.is_archive(contents.head):
             self._count_from_start()
             self.by_line = self.start.by_line if self.start.sections else not reading.document
@@ -121,7 +121,7 @@ class _File:
         field, report = self.reading.text_field, self.report
         lines = Lines(self.contents, self.reading.encoding, self.finished)
         lines.seek(self.start.place)
-        kind = self.start.markup or named or formats.by_fields(lines.head, field)
+        kind = self.start.markup or named or detection.by_fields(lines.head, field)
         self.markup = self.start.markup if kind else self._markup(suffix, lines.head)
         kind = kind or self.markup or "text"
         if kind == "text":
@@ -139,12 +139,12 @@ class _File:
     def _goes_by_line(self, head: str, suffix: str) -> bool:
         if self.start.sections:  # A document that is begun must be cut as it was.
             return self.start.by_line
-        is_markdown = formats.by_name(suffix) == "text"
+        is_markdown = detection.by_name(suffix) == "text"
         return not self.reading.document and not is_markdown and has_a_document_a_line(head)
 
     def _markup(self, suffix: str, head: str) -> Format | None:
         """A file that was begun as plain text must go on so, since the cursor counts that text."""
-        kind = formats.by_markup(suffix, head, self.reading.text_field)
+        kind = detection.by_markup(suffix, head, self.reading.text_field)
         if not kind or self.start == Cursor() or (kind == "xml" and not self.start.sections):  # XML can start anywhere.
             return kind
         self.report.advise(

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 
-from producer.reading import tables
-from producer.reading.fields import column_number, no_such_field
-from producer.reading.formats import ESCAPE, TEMPLATES
-from producer.reading.problems import Report
-from producer.reading.tables import NAME
+from mlm_pretrain.formats import tables
+from mlm_pretrain.formats.detection import ESCAPE, TEMPLATES
+from mlm_pretrain.formats.fields import column_number, no_such_field
+from mlm_pretrain.formats.problems import Report
+from mlm_pretrain.formats.tables import NAME
 
 _SAMPLE = 100  # lines
 

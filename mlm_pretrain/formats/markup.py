@@ -8,10 +8,10 @@ import html
 import re
 from collections.abc import Iterator
 
-from producer.reading.encodings import BAD
-from producer.reading.lines import Lines
-from producer.reading.pages import BLOCKS, INLINE
-from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject
+from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.pages import BLOCKS, INLINE
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
 
 _NAME = r"[^\W\d][\w:.-]*+"
 _ATTRIBUTES = rf"""(?:\s+{_NAME}\s*=\s*(?:"[^"]*+"|'[^']*+'|[^\s<>"']++)){{0,100}}+\s*"""

@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from producer.reading.documents import Cursor
-from producer.reading.lines import Place
+from mlm_pretrain.formats.documents import Cursor
+from mlm_pretrain.formats.lines import Place
 
 MARKS = "(source TEXT, pass INT, text INT, cursor TEXT, done TEXT, PRIMARY KEY (text, pass))"
 

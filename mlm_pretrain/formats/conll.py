@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from producer.reading.lines import Lines
-from producer.reading.plain import without_bad_bytes
-from producer.reading.problems import Reject
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.plain import without_bad_bytes
+from mlm_pretrain.formats.problems import Reject
 
 _NOT_A_TOKEN = re.compile(r"-DOCSTART-|# ?(?:[\w.-]+ ?=|new|id |begin|end)")
 _NUMBER = re.compile(r"(\d{1,9})(?:-(\d{1,9})|(\.\d+))?")

@@ -9,8 +9,8 @@ import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
 
-from producer.reading.contents import Prefix, keys
-from producer.reading.sources import Signature
+from producer.sources.contents import Prefix, keys
+from producer.sources.inputs import Signature
 
 TEXTS = (
     "(id INTEGER PRIMARY KEY AUTOINCREMENT, source TEXT, path BLOB, signature TEXT, "

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from producer.reading.problems import Unreadable
+from mlm_pretrain.formats.problems import Unreadable
 
 BAD = "\udcff"  # Stands for bytes that do not decode. No valid text has a lone surrogate.
 MARK_BAD = "producer.mark_bad"

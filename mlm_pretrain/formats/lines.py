@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from producer.reading import encodings
-from producer.reading.encodings import MARK_BAD
-from producer.reading.problems import MAX_RECORD, Rewritten, Unreadable
-from producer.reading.streams import CHUNK, Unpacked
+from mlm_pretrain.formats import encodings
+from mlm_pretrain.formats.encodings import MARK_BAD
+from mlm_pretrain.formats.problems import MAX_RECORD, Rewritten, Unreadable
+from mlm_pretrain.formats.streams import CHUNK, Unpacked
 
 LONG_LINE = 1 << 18  # bytes; a longer line comes in fragments
 _CHECKED = 256  # bytes at the file's start, and before a place, that must not have changed

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from producer.reading import documents, first_format, remote
-from producer.reading.catalogue import Catalogue, Text
-from producer.reading.contents import Contents, Prefix, TrackedStream, Truncated
-from producer.reading.documents import Cursor, Reading
-from producer.reading.identity import Changed, Identities
-from producer.reading.marks import Mark, Marks
-from producer.reading.pipes import Pipe
-from producer.reading.problems import Rewritten, Unreadable
-from producer.reading.rejections import Rejections
-from producer.reading.sections import Section
-from producer.reading.sources import Signature, Source, label
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.documents import Cursor, Reading
+from mlm_pretrain.formats.problems import Rewritten, Unreadable
+from mlm_pretrain.formats.sections import Section
+from producer.sources import first_format, remote
+from producer.sources.catalogue import Catalogue, Text
+from producer.sources.contents import Contents, Prefix, TrackedStream, Truncated
+from producer.sources.identity import Changed, Identities
+from producer.sources.inputs import Signature, Source, label
+from producer.sources.marks import Mark, Marks
+from producer.sources.pipes import Pipe
+from producer.sources.rejections import Rejections
 
 KEPT = "documents"
 _LISTINGS = 3  # in one pass, if files are rotated under it. What is left then waits for the next look, or run.

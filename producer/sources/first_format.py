@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import log
-from producer.reading.catalogue import Catalogue
-from producer.reading.contents import Contents, Prefix
-from producer.reading.documents import Cursor
-from producer.reading.marks import Mark, Marks, as_cursor
-from producer.reading.problems import Unreadable
-from producer.reading.sources import Signature, label
+from mlm_pretrain.formats.documents import Cursor
+from mlm_pretrain.formats.problems import Unreadable
+from producer.sources.catalogue import Catalogue
+from producer.sources.contents import Contents, Prefix
+from producer.sources.inputs import Signature, label
+from producer.sources.marks import Mark, Marks, as_cursor
 
 FILES = "(source TEXT, pass INT, path BLOB, inode TEXT, mark TEXT, PRIMARY KEY (source, pass, path, inode))"
 _GUESSES = 20

@@ -7,9 +7,9 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from producer.reading.fields import column_number, matching, no_such_field, text_of
-from producer.reading.lines import Lines
-from producer.reading.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
+from mlm_pretrain.formats.fields import column_number, matching, no_such_field, text_of
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
 
 csv.field_size_limit(MAX_RECORD)
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-from producer.reading.problems import Report, Unreadable, contained
-from producer.reading.sections import Section
-from producer.reading.streams import DAMAGE, UNFINISHED_SUFFIXES, Stream, Unpacked, damaged
+from mlm_pretrain.formats.problems import Report, Unreadable, contained
+from mlm_pretrain.formats.sections import Section
+from mlm_pretrain.formats.streams import DAMAGE, UNFINISHED_SUFFIXES, Stream, Unpacked, damaged
 
 MAX_DEPTH = 3  # archives, each inside the last
 MAX_RATIO = 200  # Prose expands about 4 times, and logs up to 50.

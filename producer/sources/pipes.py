@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 
-from producer.reading import documents
-from producer.reading.problems import Report, Rewritten, Stopped, Unreadable
-from producer.reading.sections import Section
-from producer.reading.sources import Source
-from producer.reading.streams import CHUNK, Stream
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.problems import Report, Rewritten, Stopped, Unreadable
+from mlm_pretrain.formats.sections import Section
+from mlm_pretrain.formats.streams import CHUNK, Stream
+from producer.sources.inputs import Source
 
 TURN_SECONDS = 10.0  # of waiting for the writer
 _FLOWING = 1 << 20  # bytes. So many within a turn fill batches by themselves, and the turn goes on.

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from producer.reading import documents
-from producer.reading.documents import Cursor, Reading
-from producer.reading.problems import Rewritten, Unreadable, contained
-from producer.reading.sections import Section
-from producer.reading.sources import Source
-from producer.reading.streams import Stream
+from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.documents import Cursor, Reading
+from mlm_pretrain.formats.problems import Rewritten, Unreadable, contained
+from mlm_pretrain.formats.sections import Section
+from mlm_pretrain.formats.streams import Stream
+from producer.sources.inputs import Source
 
 BEGINNING = 1 << 16  # bytes
 _TAIL = 256

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from mlm_pretrain.config.produce import Document
-from producer.reading.encodings import BAD
-from producer.reading.lines import Lines
-from producer.reading.problems import Reject
-from producer.reading.sections import SECTION
+from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.lines import Lines
+from mlm_pretrain.formats.problems import Reject
+from mlm_pretrain.formats.sections import SECTION
 
 
 def documents(lines: Lines, unit: Document, reject: Reject) -> Iterator[Iterable[str]]:

@@ -1,1 +1,0 @@
-"""Where the text is, and each format as documents. `reader.Reader` is the way in, and `documents.read` for one file."""
