@@ -1,4 +1,4 @@
-"""A corpus as the benchmarks of learning use it: produced into spools, trained on, and scored on held-out text."""
+"""A corpus as time_to_loss.py uses it: produced into spools, trained on, and scored on held-out text."""
 
 import math
 import shutil
@@ -8,8 +8,6 @@ from peers import held_out_loss, records_in, transformers_loss
 from transformers import AutoModelForMaskedLM
 from transformers.utils import logging
 
-from mlm_pretrain.config.families import SIZES
-
 BATCH, LENGTH, HELD_OUT_SHARE = 32, 128, 0.05
 
 logging.set_verbosity_error()
@@ -17,11 +15,11 @@ logging.disable_progress_bar()
 
 
 class Corpus:
-    """Enough for `steps` steps. Without a `tokenizer`, one of `vocabulary` tokens is trained on the texts."""
+    """Enough for `steps` steps. A tokenizer of `vocabulary` tokens is trained on the texts."""
 
-    def __init__(self, folder, texts, steps, vocabulary, tokenizer=None):
-        self.folder, self.texts, self.tokenizer = folder, texts, tokenizer or str(folder / "tokenizer")
-        once = self._produce_texts("once", **{} if tokenizer else {"train_tokenizer": vocabulary})
+    def __init__(self, folder, texts, steps, vocabulary):
+        self.folder, self.texts, self.tokenizer = folder, texts, str(folder / "tokenizer")
+        once = self._produce_texts("once", train_tokenizer=vocabulary)
         self.held_out = self._produce("held-out", folder / "once-held-out.jsonl")  # with fixed 15% masks
         self._passes = math.ceil(steps * BATCH / len(records_in(once))) + 1
 
@@ -33,8 +31,13 @@ class Corpus:
 
     def train(self, model, **options):
         """The seconds of the whole `train` command, and the held-out loss as transformers computes it afterwards."""
-        options |= {"tokenizer": self.tokenizer} if model in SIZES else {}
-        shape = {"model": model, "max_length": LENGTH, "batch_size": BATCH, "grad_accum": 1}
+        shape = {
+            "model": model,
+            "tokenizer": self.tokenizer,
+            "max_length": LENGTH,
+            "batch_size": BATCH,
+            "grad_accum": 1,
+        }
         run = run_ours(self.spool("none"), self.folder / "ours", **shape, **options)
         trained = AutoModelForMaskedLM.from_pretrained(self.folder / "ours" / "run" / "latest")
         loss = held_out_loss(trained, transformers_loss(trained), records_in(self.held_out), "cpu")

@@ -1,4 +1,4 @@
-"""Which shards --screen stops, and what it costs.
+"""Which shards --screen stops.
 
 Each real text goes through the producer, and so does each kind of junk in junk.py. It exits 1 if a real shard is
 stopped, or less than 95% of the common junk.
@@ -11,12 +11,11 @@ import re
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from contest import ALL_OF_IT, flags, print_table, run_ours, run_python
+from contest import ALL_OF_IT, flags, print_table
 from junk import CHARACTERS, SET_ASIDE, kinds
 
 from mlm_pretrain.spool.inspection import find_stems
@@ -32,16 +31,12 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path, help="real text that the vocabulary can write, English first")
     parser.add_argument("--tokenizer", required=True)
-    parser.add_argument("--other", help="a tokenizer with a vocabulary that is no larger")
-    parser.add_argument("--chinese", type=Path, help="text to make junk of")
-    parser.add_argument("--russian", type=Path, help="text to make junk of")
+    parser.add_argument("--other", required=True, help="a tokenizer with a vocabulary that is no larger")
+    parser.add_argument("--chinese", required=True, type=Path, help="text to make junk of")
+    parser.add_argument("--russian", required=True, type=Path, help="text to make junk of")
     parser.add_argument("--max-length", type=int, default=512)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cost", action="store_true", help="measure the time instead, on an idle machine")
-    options = parser.parse_args()
-    if not options.cost and not (options.other and options.chinese and options.russian):
-        parser.error("give --other, --chinese and --russian, or --cost")
-    return options
+    return parser.parse_args()
 
 
 def produce(text, folder, tokenizer, max_length):
@@ -79,26 +74,10 @@ def verdicts(options, folder):
     return not any(stopped["real"]) and statistics.mean(stopped["common"]) >= 0.95
 
 
-def cost(options, folder):
-    """Screening a shard of the default size, beside training the smallest model on it."""
-    passes = 1 + 30_000_000 // options.texts[0].stat().st_size
-    spool = folder / "shards"
-    producing = flags(spool=spool, tokenizer=options.tokenizer, passes=passes)
-    run_python("-m", "producer", options.texts[0], *ALL_OF_IT, *producing)
-    shard, tokenizer = max(map(Shard, find_stems(spool)), key=len), Tokenizer.load(options.tokenizer)
-    tokens, began = shard.check().tokens, time.perf_counter()
-    judge_shard(shard, tokenizer)
-    seconds = time.perf_counter() - began
-    steps = run_ours(spool, folder, model="tiny", tokenizer=options.tokenizer, grad_accum=1, max_steps=20).steps
-    training = tokens / statistics.median(step["tokens_per_second"] for step in steps)
-    print(f"{len(shard):,} records: {seconds:.2f} s to screen, {training:.0f} s to train: {seconds / training:.2%}")
-    return seconds < 0.02 * training
-
-
 def main():
     options = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        if not (cost if options.cost else verdicts)(options, Path(scratch)):
+        if not verdicts(options, Path(scratch)):
             sys.exit("A target is missed.")
 
 

@@ -2,7 +2,6 @@
 
 Each domain is one shard, which arrives when the one before is trained. Every way of training gets the same rate, step
 size and records, and is scored on the same held-out records and masks. It exits 1 if a target is missed.
-With --cost, it measures time and memory instead; run that on an idle machine.
 """
 
 import argparse
@@ -15,7 +14,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import stream_cost
 from contest import print_table
 from stream_runs import WAYS, Stage, run
 
@@ -35,10 +33,9 @@ def parse_arguments():
     parser.add_argument("--held-out", type=int, default=200, help="records of each text, to score")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--orders", nargs="+", choices=ORDERS, default=ORDERS)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["shuffled", "in-turn", "continual", "anchor"])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count(), help="runs at once, a thread each")
     parser.add_argument("--results", type=Path, help="a JSONL file to add to; runs that it has are not repeated")
-    parser.add_argument("--cost", action="store_true")
     options = parser.parse_args()
     if options.domains and not (options.anchor and options.general):
         parser.error("domains need --anchor and --general")
@@ -96,20 +93,17 @@ def report(results):
 
 def main():
     options = parse_arguments()
-    if options.cost:
-        missed = stream_cost.measure()
-    else:
-        stored = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-        results = [json.loads(line) for line in stored]
-        for result in measure(options, list(results)) if options.domains else ():
-            results.append(result)
-            if options.results:
-                with options.results.open("a") as file:
-                    print(json.dumps(result), file=file)
-        if not results:
-            sys.exit("There is nothing to report. Name the text files of the domains.")
-        settings = {json.dumps(result["setting"]): result["setting"] for result in results}.values()
-        missed = [miss for setting in settings for miss in report([r for r in results if r["setting"] == setting])]
+    stored = options.results.read_text().splitlines() if options.results and options.results.exists() else []
+    results = [json.loads(line) for line in stored]
+    for result in measure(options, list(results)) if options.domains else ():
+        results.append(result)
+        if options.results:
+            with options.results.open("a") as file:
+                print(json.dumps(result), file=file)
+    if not results:
+        sys.exit("There is nothing to report. Name the text files of the domains.")
+    settings = {json.dumps(result["setting"]): result["setting"] for result in results}.values()
+    missed = [miss for setting in settings for miss in report([r for r in results if r["setting"] == setting])]
     if missed:
         sys.exit("\nMissed:\n" + "\n".join(missed))
 

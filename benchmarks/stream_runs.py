@@ -12,15 +12,14 @@ from contest import ALL_OF_IT, flags, run_python, score
 from mlm_pretrain import TrainConfig, train
 from mlm_pretrain.config.train import REPLAY
 from mlm_pretrain.models.export import export
-from mlm_pretrain.reports.status import read_status
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, read_progress
+from mlm_pretrain.run.checkpoints import read_progress
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-BATCH, LENGTH, BLENDS = 16, 128, (0.3, 0.6, 0.7)
+BATCH, LENGTH, BLENDS = 16, 128, (0.3, 0.6)
 
 
 class Way(NamedTuple):
@@ -35,10 +34,6 @@ WAYS = {
     "in-turn": Way({}, passes=1),
     "continual": Way({"continual": True}),
     "anchor": Way({"continual": True}, anchored=True),
-    "replay-0": Way({"continual": True, "replay": 0}),
-    "replay-0.25": Way({"continual": True, "replay": 0.25}),
-    "shuffled-0.25": Way({}, in_turn=False, passes=1 / (1 - 0.25)),
-    "backlog": Way({"continual": True}, in_turn=False),  # Without mixing, this would be `continual` in some order.
 }
 
 
@@ -113,23 +108,5 @@ def run(stage, plan):
             for share in BLENDS:
                 models[f"blend {share}"] = Path(scratch, f"blend-{share}")
                 export(out, models[f"blend {share}"], blend=share)
-        elif plan["way"] == "continual":
-            models["without the average"] = live_model(latest, Path(scratch, "live"))
         losses = {name: stage.score(folder) for name, folder in models.items()}
-        guards = {"skipped": read_status(out).steps_skipped, "went_back": out.setback.exists()}
-        return plan | {"steps": read_progress(latest).step, "before": stage.before, "models": losses} | guards
-
-
-def live_model(checkpoint, folder):
-    """A model folder with the weights that training would go on from."""
-    from safetensors.torch import load_file
-
-    from mlm_pretrain.models.loading import load_model
-    from mlm_pretrain.models.snapshot import Snapshot
-
-    model, live = load_model(str(checkpoint)), load_file(checkpoint / LIVE_WEIGHTS)
-    for name, parameter in model.network.named_parameters():
-        parameter.data = live.get(name, parameter.data)  # A pooler is not trained.
-    folder.mkdir()
-    Snapshot.of(model).write(folder)
-    return folder
+        return plan | {"steps": read_progress(latest).step, "before": stage.before, "models": losses}

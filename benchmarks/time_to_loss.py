@@ -30,7 +30,6 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of every contestant")
     parser.add_argument("--results", type=Path, help="a JSONL file to add to; the report covers all of it")
-    parser.add_argument("--plot", type=Path, help="an SVG file to draw the curves in (needs matplotlib)")
     return parser.parse_args()
 
 
@@ -103,25 +102,6 @@ def report(results):
     print_table(["Corpus", "Recipe", "Steps", "Seconds", "Held-out loss"], rows)
 
 
-def plot(results, path):
-    from matplotlib import pyplot, ticker
-
-    pyplot.rcParams["svg.fonttype"] = "none"
-    corpora = list(dict.fromkeys(result["corpus"] for result in results))
-    figure, (panels,) = pyplot.subplots(1, len(corpora), figsize=(4.5 * len(corpora), 3.4), squeeze=False)
-    for corpus, panel in zip(corpora, panels, strict=True):
-        for number, result in enumerate(result for result in results if result["corpus"] == corpus):
-            for colour, (recipe, curve) in enumerate(result["curves"].items()):
-                _, seconds, losses = zip(*curve, strict=True)
-                panel.plot(seconds, losses, ".-", color=f"C{colour}", lw=1, label=None if number else recipe)
-        panel.set(title=corpus, xlabel="seconds", ylabel="held-out loss", xscale="log")
-        panel.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
-        panel.xaxis.set(major_formatter=ticker.ScalarFormatter(), minor_formatter=ticker.NullFormatter())
-        panel.legend()
-    figure.tight_layout()
-    figure.savefig(path, metadata={"Date": None})
-
-
 def main():
     options = parse_arguments()
     stored = options.results.read_text().splitlines() if options.results and options.results.exists() else []
@@ -137,8 +117,6 @@ def main():
             with options.results.open("a") as file:
                 print(json.dumps(result), file=file)
     report(results)
-    if options.plot:
-        plot(results, options.plot)
 
 
 if __name__ == "__main__":
