@@ -1,14 +1,13 @@
 """Whether a held-out set came with a shard of junk. A set is too small for the screen, so its shards answer."""
 
 import glob
-import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import BadShard
-from mlm_pretrain.run.indexed import Ledger
+from mlm_pretrain.run.ledger import Ledger
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import is_set_aside
 from mlm_pretrain.spool.reader import Shard
@@ -35,7 +34,7 @@ class JunkFinder:
     def _is_junk(self, name: str) -> bool | None:
         for _ in range(_TRIES):
             if not (stem := self._find(name)):
-                lines = list(self._ledger.having(f'"name": {json.dumps(name, ensure_ascii=False)}'))
+                lines = self._ledger.having("name", name)
                 return "screened" in lines[-1] if lines else None
             with suppress(BadShard, OSError, OverflowError):
                 was_stopped = format.Manifest.read(stem).screened

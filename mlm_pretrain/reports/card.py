@@ -15,7 +15,7 @@ from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.reports.judging import judge
 from mlm_pretrain.reports.totals import by_source, describe_loss, in_steps, recent_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
-from mlm_pretrain.run.evaluations import Evaluations
+from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.scores import Scores
@@ -138,7 +138,7 @@ def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
 
 
 def _held_out(run: RunFolder, settings: dict[str, Any], step: int) -> str:
-    scores = Scores(Evaluations(run).abridge(_up_to(step, run.evaluations)))
+    scores = Scores(downsample(run, _up_to(step, run.evaluations)))
     if not scores.sets:
         return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from mlm_pretrain.common import counted
+from mlm_pretrain.reports.totals import Counts
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.indexed import Ledger, Metrics
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.progress import Progress
 
@@ -22,10 +22,10 @@ class Mishaps:
     is_owed_records: bool  # Going back has cost some, and no shard has been trained since.
 
     @classmethod
-    def read(cls, run: RunFolder, latest: Progress) -> "Mishaps":
+    def read(cls, run: RunFolder, latest: Progress, counts: Counts) -> "Mishaps":
         """The journals may have gone on beyond `latest`, with steps that a resume would drop."""
-        metrics, ledger, rewinds = Metrics(run.metrics), Ledger(run.ledger), Journal(run.rewinds).read()
-        (skipped,), (lost, quarantined) = metrics.totals("skipped"), ledger.totals("lost", "quarantined")
+        metrics, ledger, rewinds = Journal(run.metrics), Journal(run.ledger), Journal(run.rewinds).read()
+        skipped, lost, quarantined = counts
         if skipped:
             later = takewhile(lambda line: line["step"] > latest.step, metrics.backwards())
             skipped -= sum("skipped" in line for line in later)
@@ -34,7 +34,7 @@ class Mishaps:
         lost += sum(tally.lost for tally in latest.open.values()) + sum(line.get("dropped", 0) for line in rewinds)
         costly = [line["to_step"] for line in rewinds if line["cause"] != "ruin"]
         is_owed = bool(lost and costly and not any(_trained_after(costly[-1], ledger)))
-        return cls(rewinds, int(skipped), int(lost), int(quarantined), is_owed)
+        return cls(rewinds, skipped, lost, quarantined, is_owed)
 
     def __str__(self) -> str:
         sentences = []
@@ -49,6 +49,6 @@ class Mishaps:
         return " ".join(sentences)
 
 
-def _trained_after(step: int, ledger: Ledger) -> Iterator[Line]:
+def _trained_after(step: int, ledger: Journal) -> Iterator[Line]:
     trained = (line for line in ledger.backwards() if line["outcome"] == "trained")
     return takewhile(lambda line: line["last_step"] > step, trained)

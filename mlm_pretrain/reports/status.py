@@ -1,4 +1,4 @@
-"""Whether a run is alive, and how it is doing. A long run answers fast, from its journals' summaries and ends."""
+"""Whether a run is alive, and how it is doing."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.reports.judging import Verdict
-from mlm_pretrain.reports.totals import LOSS_STEPS, describe_loss, mean_loss, recent_loss
+from mlm_pretrain.reports.totals import LOSS_STEPS, Counts, describe_loss, mean_loss, recent_loss
 from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
 from mlm_pretrain.run import pulse
 from mlm_pretrain.run.budget import stored_end
@@ -17,7 +17,6 @@ from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.indexed import Ledger, Metrics
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.moved import find_spool
 from mlm_pretrain.run.underway import partly_trained
@@ -87,7 +86,7 @@ def read_status(run: RunFolder) -> Status:
         left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
     checkpoint_step, checkpoint_time = _newest_checkpoint(run)
     learned = next((line for line in reversed(recent) if line["loss"] is not None), {})
-    scores, (skipped,) = read_scores(run), Metrics(run.metrics).totals("skipped")
+    scores, counts = read_scores(run), Counts.read(run)
     return Status(
         state=state,
         error=error,
@@ -108,13 +107,15 @@ def read_status(run: RunFolder) -> Status:
         shards_ready=ready,
         shards_claimed=claimed,
         shards_partly_trained=len(partly_trained(run)),
-        **_in_ledger(run),
+        shards_trained=Journal(run.ledger).count('"outcome": "trained"'),
+        shards_quarantined=counts.quarantined,
+        flagged=_flagged(run),
         checkpoint_step=checkpoint_step,
         checkpoint_age_seconds=_age(checkpoint_time),
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
-        steps_skipped=int(skipped),
+        steps_skipped=counts.skipped,
         rewinds=len(Journal(run.rewinds).read()),
-        verdict=read_verdict(run, scores),
+        verdict=read_verdict(run, scores, counts),
         warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
 
@@ -165,18 +166,11 @@ def _in_spool(run: RunFolder, settings: dict[str, Any]) -> tuple[int | None, int
     return None, None
 
 
-def _in_ledger(run: RunFolder) -> dict[str, Any]:
-    ledger = Ledger(run.ledger)
-    trained, quarantined = map(int, ledger.totals("trained", "quarantined"))
-    return {
-        "shards_trained": trained,
-        "shards_quarantined": quarantined,
-        "flagged": [
-            {key: line[key] for key in ("name", "source", "first_step", "last_step", "loss")}
-            | {"reason": line["flagged"]}
-            for line in ledger.flagged()
-        ],
-    }
+def _flagged(run: RunFolder) -> list[Line]:
+    return [
+        {key: line[key] for key in ("name", "source", "first_step", "last_step", "loss")} | {"reason": line["flagged"]}
+        for line in Journal(run.ledger).forwards('"flagged": "')
+    ]
 
 
 def _newest_checkpoint(run: RunFolder) -> tuple[int | None, float | None]:

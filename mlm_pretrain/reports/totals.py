@@ -4,12 +4,26 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import islice
+from typing import NamedTuple
 
 from mlm_pretrain.common import formatting
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 
 LOSS_STEPS = 100
+
+
+class Counts(NamedTuple):
+    """Of a run's whole journals. Each is a pass over a long file, so `status` and its verdict share them."""
+
+    skipped: int  # steps
+    lost: int  # records
+    quarantined: int  # shards
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "Counts":
+        skipped, ledger = Journal(run.metrics).count('"skipped": ['), Journal(run.ledger)
+        return cls(skipped, int(ledger.total("lost")), ledger.count('"outcome": "quarantined"'))
 
 
 def mean_loss(lines: Iterable[Line]) -> float | None:

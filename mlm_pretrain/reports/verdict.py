@@ -9,6 +9,7 @@ from typing import Any
 from mlm_pretrain.reports.advice import Advisor
 from mlm_pretrain.reports.judging import Verdict, judge
 from mlm_pretrain.reports.mishaps import Mishaps
+from mlm_pretrain.reports.totals import Counts
 from mlm_pretrain.run.checkpoints import read_progress, step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.history import History
@@ -17,9 +18,9 @@ from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.run.scores import Scores
 
 
-def read_verdict(run: RunFolder, scores: Scores) -> Verdict:
+def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -> Verdict:
     settings, latest = read_json(run.settings) or {}, _latest(run)
-    scores, mishaps = scores.up_to(latest.step), Mishaps.read(run, latest)
+    scores, mishaps = scores.up_to(latest.step), Mishaps.read(run, latest, counts or Counts.read(run))
     if latest.step:
         has_ended_repeats = bool(settings.get("continual") and settings.get("replay") and not latest.delivery)
         verdict = judge(scores, settings, latest.step, is_final=has_ended_repeats)

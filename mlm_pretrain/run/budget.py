@@ -41,7 +41,9 @@ class Budget:
         self._end, self._warned = stored_end(run, asdict(settings), step), False
         self._tokens = seconds = waited = 0.0
         if settings.max_hours or settings.max_tokens:
-            self._tokens, seconds, waited = history.metrics.totals("tokens", "seconds", "wait_seconds")
+            self._tokens, seconds = history.metrics.total("tokens"), history.metrics.total("seconds")
+        if settings.max_hours:
+            waited = history.metrics.total("wait_seconds")
         self._working, self._noted_at = seconds - waited, -_NOTE_SECONDS
         noted = (read_json(run.budget) or {}).get("seconds", 0.0)
         self._began = started - max(noted, seconds)

@@ -1,13 +1,12 @@
-"""A run's evaluations, abridged. One that is scored at every rest gathers far more of them than any decision needs."""
+"""A run's evaluations, downsampled. A run that is scored at every rest would otherwise fill the memory with them."""
 
 from collections.abc import Iterable
 from itertools import islice
 
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder, read_json
-from mlm_pretrain.run.journal import Line, decode, encode
+from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.scores import Scores
-from mlm_pretrain.run.summary import Summarized, Summary
 
 _MOST_LINES = 2000  # So many are left as they are.
 _NEWEST = 50  # evaluations, which all stay
@@ -15,41 +14,26 @@ _AGE_BITS = 5  # Older ones lie up to a sixteenth of their age apart.
 
 
 def read_scores(run: RunFolder) -> Scores:
-    return Scores(Evaluations(run).abridged())
+    return Scores(downsample(run, Journal(run.evaluations).forwards()))
 
 
-class Evaluations(Summarized):
-    """Its summary's body is the lines that stay."""
+def downsample(run: RunFolder, lines: Iterable[Line]) -> list[Line]:
+    """The best step, the patience, and each set's first and best score stay what they were."""
+    kept: list[Line] = []
+    lines = iter(lines)
+    while more := list(islice(lines, 2 * _MOST_LINES)):
+        kept += more
+        if len(kept) > _MOST_LINES:
+            steps = _steps_to_keep(run, kept)
+            kept = [line for line in kept if line["step"] in steps]
+    return kept
 
-    def __init__(self, run: RunFolder) -> None:
-        super().__init__(run.evaluations)
-        self._run = run
 
-    def abridged(self) -> list[Line]:
-        with self._summary() as summary:
-            return self.abridge(self.forwards(start=summary.covers), after=decode(summary.body))
-
-    def abridge(self, lines: Iterable[Line], after: Iterable[Line] = ()) -> list[Line]:
-        """These lines, after some that are abridged already. The best step, the patience, and each set's first and
-        lowest loss stay what they were.
-        """
-        kept, lines = list(after), iter(lines)
-        while more := list(islice(lines, 2 * _MOST_LINES)):
-            kept = self._thinned(kept + more)
-        return kept
-
-    def _thinned(self, lines: list[Line]) -> list[Line]:
-        if len(lines) <= _MOST_LINES:
-            return lines
-        settings, steps = read_json(self._run.settings) or {}, sorted({line["step"] for line in lines})
-        regular = [step for step in steps if step % settings.get("eval_every_steps", 1) == 0]
-        kept = {*steps[-_NEWEST:], *regular[-max(_NEWEST, settings.get("patience") or 0) :], *_spread(steps)}
-        kept |= {*_landmarks(Scores(lines)), *map(step_of, step_folders(self._run.checkpoints))}
-        return [line for line in lines if line["step"] in kept]
-
-    def _extended(self, old: Summary, end: int) -> tuple[dict[str, float], int, Iterable[bytes]]:
-        body = list(map(encode, self.abridge(self.forwards(start=old.covers, end=end), after=decode(old.body))))
-        return {}, sum(map(len, body)), body
+def _steps_to_keep(run: RunFolder, lines: list[Line]) -> set[int | None]:
+    settings, steps = read_json(run.settings) or {}, sorted({line["step"] for line in lines})
+    regular = [step for step in steps if step % settings.get("eval_every_steps", 1) == 0]
+    recent = {*steps[-_NEWEST:], *regular[-max(_NEWEST, settings.get("patience") or 0) :]}
+    return {*recent, *_spread(steps), *_landmarks(Scores(lines)), *map(step_of, step_folders(run.checkpoints))}
 
 
 def _spread(steps: list[int]) -> Iterable[int]:

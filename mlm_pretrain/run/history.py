@@ -1,17 +1,16 @@
 """The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
-import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.run import outliers
-from mlm_pretrain.run.evaluations import Evaluations
+from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.indexed import Ledger, Metrics
-from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.ledger import Ledger
 from mlm_pretrain.run.progress import Portion, Progress, Tally
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.run.underway import Underway
@@ -19,10 +18,10 @@ from mlm_pretrain.run.underway import Underway
 
 class History:
     def __init__(self, run: RunFolder, on_quarantine: Callable[[Line], None] = lambda note: None) -> None:
-        self._on_quarantine = on_quarantine
-        self.metrics, self.ledger, self.evaluations = Metrics(run.metrics), Ledger(run.ledger), Evaluations(run)
+        self._run, self._on_quarantine = run, on_quarantine
+        self.metrics, self.ledger, self.evaluations = Journal(run.metrics), Ledger(run.ledger), Journal(run.evaluations)
         self._underway = Underway(run)
-        self._score(self.evaluations.abridged())
+        self._score(self.evaluations.forwards())
 
     def record_step(
         self, before: Progress, portions: Sequence[Portion], metrics: Line, record_losses: Sequence[float] | None
@@ -57,7 +56,7 @@ class History:
 
     def record_evaluation(self, lines: Sequence[Line]) -> None:
         self.evaluations.append(*lines)
-        self._score(self.evaluations.abridge(lines, after=self._scored))
+        self._score([*self._scored, *lines])
 
     def forget_set(self, digest: str) -> None:
         """Remove a published set's scores, and its part in deciding which step is best."""
@@ -69,10 +68,10 @@ class History:
 
         self.evaluations.sync()
         self.evaluations.rewind(lambda _: False, revise)
-        self._score(self.evaluations.abridged())
+        self._score(self.evaluations.forwards())
 
     def record_quarantined(self, note: Line) -> None:
-        if not self.ledger.mentions(f'"id": "{note["id"]}"'):
+        if not self.ledger.has_quarantine(note["id"]):
             log.warning("quarantined %s: %s", note["name"], note["reason"])
             self.ledger.append({"name": note["name"], "claim": note["claim"], "outcome": "quarantined"} | note)
             if "trained" in note:
@@ -82,7 +81,7 @@ class History:
 
     def quarantines(self, ids: Sequence[str]) -> list[Line]:
         """The lines of those that are this run's."""
-        return [line for one in ids for line in self.ledger.having(f'"id": {json.dumps(one)}') if line["id"] == one]
+        return [line for one in ids for line in self.ledger.having("id", one)]
 
     def trained_before(self, ids: Sequence[str]) -> list[tuple[int, int]]:
         """A shard's claim at each of these quarantines, and the records that had been trained under it."""
@@ -90,7 +89,7 @@ class History:
 
     def has_trained(self, name: str, sha256: str) -> bool:
         """All of that shard, in steps that were not undone."""
-        lines = self.ledger.having(f'"sha256": "{sha256}"')
+        lines = self.ledger.with_content(sha256)
         return any(line["name"] == name and not line.get("undone_samples") for line in lines)
 
     def record_acquitted(self, ids: Sequence[str]) -> None:
@@ -107,12 +106,6 @@ class History:
     def sync(self) -> None:
         for journal in (self.metrics, self.ledger, self.evaluations):
             journal.sync()
-
-    def summarize(self, step: int) -> None:
-        """Up to a step that has a checkpoint, since no resume changes those lines."""
-        self.ledger.summarize(partial(_has_retired_by, step))
-        for journal in (self.metrics, self.evaluations):
-            journal.summarize(lambda line: line["step"] <= step)
 
     def rewind(self, to: Progress, held: Collection[int], *, undo: bool = False) -> None:
         """Forget what came after a checkpoint, as it will happen again, given the claims that are still `held`.
@@ -138,7 +131,7 @@ class History:
         for journal in (self.metrics, self.evaluations):
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
         if self._scored and self._scored[-1]["step"] > to.step:
-            self._score(self.evaluations.abridged())
+            self._score(self.evaluations.forwards())
         self.ledger.rewind(partial(_has_retired_by, to.step), revise)
         self._underway.note(to, gone=to.open.keys() - held)
         if lost and not undo:
@@ -158,11 +151,12 @@ class History:
         later = takewhile(lambda line: not _has_retired_by(step, line), self.ledger.backwards())
         return (line for line in later if line["outcome"] == "trained")
 
-    def _score(self, lines: list[Line]) -> None:
-        self._scored, self.scores = lines, Scores(lines)
+    def _score(self, lines: Iterable[Line]) -> None:
+        self._scored = downsample(self._run, lines)
+        self.scores = Scores(self._scored)
 
     def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
-        if self.ledger.mentions(f'"sha256": "{shard.sha256}"'):
+        if self.ledger.with_content(shard.sha256):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
         loss, flagged = tally.mean_loss, None
         if loss is not None:

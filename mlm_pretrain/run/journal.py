@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -28,10 +29,18 @@ class Journal(GrowingFile):
     def read(self, containing: str = "") -> list[Line]:
         return list(self.forwards(containing))
 
-    def forwards(self, containing: str = "", start: int = 0, end: int = sys.maxsize) -> Iterator[Line]:
-        """Only those that have the text are parsed."""
-        blocks = (block for _, block in self.blocks(start, end))
-        return decode(text for block in blocks for text in _having(containing.encode(), block))
+    def forwards(self, containing: str = "") -> Iterator[Line]:
+        """Only the lines that have the text are parsed. A name cannot imitate a key, since its quotes are escaped."""
+        wanted = containing.encode(errors="backslashreplace")
+        return decode(text for block in self.blocks() for text in _having(wanted, block))
+
+    def count(self, text: str) -> int:
+        return sum(block.count(text.encode()) for block in self.blocks())
+
+    def total(self, key: str) -> float:
+        """The sum of a key's values, none of which is negative. Parsing each line would take ten times as long."""
+        value = re.compile(rb'"%s": (?!0[,}])(\d[\d.e+-]*)[,}]' % key.encode())
+        return sum(sum(map(float, value.findall(block))) for block in self.blocks())
 
     def backwards(self) -> Iterator[Line]:
         return (line for line, _ in self._from_the_end())
@@ -41,16 +50,14 @@ class Journal(GrowingFile):
             return dict(json.loads(file.readline()))
         return None
 
-    def blocks(self, start: int = 0, end: int = sys.maxsize) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole lines, with their offsets. `start` and `end` lie between lines."""
+    def blocks(self, end: int = sys.maxsize) -> Iterator[bytes]:
+        """Runs of whole lines, up to the offset `end`, which lies between lines."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            file.seek(start)
-            while block := file.read(min(_BLOCK, max(0, end - start))):
+            while block := file.read(min(_BLOCK, end - file.tell())):
                 if not block.endswith(b"\n") and not (block := block + file.readline()).endswith(b"\n"):
-                    yield start, block[: block.rfind(b"\n") + 1]
+                    yield block[: block.rfind(b"\n") + 1]
                     return
-                yield start, block
-                start += len(block)
+                yield block
 
     def rewind(self, is_settled: Callable[[Line], bool], revise: Callable[[Line], Line | None]) -> None:
         """Revise, or drop, each line after the last that `is_settled`. Only those are parsed, however long the file.
@@ -80,14 +87,10 @@ class Journal(GrowingFile):
             file.seek(end)
             if (tail := file.read(len(kept) + 1)) == kept:
                 return
-        self._before_changing(end)
         if tail.startswith(kept):
             files.truncate(self.path, end + len(kept))
         else:
-            files.replace(self.path, chain((block for _, block in self.blocks(0, end)), [kept]))
-
-    def _before_changing(self, offset: int) -> None:
-        """What lies beyond `offset` is about to be cut off or revised."""
+            files.replace(self.path, chain(self.blocks(end), [kept]))
 
     def _from_the_end(self) -> Iterator[tuple[Line, int]]:
         return _lines_from_the_end(self._blocks_from_the_end())

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, formatting
@@ -32,8 +31,6 @@ def rewind(path: Path, step: int, spool: Path | None = None) -> str:
         write_json(run.rewinding, {"step": step, "line": line})  # From here on, any start finishes it.
         recovery.return_to(run, checkpoints.recover(), history, claims)
         checkpoints.mark_best(history.scores.steps_by_merit)
-        with suppress(OSError):  # The next trainer tries again.
-            history.summarize(step)
         if run.replay.exists():
             Sample(run.replay, target.replay)  # Opening it cuts it back.
         return formatting.lines(_account(path, run, step, undone, claims))

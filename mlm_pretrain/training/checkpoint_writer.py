@@ -15,7 +15,7 @@ from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.snapshot import Snapshot, model_files, model_tensors
 from mlm_pretrain.run import probes
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints, step_of
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
@@ -35,8 +35,6 @@ def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSetting
     with _cleaning_up():
         checkpoints.mark_best(history.scores.steps_by_merit)
         checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
-        if folders := checkpoints.folders():
-            history.summarize(step_of(folders[-1]))
 
 
 def _shapes_to_save(learner: Learner) -> list[tuple[torch.Size, torch.dtype]]:
