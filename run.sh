@@ -43,8 +43,7 @@ fi
 case ${1:-} in
 -h | --help) exec sed -n '2,/^set /s/^# \{0,1\}//p' "$here/run.sh" ;;
 test) extras=dev ;;
-serve | chat) extras=serve ;;
-finetune) extras=finetune ;;
+serve) extras=serve ;;
 *) extras= ;;
 esac
 

@@ -1,7 +1,10 @@
+import atexit
 import functools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,9 @@ from tests.trainers import Job
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and spinning threads slow each other tenfold.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if "PYTEST_XDIST_WORKER" not in os.environ:  # One cache of tokenizers for all the session's processes.
+    os.environ["HF_ASSETS_CACHE"] = tempfile.mkdtemp(prefix="tokenizers-")
+    atexit.register(shutil.rmtree, os.environ["HF_ASSETS_CACHE"], ignore_errors=True)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

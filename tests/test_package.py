@@ -18,12 +18,12 @@ def run(*command, **options):
 
 
 def install(venv, requirement):
-    """Into a new environment that borrows our dependencies, but neither the checkout nor transformers."""
+    """Into a new environment that borrows our dependencies, but not the checkout."""
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     (packages,) = venv.glob("lib/*/site-packages")
     run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet", "--no-deps", requirement)
     borrowed = [path for path in sys.path if path.endswith("-packages")] or [sysconfig.get_path("purelib")]
-    (packages / "borrowed.pth").write_text("\n".join([*borrowed, "import sys; sys.modules['transformers'] = None\n"]))
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
     ours = [path for name in ("mlm_pretrain", "producer") for path in (packages / name).rglob("*") if path.is_file()]
     return {path.relative_to(packages): path.read_bytes() for path in ours if path.suffix != ".pyc"}
 

@@ -29,9 +29,10 @@ TREES = sources(ROOT, "mlm_pretrain", "producer")
 NAMED, LOADED = graph(TREES, for_types=True), graph(TREES, for_types=False)
 LOADED["mlm_pretrain.models.families"] |= FAMILY_FILES  # It imports them by name.
 
-# The one way from training to transformers. tests/test_package.py trains BERT without it.
+# The ways to transformers: other families' networks, and the tokenizer, which the producer asks for in a child process.
 for imports in (NAMED, LOADED):
-    imports["mlm_pretrain.models.adapter"].remove("transformers")
+    for module in ours("models.adapter", "text.auto_tokenizer"):
+        imports[module] = {name for name in imports[module] if not within(name, ["transformers"])}
 
 # Beyond what the order of the layers says, and through any number of other modules.
 FORBIDDEN = {

@@ -135,7 +135,6 @@ def _fill_mask(arguments: commands.FillMask) -> None:
 
 
 def _finetune(arguments: Finetune) -> None:
-    _require_extra("finetune", "finetune", ["transformers"])
     from mlm_pretrain.finetuning.command import finetune
     from mlm_pretrain.finetuning.comparison import table
 
@@ -144,25 +143,20 @@ def _finetune(arguments: Finetune) -> None:
 
 
 def _serve(arguments: serving.Serve) -> None:
-    _require_extra("serve", "serve", ["fastapi", "uvicorn", "transformers"])
+    if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
+        raise UserError(
+            f"`serve` needs the extra [serve], and this environment lacks {', '.join(missing)}. In the project's "
+            "folder, run `pip install '.[serve]'`, or use `./run.sh serve`, which installs it."
+        )
     from mlm_pretrain.serving.server import serve
 
     serve(arguments)
 
 
 def _chat(arguments: serving.Chat) -> int:
-    _require_extra("chat", "serve", ["transformers"])
     from mlm_pretrain.serving.console import chat
 
     return chat(arguments)
-
-
-def _require_extra(command: str, extra: str, packages: list[str]) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
-        raise UserError(
-            f"`{command}` needs the extra [{extra}], and this environment lacks {', '.join(missing)}. In the project's "
-            f"folder, run `pip install '.[{extra}]'`, or use `./run.sh {command}`, which installs it."
-        )
 
 
 def _print(value: object, text: str, *, as_json: bool) -> None:

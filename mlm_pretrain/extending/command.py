@@ -2,8 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -61,14 +59,9 @@ def extend(settings: Extend) -> list[str]:
 
 def _described(old: Model, extension: Extension, length: int) -> Model:
     """The new model, but for its network."""
-    with TemporaryDirectory() as folder:
-        plain = old.tokenizer.files()
-        settings = json.loads(plain["tokenizer_config.json"])
-        settings |= {"model_max_length": length} if length > old.max_length else {}
-        plain |= {"tokenizer.json": extension.backend.to_str().encode()}
-        for name, data in (plain | {"tokenizer_config.json": files.to_json(settings)}).items():
-            Path(folder, name).write_bytes(data)
-        tokenizer = Tokenizer.load(folder)
+    settings = json.loads(old.tokenizer.files()["tokenizer_config.json"])
+    settings |= {"model_max_length": length} if length > old.max_length else {}
+    tokenizer = Tokenizer(extension.backend, settings)
     architecture = replace(
         old.architecture,
         vocab_size=max(old.vocab_size, tokenizer.vocab_size),

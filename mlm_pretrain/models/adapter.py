@@ -1,7 +1,6 @@
 """Any model that transformers' AutoModelForMaskedLM builds. Only this file imports transformers, and only for these."""
 
 import copy
-import importlib.metadata
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from mlm_pretrain.common import UserError, cause_of, extras, log
+from mlm_pretrain.common import UserError, cause_of, log
 from mlm_pretrain.models.architecture import Architecture, Tensors, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
@@ -27,14 +26,8 @@ _OUTDATED = ("torch_dtype", "_name_or_path", "transformers_version")  # once it 
 
 
 @contextmanager
-def _transformers(model_type: str) -> Iterator[Any]:
+def _transformers() -> Iterator[Any]:
     """Quietly: its advice is for programmers, and what users must know is checked here."""
-    is_there = extras.provide("transformers", "encoders", f"the architecture {model_type!r}")
-    if not is_there or importlib.metadata.version("transformers").startswith("4."):
-        raise UserError(
-            f"The architecture {model_type!r} needs transformers, and must be one of its masked models. "
-            "Install it: pip install 'transformers>=5'"
-        )
     import transformers
 
     logging = transformers.logging
@@ -88,7 +81,7 @@ class Adapted(Architecture):
                 f"{source} names the model's own Python code, which training never runs. Choose another model, or "
                 "remove auto_map if transformers has a class for this one."
             )
-        with _transformers(kind) as transformers:
+        with _transformers() as transformers:
             if kind not in transformers.models.auto.modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind in _UNFIT:
                 raise LookupError(kind)
             try:
@@ -124,7 +117,7 @@ class Adapted(Architecture):
         return 0 if pad is None else pad + 1
 
     def build(self, dropout: float | None) -> Network:
-        with _transformers(self.model_type) as transformers:
+        with _transformers() as transformers:
             try:
                 return transformers.AutoModelForMaskedLM.from_config(self._config(dropout), trust_remote_code=False)
             except (ImportError, ValueError, KeyError, AssertionError) as error:
@@ -134,7 +127,7 @@ class Adapted(Architecture):
         """Strictly: only the head may be missing. A head with weights of its own is not tied, whatever the config."""
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": torch.float32}
         options["use_kernels"] = False  # Or it fetches code from the hub, and runs it.
-        with _transformers(self.model_type):
+        with _transformers():
             network, report = type(self._outline).from_pretrained(
                 None, config=self._config(dropout), state_dict=dict(tensors), **options
             )
@@ -180,7 +173,7 @@ class Adapted(Architecture):
         return kept | {key: getattr(self, key) for key in _CHANGEABLE} | {"dtype": "float32"}
 
     def _config(self, dropout: float | None) -> Any:
-        with _transformers(self.model_type) as transformers:
+        with _transformers() as transformers:
             config = transformers.AutoConfig.for_model(**copy.deepcopy(self._values()))
         if dropout is not None:
             rates = [key for key, value in vars(config).items() if "dropout" in key and type(value) in (int, float)]

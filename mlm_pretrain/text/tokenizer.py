@@ -12,13 +12,23 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.fields import Lowercase
-from mlm_pretrain.text import classes, reading, roles
-from mlm_pretrain.text.backends import wordpiece
+from mlm_pretrain.text import tokenizer_files
+from mlm_pretrain.text.auto_tokenizer import BERT_OPTIONS, GENERIC, wordpiece
 
 __all__ = ["Tokenizer", "wordpiece"]
 
+_USUAL_NAMES = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>", "<|endoftext|>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "mask_token": ("[MASK]", "<mask>"),
+    "bos_token": ("[CLS]", "<s>", "<|endoftext|>"),  # Last, since RoBERTa has it too, as an unused leftover.
+    "eos_token": ("[SEP]", "</s>", "<|endoftext|>"),
+}
 _FOR_MASKING = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 _KEPT_SETTINGS = ("model_max_length", "chat_template", "split_special_tokens")
+_EXTRA_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 
 class Tokenizer:
@@ -40,7 +50,7 @@ class Tokenizer:
         self.backend, self.name, self.folder, self._settings = backend, name, folder, dict(settings or {})
         backend.no_padding()
         backend.no_truncation()
-        self._roles = {role: token for role in roles.USUAL_NAMES if (token := self._token_for(role))}
+        self._roles = {role: token for role in _USUAL_NAMES if (token := self._token_for(role))}
         if "eos_token" not in self._roles:
             self.require_masking()
             self._roles["eos_token"] = self._roles["sep_token"]
@@ -59,16 +69,10 @@ class Tokenizer:
     @classmethod
     def load(cls, name_or_path: str, lowercase: Lowercase = None) -> "Tokenizer":
         """Load from a hub name, a model or run folder, or a `tokenizer.json` or `vocab.txt` file."""
-        stored = reading.read(name := str(name_or_path))
-        tokenizer = cls(stored.backend, stored.settings, lowercase, name, stored.folder)
+        stored = tokenizer_files.read(name := str(name_or_path))
         for remark in stored.remarks:
-            _warn_once(remark)
-        if stored.lowercased_elsewhere and not isinstance(lowercase, bool) and not tokenizer.lowercase:
-            _warn_once(
-                f"{name} keeps capitals here, as its files suggest, but transformers lowercases unless it is told "
-                'not to. Set "do_lower_case" in its tokenizer_config.json, or give --lowercase or --no-lowercase.'
-            )
-        return tokenizer
+            _warn_once(f"{name}: {remark}")
+        return cls(tokenizers.Tokenizer.from_str(stored.backend), stored.settings, lowercase, name, stored.folder)
 
     @property
     def pad_id(self) -> int:
@@ -159,38 +163,34 @@ class Tokenizer:
         # BERT has no tokens to begin and end a text, and Llama none to classify and separate. Only we pair them up.
         borrowed = ["bos_token", "eos_token"] if self.is_standard_bert else []
         borrowed += [] if "mask_token" in self._roles else ["cls_token", "sep_token"]
-        extras = {
-            "additional_special_tokens": roles.listed_extras(self._settings),
-            "extra_special_tokens": roles.named_extras(self._settings),
-        }
         settings: dict[str, Any] = {
             **{role: token for role, token in self._roles.items() if role not in borrowed or self._settings.get(role)},
-            **{key: self._settings[key] for key in _KEPT_SETTINGS if self._settings.get(key)},
-            **{key: tokens for key, tokens in extras.items() if tokens},
+            **{key: self._settings[key] for key in (*_KEPT_SETTINGS, *_EXTRA_TOKENS) if self._settings.get(key)},
             "do_lower_case": self.lowercase,
             **self._class_settings(token_types),
         }
-        files = {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+        files = {"tokenizer.json": self.backend.to_str().encode()}
+        settings[tokenizer_files.DIGEST] = tokenizer_files.digest(files, settings)
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
         if isinstance(self.backend.model, models.WordPiece):
             tokens = (self.backend.id_to_token(number) or f"[absent{number}]" for number in range(self.vocab_size))
-            files["vocab.txt"] = "".join(f"{token}\n" for token in tokens)
-        return {name: text.encode() for name, text in files.items()}
+            files["vocab.txt"] = "".join(f"{token}\n" for token in tokens).encode()
+        return files
 
     def _class_settings(self, token_types: bool) -> dict[str, Any]:
         """A named class rebuilds the pipeline from its settings, so it serves only where that gives this one."""
-        kind = classes.named(self._settings.get("tokenizer_class"))
-        current: dict[str, Any] = {"do_lower_case": self.lowercase}
-        saved = kind or classes.BERT
-        if isinstance(normalizer := self.backend.normalizer, normalizers.BertNormalizer):
-            current["strip_accents"] = normalizer.strip_accents
-            current["tokenize_chinese_chars"] = normalizer.handle_chinese_chars
-        options = saved.options_in(self._settings | current)
-        is_plain = not isinstance(self.backend.decoder, decoders.Sequence)
-        if saved.saved_by_name and is_plain and saved.reproduces(self.backend, options):
+        name, model = self._settings.get("tokenizer_class", GENERIC), self.backend.model
+        if (
+            self.is_standard_bert
+            and self.backend.normalizer.clean_text
+            and (model.continuing_subword_prefix, model.max_input_chars_per_word) == ("##", 100)
+            and not isinstance(self.backend.decoder, decoders.Sequence)
+        ):
+            options = {key: getattr(self.backend.normalizer, attribute) for key, attribute in BERT_OPTIONS.items()}
             inputs = {} if token_types else {"model_input_names": ["input_ids", "attention_mask"]}
-            return {"tokenizer_class": f"{saved.name}Tokenizer", **options, **inputs}
-        types = ["token_type_ids"] if token_types and kind and kind.token_types else []
-        settings = {"tokenizer_class": classes.GENERIC, "model_input_names": ["input_ids", *types, "attention_mask"]}
+            return {"tokenizer_class": "BertTokenizer" if name == GENERIC else name, **options, **inputs}
+        types = ["token_type_ids"] * (token_types and "token_type_ids" in self._settings.get("model_input_names", ()))
+        settings = {"tokenizer_class": GENERIC, "model_input_names": ["input_ids", *types, "attention_mask"]}
         # transformers 4 sets a lone ByteLevel's option to this one, or else to false.
         spaced = getattr(self.backend.pre_tokenizer, "add_prefix_space", False)
         return settings | ({"add_prefix_space": True} if spaced else {})
@@ -203,13 +203,17 @@ class Tokenizer:
             and isinstance(self.backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
         )
 
+    def _names_for(self, role: str) -> list[str]:
+        """What the token may be called, with the likeliest first."""
+        return list(dict.fromkeys(filter(None, [self._settings.get(role), *_USUAL_NAMES[role]])))
+
     def _token_for(self, role: str) -> str | None:
-        return next((n for n in roles.names_for(role, self._settings) if self.backend.token_to_id(n) is not None), None)
+        return next((name for name in self._names_for(role) if self.backend.token_to_id(name) is not None), None)
 
     def _id_for(self, role: str) -> int:
         if role not in self._roles:
             causal = "pass --objective causal" if "eos_token" in self._roles else "one with an eos_token, if causal"
-            names = " or ".join(roles.names_for(role, self._settings))
+            names = " or ".join(self._names_for(role))
             raise UserError(
                 f"{self.name} has no {role.replace('_', ' ')} ({names}), which "
                 f"a masked language model needs. Give --tokenizer one of the BERT, RoBERTa or XLM-R kind, or {causal}."

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from tokenizers import trainers
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.text.backends import wordpiece
-from mlm_pretrain.text.tokenizer import Tokenizer
+from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
 
 SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 ALPHABET_SHARE = 0.9  # Rare characters must leave some of a small vocabulary for words.

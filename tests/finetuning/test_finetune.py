@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import sys
 
 import pytest
 import torch
@@ -233,11 +232,6 @@ def test_save_takes_only_an_empty_folder_and_leaves_nothing_after_a_failure(fine
     (tmp_path / "out").mkdir()
     assert "Give --lr less than" in finetune("bert", "--lr=1e30", "--save=out", status=2)
     assert [*(tmp_path / "out").iterdir()] == []
-
-
-def test_without_the_extra_it_says_how_to_install_it(finetune, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "run `pip install '.[finetune]'`, or use `./run.sh finetune`" in finetune("bert", status=2)
 
 
 @pytest.mark.slow

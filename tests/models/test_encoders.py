@@ -1,8 +1,6 @@
 """The encoders beyond BERT, each against transformers: DistilBERT and ModernBERT, and others through the adapter."""
 
 import json
-import shlex
-import sys
 
 import pytest
 import torch
@@ -222,12 +220,3 @@ def test_a_models_own_code_is_never_run(tmp_path, kind):
 def test_nor_are_kernels_from_the_hub(tmp_path):
     save_encoder(tmp_path, "modernbert")
     assert not make_learner(tmp_path).model.network.use_kernels
-
-
-def test_without_transformers_run_sh_is_asked_for_it_and_failing_that_the_user(tmp_path, monkeypatch):
-    save_encoder(tmp_path, "modernbert")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.setenv("MLM_PRETRAIN_INSTALL", shlex.join(["touch", str(tmp_path / "was tried")]))
-    with pytest.raises(UserError, match="pip install 'transformers>=5'"):
-        start(tmp_path)
-    assert (tmp_path / "was tried").exists()

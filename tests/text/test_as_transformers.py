@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from mlm_pretrain.common import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.records.lookup import Lookup
-from tests.text.samples import documents, save, toy_tokenizer
+from tests.text.samples import KINDS, documents, save, toy_tokenizer
 
 TEXTS = [
     "Bada KIMO, 我们喜欢音乐。 Café ﬁ ２0 zu.",
@@ -28,7 +28,6 @@ BYTES = ["roberta", "deberta", "gpt2", "longformer", "gpt_neox", "qwen2"]
 UNIGRAM = {"albert": "spiece", "deberta-v2": "spm", "big_bird": "spiece", "rembert": "sentencepiece"}
 UNIGRAM |= {"xlm-roberta": "sentencepiece.bpe", "camembert": "sentencepiece.bpe"}
 SAVED_AS = {"bert": "Bert", "distilbert": "Bert", "electra": "Bert", "ernie": "Bert", "mpnet": "MPNet"}
-SAVED_AS |= {"albert": "Albert", "deberta-v2": "DebertaV2"}
 
 
 @functools.cache
@@ -180,7 +179,6 @@ def test_capitals_that_transformers_would_lose_are_kept_and_it_is_said(tmp_path,
     folder = bare(tmp_path / "bare", "bert")
     write(folder, "vocab.txt", "\n".join([*WORDS, "See"]))
     assert AutoTokenizer.from_pretrained(folder).tokenize("See") == ["see"]
-    assert not Tokenizer.load(str(folder), lowercase=False).lowercase and not caplog.text
     assert not Tokenizer.load(str(folder)).lowercase and "transformers lowercases" in caplog.text
 
 
@@ -189,10 +187,10 @@ def test_capitals_that_transformers_would_lose_are_kept_and_it_is_said(tmp_path,
     [
         ({"tokenizer_config.json": {"tokenizer_class": "BertJapaneseTokenizer"}}, "BertJapaneseTokenizer"),
         ({"config.json": {"model_type": "roberta", "tokenizer_class": "PhobertTokenizer"}}, "PhobertTokenizer"),
-        ({"vocab.txt": "the 9\nof 7\n", "bpe.codes": "t h 9\n"}, "PhobertTokenizer.*bpe.codes"),
-        ({"config.json": {"model_type": "roformer"}}, "roformer model"),
+        ({"vocab.txt": "the 9\nof 7\n", "bpe.codes": "t h 9\n"}, "has no pad token"),
+        ({"config.json": {"model_type": "roformer"}}, "RoFormerTokenizer"),
         ({"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["my.Own", None]}}}, "my.Own.*Python code"),
-        ({"tokenizer_config.json": {"tokenizer_class": "HerbertTokenizer"}}, "HerbertTokenizer"),
+        ({"tokenizer_config.json": {"tokenizer_class": "OwnTokenizer"}}, "OwnTokenizer"),
         ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "git-lfs"),
     ],
 )
@@ -204,13 +202,21 @@ def test_what_cannot_be_equalled_is_refused_with_its_cause(tmp_path, files, caus
         Tokenizer.load(str(folder))
 
 
-def test_a_sentencepiece_model_that_cannot_be_built_is_refused(tmp_path):
-    (bare(tmp_path, "albert") / "spiece.model").write_bytes(sentencepiece_model("albert", "bpe"))
-    with pytest.raises(UserError, match="no unigram model"):
+def test_a_sentencepiece_model_without_its_class_is_refused(tmp_path):
+    """XLM-R's class, for one, shifts every id."""
+    (bare(tmp_path, "xlm-roberta") / "config.json").unlink()
+    with pytest.raises(UserError, match="does not fix the ids"):
         Tokenizer.load(str(tmp_path))
-    write(tmp_path, "config.json", {"model_type": "llama"})
-    with pytest.raises(UserError, match="only a SentencePiece model, for llama"):
-        Tokenizer.load(str(tmp_path))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "llama", "unheard-of"])
+def test_a_class_that_is_for_another_sort_of_vocabulary_is_not_used(tmp_path, kind, family):
+    write(tmp_path, "config.json", {"model_type": family})
+    write(tmp_path, "tokenizer.json", "\ufeff" + (original := toy_tokenizer(kind)).backend.to_str())
+    loaded = Tokenizer.load(str(tmp_path))
+    assert loaded.fingerprint == original.fingerprint
+    assert loaded.encode_masked("Bada KIMO, 我们 zu.") == original.encode_masked("Bada KIMO, 我们 zu.")
 
 
 def test_saved_settings_have_the_forms_that_transformers_4_needs(tmp_path):
