@@ -87,13 +87,13 @@ def score(folder, paths, length=512):
     """A model's loss on each text or spool, with the masks that `eval` makes."""
     import torch
 
-    from mlm_pretrain.evaluation.corpus import CorpusReader
     from mlm_pretrain.evaluation.held_out import load_sets
     from mlm_pretrain.evaluation.scoring import evaluate_model
+    from mlm_pretrain.inputs.corpus import CorpusReader
     from mlm_pretrain.models.loading import load_model
 
     model = load_model(str(folder))
-    sets = load_sets(list(map(str, paths)), CorpusReader(model, length))
+    sets = load_sets(list(map(str, paths)), CorpusReader(model.tokenizer, model.expected, length))
     return [evaluate_model(model, one.records, torch.device("cpu"))["loss"] for one in sets]
 
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from mlm_pretrain.training.device import PRECISIONS, choose_device, describe, tune
+from mlm_pretrain.hardware.device import PRECISIONS, choose_device, describe, tune
 
 
 def best_rate(device, dtype, size):

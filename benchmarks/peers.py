@@ -71,7 +71,7 @@ def expert(config, options):
 
     On a CPU it has our settings of the process, such as the allocator's. It has no mask where none is needed.
     """
-    from mlm_pretrain.training.device import tune
+    from mlm_pretrain.hardware.device import tune
 
     if options.device == "cpu":
         tune(torch.device("cpu"))

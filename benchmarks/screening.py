@@ -18,9 +18,9 @@ from pathlib import Path
 from contest import ALL_OF_IT, flags, print_table
 from junk import CHARACTERS, SET_ASIDE, kinds
 
+from mlm_pretrain.guards.junk_screen import judge_shard
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
-from mlm_pretrain.stream.screen import judge_shard
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cli import main as run_producer
 

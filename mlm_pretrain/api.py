@@ -9,7 +9,7 @@ from mlm_pretrain.common import UserError, log, program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import as_flags
 from mlm_pretrain.config.train import DeviceSettings, TrainConfig, names_a_pipe
-from mlm_pretrain.ranks import launcher
+from mlm_pretrain.distributed import launcher
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
 

@@ -13,17 +13,17 @@ from tqdm import tqdm
 from mlm_pretrain.common import formatting, log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
 from mlm_pretrain.dataset import Batches, Step
-from mlm_pretrain.evaluation.examiner import Examiner
-from mlm_pretrain.evaluation.probe import Probe, margin
+from mlm_pretrain.evaluation.evaluator import Evaluator
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
+from mlm_pretrain.guards.divergence import DivergenceMonitor, margin
 from mlm_pretrain.loop import Trainer
+from mlm_pretrain.monitoring.activity import Activity
+from mlm_pretrain.progress_log import TensorBoardWriter
 from mlm_pretrain.reports.totals import mean_loss
 from mlm_pretrain.reports.verdict import closing_words
-from mlm_pretrain.run.activity import Activity
-from mlm_pretrain.run.progress import Portion
+from mlm_pretrain.run.progress import ShardSlice
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
-from mlm_pretrain.training.tensorboard import Events
 
 Logs = dict[str, Any]
 
@@ -31,30 +31,30 @@ _LINE_SECONDS = 30.0
 _CHECK_RECORDS = 4096  # between two looks at a model that gives no cause for one
 
 
-class Heeding(Callback):
+class HookCheck(Callback):
     """Comes after users' callbacks, which may have hooked or changed the network at any of these moments."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._learner = trainer.learner
 
-    def _heed(self, *_: object) -> None:
-        self._learner.heed_callbacks()
+    def _check(self, *_: object) -> None:
+        self._learner.check_hooks()
 
-    on_train_begin = on_batch_begin = on_batch_end = on_epoch_end = on_train_end = _heed
+    on_train_begin = on_batch_begin = on_batch_end = on_epoch_end = on_train_end = _check
 
 
-class Guarding(Callback):
+class DivergenceCheck(Callback):
     """Looks at the model now and then, so that a ruin is found soon and few shards fall under suspicion."""
 
-    def __init__(self, trainer: Trainer, probe: Probe) -> None:
+    def __init__(self, trainer: Trainer, monitor: DivergenceMonitor) -> None:
         super().__init__()
-        self._probe, self._step_size = probe, trainer.optimizing.step_size
+        self._monitor, self._step_size = monitor, trainer.optimizing.step_size
         self._checked_step, self._checked_loss, self._retired = trainer.progress.step, None, False
 
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
         for step in steps:
-            self._probe.see(step.new, step.portions)
+            self._monitor.see(step.new, step.shard_slices)
             yield step
 
     def on_dataloader_end(self, logs: Logs | None = None) -> None:
@@ -67,7 +67,7 @@ class Guarding(Callback):
         self._checked_loss = self._checked_loss or loss
         jumped = loss is not None and abs(loss - self._checked_loss) > margin(logs["labels"])
         if planned or between_shards or jumped:
-            self._probe.check(step, learning=planned)
+            self._monitor.check(step, learning=planned)
             self._checked_step, self._checked_loss = step, loss
         self._retired = False
 
@@ -76,26 +76,28 @@ class Evaluating(Callback):
     """Scores the held-out sets when one is new, every so many steps, and when the trainer comes to rest."""
 
     def __init__(
-        self, trainer: Trainer, examiner: Examiner, every_steps: int, on_line: Callable[[Logs], None], in_order: bool
+        self, trainer: Trainer, evaluator: Evaluator, every_steps: int, on_line: Callable[[Logs], None], in_order: bool
     ) -> None:
         """With `in_order`, a set is taken when its text is reached, however far ahead the producer is."""
         super().__init__()
         self._in_order = in_order
-        self._trainer, self._examiner, self._every_steps, self._on_line = trainer, examiner, every_steps, on_line
+        self._trainer, self._evaluator, self._every_steps, self._on_line = trainer, evaluator, every_steps, on_line
 
     def is_at_its_best(self) -> bool:
         return self._trainer.history.scores.best_step == self._trainer.progress.step
 
-    def before_step(self, portions: Sequence[Portion]) -> bool:
+    def before_step(self, shard_slices: Sequence[ShardSlice]) -> bool:
         """Whether a new set was scored."""
-        begun = [portion.name for portion in portions if portion.claim not in self._trainer.progress.open]
-        is_new = self._examiner.has_new_set(begun if self._in_order else None)
+        begun = [
+            shard_slice.name for shard_slice in shard_slices if shard_slice.claim not in self._trainer.progress.open
+        ]
+        is_new = self._evaluator.has_new_set(begun if self._in_order else None)
         if not self._trainer.progress.step:
-            self._examiner.published.drop_those_of_earlier_runs()
+            self._evaluator.published.drop_those_of_earlier_runs()
         return is_new and self._evaluate({})
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        is_new = self._examiner.has_new_set([] if self._in_order else None)
+        is_new = self._evaluator.has_new_set([] if self._in_order else None)
         if is_new or self._is_due():  # A stop may have cut it short.
             self._evaluate({})
 
@@ -106,7 +108,7 @@ class Evaluating(Callback):
             self._evaluate(logs)
 
     def on_idle(self) -> None:
-        if self._examiner.has_new_set() or self._examiner.published.current or self._trainer.optimizing.continual:
+        if self._evaluator.has_new_set() or self._evaluator.published.current or self._trainer.optimizing.continual:
             self._evaluate({})
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -120,14 +122,14 @@ class Evaluating(Callback):
         delivery = self._trainer.progress.delivery
         is_repeating = delivery is not None and len(delivery.round_ends) > 1  # Each round ends with a score.
         return step % self._every_steps == 0 or (
-            is_early and not is_repeating and bool(self._examiner.published.current)
+            is_early and not is_repeating and bool(self._evaluator.published.current)
         )
 
     def _evaluate(self, logs: Logs, *, near_best: bool = False) -> bool:
         step = self._trainer.progress.step
         # Nothing would make up for the last evaluation of a run that is finished, or comes to rest.
         stopping = (lambda: False) if near_best or self._trainer.schedule.is_over(step) else self._trainer.is_stopping
-        for line in (lines := self._examiner.score(step, stopping, near_best=near_best)):
+        for line in (lines := self._evaluator.score(step, stopping, near_best=near_best)):
             self._on_line(line)
             logs[f"{line['name']}_loss"] = line["loss"]
         return bool(lines)
@@ -146,7 +148,7 @@ class Sampling(Callback):
         if logs["step"] % self._every_steps:
             return
         for text, ids in self._prompts.items():
-            with trainer.learner.finished():
+            with trainer.learner.ema_weights():
                 added = continuation(trainer.learner.model, ids, self._seed, trainer.is_stopping)
             if not trainer.is_stopping():
                 log.info("step %d continues %r with %r", logs["step"], text, added)
@@ -162,10 +164,10 @@ class Checkpointing(Callback):
         settings: CheckpointSettings,
         saved_step: int | None,
         is_best: Callable[[], bool],
-        probe: Probe,
+        monitor: DivergenceMonitor,
     ) -> None:
         super().__init__()
-        self._probe = probe
+        self._monitor = monitor
         self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, is_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
@@ -203,7 +205,7 @@ class Checkpointing(Callback):
 
     def _is_on_trial(self) -> bool:
         """A raised --lr does its harm by and by as the rate rises to it, which must not displace good checkpoints."""
-        return self._trainer.is_rising and self._probe.has_higher_lr()
+        return self._trainer.is_rising and self._monitor.has_higher_lr()
 
     def _is_skipping(self) -> bool:
         return self._trainer.last_finite != self._trainer.progress
@@ -211,8 +213,8 @@ class Checkpointing(Callback):
     def _save(self) -> None:
         progress = self._trainer.last_finite
         if progress.step != self._saved_step:
-            probe = self._probe.vouch(self._trainer.progress.step, progress.step, on_trial=self._is_on_trial())
-            self._writer.save(progress, probe)
+            monitor = self._monitor.vouch(self._trainer.progress.step, progress.step, on_trial=self._is_on_trial())
+            self._writer.save(progress, monitor)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._retired = self._owed = False
 
@@ -224,7 +226,7 @@ class Reporting(Callback):
         super().__init__()
         done, self._last_step = trainer.progress.step, lambda: trainer.schedule.last_step
         self._activity = activity
-        self._events = Events(trainer.run.tensorboard, done) if tensorboard else None
+        self._tensorboard = TensorBoardWriter(trainer.run.tensorboard, done) if tensorboard else None
         self._bar = tqdm(initial=done, total=self._last_step(), unit="step", dynamic_ncols=True, disable=None)
         self._unreported: list[Logs] = []
         self._reported_at = -math.inf
@@ -237,12 +239,12 @@ class Reporting(Callback):
         self._activity.note("training")
 
     def on_train_step_end(self, logs: Logs) -> None:
-        if self._events:
-            self._events.add("train", logs)
+        if self._tensorboard:
+            self._tensorboard.add("train", logs)
 
     def on_evaluation(self, line: Logs) -> None:
-        if self._events:
-            self._events.add(f"eval/{line['name']}", line)
+        if self._tensorboard:
+            self._tensorboard.add(f"eval/{line['name']}", line)
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
         if sys.stderr.isatty():
@@ -257,8 +259,8 @@ class Reporting(Callback):
     def close(self) -> None:
         self._bar.close()
         self._report()
-        if self._events:
-            self._events.close()
+        if self._tensorboard:
+            self._tensorboard.close()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._report()
@@ -271,7 +273,7 @@ class Reporting(Callback):
 
 
 @dataclass
-class Pausing:
+class BetweenSteps:
     """What happens between steps, where callbacks have no hook: a set arrives, a round ends, or the data runs out."""
 
     trainer: Trainer
@@ -285,7 +287,7 @@ class Pausing:
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
         for step in steps:  # A set may come just before its text, and is scored before the model has seen that.
             with self.trainer.busy():
-                if self.evaluating.before_step(step.portions):
+                if self.evaluating.before_step(step.shard_slices):
                     self.checkpointing.save_if_best()
                     self.writer.settle()
             yield step

@@ -12,15 +12,15 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from mlm_pretrain.common import counted, formatting, log
-from mlm_pretrain.common.aside import Aside
-from mlm_pretrain.common.flat import Flat
+from mlm_pretrain.common.flat import PackedRows
+from mlm_pretrain.common.worker_process import WorkerProcess
 from mlm_pretrain.config.train import SpoolSettings
-from mlm_pretrain.run.progress import Delivery, Extent, Portion
+from mlm_pretrain.run.progress import BufferExtent, Delivery, ShardSlice
 from mlm_pretrain.spool.supply import Claim
 from mlm_pretrain.stream.backlog import Backlog
 from mlm_pretrain.stream.decoding import Decoder, claim_random
-from mlm_pretrain.stream.rehearsal import Rehearsal
 from mlm_pretrain.stream.repeats import Repeat, Repeats
+from mlm_pretrain.stream.replay import ReplayMixer
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import Ids, PlainRecord, Record
 
@@ -34,7 +34,7 @@ _STALL_SECONDS, _REMINDER_SECONDS = 30.0, 3600.0
 class ShardDataset(Dataset[Record]):
     """A claim's records, shuffled and labelled. Both follow from the seed and the claim's number: a resume seeks."""
 
-    def __init__(self, claim: Claim, decoder: Aside[Decoder], seed: int) -> None:
+    def __init__(self, claim: Claim, decoder: WorkerProcess[Decoder], seed: int) -> None:
         self.claim, self._decoder, self._seed = claim, decoder, seed
         decoder.call(Decoder.open, claim.number, claim.shard)
 
@@ -62,10 +62,10 @@ class ShardDataset(Dataset[Record]):
 class Step(Generic[Batches]):
     batches: Batches
     new: list[Record]  # or in a repeat, those that take their place
-    portions: list[Portion]
+    shard_slices: list[ShardSlice]
     counts: dict[str, int]  # as its line of the metrics has them
     is_short: bool
-    replay: Extent | None  # the sample, with this step's records in it
+    replay: BufferExtent | None  # the sample, with this step's records in it
     delivery: Delivery | None  # after this step
     is_last_repeat: bool
 
@@ -82,15 +82,15 @@ class StepStream(Generic[Batches]):
     def __init__(
         self,
         backlog: Backlog,
-        rehearsal: Rehearsal,
+        mixer: ReplayMixer,
         labeller: Labeller,
         prepare: Callable[[Sequence[Record], int], Batches],
         settings: SpoolSettings,
         position: int,
         seed: int,
     ) -> None:
-        self._backlog, self._rehearsal, self._prepare = backlog, rehearsal, prepare
-        self._decoder = Aside(Decoder(labeller, seed, keep_plain=rehearsal.is_on))
+        self._backlog, self._mixer, self._prepare = backlog, mixer, prepare
+        self._decoder = WorkerProcess(Decoder(labeller, seed, keep_plain=mixer.is_on))
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
         self._repeats: Repeats | None = None
@@ -116,7 +116,7 @@ class StepStream(Generic[Batches]):
                 yield step
 
     def _room(self) -> int:
-        return self._rehearsal.room(self._position)
+        return self._mixer.room(self._position)
 
     def _gather(self, timeout: float = 0) -> bool:
         return self._backlog.gather(self._room(), timeout)
@@ -175,7 +175,7 @@ class StepStream(Generic[Batches]):
         return partial(self._load, self._backlog.deal(min(self._room(), len(self._backlog)), self._position))
 
     def _load(self, plan: list[tuple[Claim, range]]) -> Step[Batches]:
-        plain, new, portions = [], [], []
+        plain, new, shard_slices = [], [], []
         for claim, places in plan:
             dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._decoder, self._seed)
             taken, unmasked = dataset.read(places)
@@ -184,18 +184,18 @@ class StepStream(Generic[Batches]):
             else:
                 self._datasets[claim.number] = dataset
             shard = claim.number, claim.name, claim.shard.manifest.source, claim.contents.sha256
-            portions.append(Portion(*shard, len(taken), *_sizes(taken), retires, claim.shard.manifest.origin))
+            shard_slices.append(ShardSlice(*shard, len(taken), *_sizes(taken), retires, claim.shard.manifest.origin))
             plain += unmasked
             new += taken
         is_short = len(new) < self._room()
         if self._repeats:
             self._repeats.note_new(len(new))
-        old = self._rehearsal.beside(plain, self._position, self._label)
-        return self._step(new, old, portions, is_short=is_short)
+        old = self._mixer.beside(plain, self._position, self._label)
+        return self._step(new, old, shard_slices, is_short=is_short)
 
     def _repeat(self, repeat: Repeat) -> Step[Batches]:
         assert self._repeats and self._repeats.delivery
-        again, old = self._rehearsal.repeat(self._repeats.delivery.before, self._position, self._label)
+        again, old = self._mixer.repeat(self._repeats.delivery.before, self._position, self._label)
         self._repeats.note_repeat(len(again) + len(old), repeat)
         return self._step(again, old, [], is_last_repeat=repeat == "last")
 
@@ -203,24 +203,24 @@ class StepStream(Generic[Batches]):
         self,
         first: list[Record],
         old: list[Record],
-        portions: list[Portion],
+        shard_slices: list[ShardSlice],
         *,
         is_short: bool = False,
         is_last_repeat: bool = False,
     ) -> Step[Batches]:
         records = first + old
-        (tokens, labels), samples = _sizes(records), sum(portion.samples for portion in portions)
+        (tokens, labels), samples = _sizes(records), sum(shard_slice.samples for shard_slice in shard_slices)
         counts = {"samples": samples, "tokens": tokens, "labels": labels}
-        if self._rehearsal.is_on:
-            new_tokens = sum(portion.tokens for portion in portions)
+        if self._mixer.is_on:
+            new_tokens = sum(shard_slice.tokens for shard_slice in shard_slices)
             counts |= {"replayed": len(records) - samples, "replayed_tokens": tokens - new_tokens}
         batches = self._prepare(records, self._position)
         self._position += len(records)
         delivery = self._repeats.delivery if self._repeats else None
-        return Step(batches, first, portions, counts, is_short, self._rehearsal.extent, delivery, is_last_repeat)
+        return Step(batches, first, shard_slices, counts, is_short, self._mixer.extent, delivery, is_last_repeat)
 
     def _label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
-        return self._decoder.call(Decoder.label, Flat(records), rng)
+        return self._decoder.call(Decoder.label, PackedRows(records), rng)
 
 
 def _sizes(records: Sequence[Record]) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.training.schedules import Schedule
-from mlm_pretrain.training.step import Learner, Outcome
+from mlm_pretrain.training.step import Learner, StepResult
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -78,15 +78,15 @@ class Trainer:
             hooks.on_batch_begin(done, in_epoch)
 
             rate = self._next_rate(done, step.counts)
-            outcome = self.learner.step(step.batches, rate, self._begins_shard(step))
+            result = self.learner.step(step.batches, rate, self._begins_shard(step))
             seconds = time.perf_counter() - clock
             clock += seconds
-            logs = _metrics(done + 1, step, rate, outcome, seconds, waited)
-            self._record(step, outcome, logs)
+            logs = _metrics(done + 1, step, rate, result, seconds, waited)
+            self._record(step, result, logs)
 
             hooks.on_train_step_end(logs)
-            for portion in step.portions:
-                if portion.retires:
+            for shard_slice in step.shard_slices:
+                if shard_slice.retires:
                     hooks.on_dataloader_end(logs)
             hooks.on_batch_end(done, in_epoch, logs)
             if in_epoch + 1 == per_epoch:
@@ -102,8 +102,8 @@ class Trainer:
 
     def _begins_shard(self, step: Step[Any]) -> bool:
         """Its second step counts too, since its first may have had only a record or two of it."""
-        begun = {claim for claim, tally in self.progress.open.items() if tally.first_step < self.progress.step}
-        return any(portion.claim not in begun for portion in step.portions)
+        begun = {claim for claim, trained in self.progress.open.items() if trained.first_step < self.progress.step}
+        return any(shard_slice.claim not in begun for shard_slice in step.shard_slices)
 
     def _next_rate(self, done: int, counts: Mapping[str, int]) -> float:
         schedule, last = self.schedule, self._last_metrics
@@ -124,16 +124,16 @@ class Trainer:
         hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
         return hooks
 
-    def _record(self, step: Step[Any], outcome: Outcome, logs: dict[str, Any]) -> None:
-        losses = None if outcome.skipped else outcome.record_losses
-        self.progress = self.history.record_step(self.progress, step.portions, logs, losses)
+    def _record(self, step: Step[Any], result: StepResult, logs: dict[str, Any]) -> None:
+        losses = None if result.skipped else result.record_losses
+        self.progress = self.history.record_step(self.progress, step.shard_slices, logs, losses)
         self.progress = replace(self.progress, replay=step.replay or self.progress.replay, delivery=step.delivery)
         self._last_metrics, self.took_short_step, self.took_last_repeat = dict(logs), step.is_short, step.is_last_repeat
         self.budget.count(logs)
         shards = ", ".join(logs.get("skipped", ())) or "none"
-        if outcome.spike:
+        if result.spike:
             log.warning("skipped step %d, whose gradient is a spike. Its shards: %s", logs["step"], shards)
-        if outcome.finite:
+        if result.finite:
             if step.counts["labels"] or not self._skipped:  # A step without labels says nothing of the weights.
                 self.last_finite, self._skipped = self.progress, 0
             return
@@ -152,17 +152,17 @@ def _records(counts: Mapping[str, int]) -> int:
 
 
 def _metrics(
-    number: int, step: Step[Any], rate: float, outcome: Outcome, seconds: float, waited: float
+    number: int, step: Step[Any], rate: float, result: StepResult, seconds: float, waited: float
 ) -> dict[str, Any]:
     return {
         "step": number,
-        "loss": None if outcome.skipped else outcome.loss,
+        "loss": None if result.skipped else result.loss,
         "lr": rate,
-        "grad_norm": outcome.grad_norm if outcome.finite else None,
+        "grad_norm": result.grad_norm if result.finite else None,
         **step.counts,
         "tokens_per_second": round(step.counts["tokens"] / seconds, 1),
         "seconds": round(seconds, 6),
         "wait_seconds": round(waited, 6),
         "time": round(time.time(), 3),
-        **({"skipped": [portion.name for portion in step.portions]} if outcome.skipped else {}),
+        **({"skipped": [shard_slice.name for shard_slice in step.shard_slices]} if result.skipped else {}),
     }

@@ -11,7 +11,15 @@ from typing import Literal
 
 from bert4torch.callbacks import Callback
 
-from mlm_pretrain.callbacks import Checkpointing, Evaluating, Guarding, Heeding, Pausing, Reporting, Sampling
+from mlm_pretrain.callbacks import (
+    BetweenSteps,
+    Checkpointing,
+    DivergenceCheck,
+    Evaluating,
+    HookCheck,
+    Reporting,
+    Sampling,
+)
 from mlm_pretrain.common import counted, files, hub, log
 from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.common.program import show
@@ -29,45 +37,48 @@ from mlm_pretrain.config.train import (
     TrainConfig,
 )
 from mlm_pretrain.dataset import StepStream
-from mlm_pretrain.evaluation.corpus import CorpusReader
-from mlm_pretrain.evaluation.examiner import Examiner
+from mlm_pretrain.distributed.launcher import is_worker
+from mlm_pretrain.distributed.worker import work
+from mlm_pretrain.evaluation.evaluator import Evaluator
 from mlm_pretrain.evaluation.held_out import load_sets
-from mlm_pretrain.evaluation.junk import JunkFinder
-from mlm_pretrain.evaluation.probe import Probe
 from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.scoring import evaluate, evaluate_model
+from mlm_pretrain.guards.blame import Divergence
+from mlm_pretrain.guards.divergence import DivergenceMonitor
+from mlm_pretrain.guards.junk_screen import JunkScreen, is_surely_language, judge_shard
+from mlm_pretrain.guards.junk_sets import JunkFinder
+from mlm_pretrain.guards.rollback import roll_back
+from mlm_pretrain.hardware.device import choose_device
+from mlm_pretrain.inputs.corpus import CorpusReader
+from mlm_pretrain.inputs.own_producer import OwnProducer
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.models.loading import load_model, start_model
 from mlm_pretrain.models.model import Model
-from mlm_pretrain.ranks.launcher import is_worker
-from mlm_pretrain.ranks.worker import work
+from mlm_pretrain.monitoring.activity import Activity
+from mlm_pretrain.monitoring.heartbeat import Heartbeat
+from mlm_pretrain.monitoring.notify import Notifier
+from mlm_pretrain.recovery import resume
 from mlm_pretrain.reports.verdict import closing_words
-from mlm_pretrain.run import recovery, rewinds, setback
-from mlm_pretrain.run.activity import Activity, Diverged
 from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
-from mlm_pretrain.run.inputs import Inputs
 from mlm_pretrain.run.journal import Line
-from mlm_pretrain.run.notify import Notifier
 from mlm_pretrain.run.progress import Progress
-from mlm_pretrain.run.pulse import Pulse
-from mlm_pretrain.run.sample import Sample
-from mlm_pretrain.run.setback import Ruin
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Cancelled, Shard
 from mlm_pretrain.spool.supply import Claim, Hooks, Supply
+from mlm_pretrain.startup import announce, claim_warnings
 from mlm_pretrain.stream.anchor import load_anchor
 from mlm_pretrain.stream.backlog import MIXED_SHARDS, Backlog
-from mlm_pretrain.stream.rehearsal import Rehearsal, divide_step
 from mlm_pretrain.stream.repeats import Repeats
-from mlm_pretrain.stream.screen import Screen, is_surely_language, judge_shard
-from mlm_pretrain.training.announcing import announce, claim_warnings
+from mlm_pretrain.stream.replay import ReplayMixer, divide_step
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, restore_learner, tidy
-from mlm_pretrain.training.device import choose_device
 from mlm_pretrain.training.first_model import keep_first_model
-from mlm_pretrain.training.step import Learner, Prepared
+from mlm_pretrain.training.step import Learner, PreparedStep
 
 
 @dataclass(frozen=True)
@@ -81,15 +92,15 @@ class _Parts:
     claims: Claims
     activity: Activity
     notifier: Notifier
-    pulse: Pulse
-    inputs: Inputs
+    heartbeat: Heartbeat
+    inputs: OwnProducer
 
     def tidy(self) -> None:
-        tidy(Checkpoints(self.run), self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
+        tidy(self.run, self.history, self.config.only(CheckpointSettings), thin=self.config.continual)
 
-    def screen(self) -> Screen | None:
+    def screen(self) -> JunkScreen | None:
         is_on = self.config.continual if self.config.screen is None else self.config.screen
-        return Screen(self.learner.model.tokenizer) if is_on else None
+        return JunkScreen(self.learner.model.tokenizer) if is_on else None
 
     def budget(self, step: int, started: float) -> Budget:
         config, limits = self.config, self.config.only(BudgetSettings)
@@ -127,24 +138,24 @@ def _lead(
 ) -> None:
     run, started = RunFolder(given.out), time.monotonic()
     notifier = Notifier(given.notify, run)
-    pulse = Pulse(run, notifier)
+    heartbeat = Heartbeat(run, notifier)
 
     def stop_requested() -> bool:
-        pulse.working()  # All long work asks this often.
+        heartbeat.working()  # All long work asks this often.
         return stop.is_set() or run.stop_requested() or inputs.failure() is not None
 
     def on_quarantine(note: Line) -> None:
         notifier.send("quarantined", f"Quarantined {note['name']}: {note['reason']}", shard=note["name"])
 
-    with closing(notifier), run.locked(), notifier.telling_of_errors(), pulse.beating():
+    with closing(notifier), run.locked(), notifier.telling_of_errors(), heartbeat.beating():
         settings = Settings(run)
-        with pulse.starting():
+        with heartbeat.starting():
             learner, config, checkpoint = _pick_up(given, run, settings, make_learner)
         history, activity = History(run, on_quarantine), Activity(run)
         claims = Claims(config.spool.absolute(), settings.run_id, history.record_quarantined, keep=config.keep_shards)
-        inputs, model = Inputs(config.only(InputSettings), run, config.spool, history), learner.model
-        parts = _Parts(config, run, learner, history, claims, activity, notifier, pulse, inputs)
-        with recovery.holding(run, claims), activity.running(), closing(inputs):
+        inputs, model = OwnProducer(config.only(InputSettings), run, config.spool, history), learner.model
+        parts = _Parts(config, run, learner, history, claims, activity, notifier, heartbeat, inputs)
+        with resume.holding(run, claims), activity.running(), closing(inputs):
             announce(config.model, config.out, learner, checkpoint, claims)
             on_claim = claim_warnings(config.mask_rate, model.tokenizer.lowercase)
             progress = _return_to(checkpoint, parts)
@@ -163,8 +174,8 @@ def _lead(
                         settings.take_back_inputs()
                         raise failure
                     return _conclude(trainer, parts)
-                except Ruin as ruin:
-                    checkpoint, progress = _go_back(ruin, parts)
+                except Divergence as divergence:
+                    checkpoint, progress = _go_back(divergence, parts)
                 finally:
                     budget.note()
                     started = time.monotonic()
@@ -192,7 +203,7 @@ def _pick_up(
     optimizing, hardware = config.only(OptimizingSettings), config.only(DeviceSettings)
     learner = make_learner(model, optimizing, hardware, max_length=config.max_length)
     if config.continual:
-        learner.keep_average()
+        learner.keep_ema()
     if checkpoint:
         restore_learner(learner, checkpoint.folder)
     return learner, config, checkpoint
@@ -222,22 +233,15 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
 
 
 def _return_to(checkpoint: Checkpoint | None, parts: _Parts) -> Progress:
-    progress = recovery.return_to(parts.run, checkpoint, parts.history, parts.claims)
+    progress = resume.return_to(parts.run, checkpoint, parts.history, parts.claims)
     parts.tidy()
     return progress
 
 
-def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
+def _go_back(divergence: Divergence, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
     """To the last checkpoint, which is good, since no other is ever written."""
-    checkpoint = Checkpoints(parts.run).recover()
-    step = checkpoint.progress.step if checkpoint else 0
-    log.warning("%s. Going back to step %d.", ruin, step)
-    rewinds.record(parts.run, rewinds.entry("ruin", ruin.step, step, str(ruin)))
-    verdict = setback.blame(parts.run, parts.claims, ruin, step)
-    progress = _return_to(checkpoint, parts)
-    if verdict:
-        raise Diverged(verdict)
-    parts.notifier.send("went-back", f"Went back to step {step}, since {ruin}.", step=step)
+    checkpoint, progress = roll_back(divergence, parts.run, parts.history, parts.claims, parts.notifier)
+    parts.tidy()
     parts.learner.start_over(parts.saved_model())
     if checkpoint:
         restore_learner(parts.learner, checkpoint.folder)
@@ -246,25 +250,25 @@ def _go_back(ruin: Ruin, parts: _Parts) -> tuple[Checkpoint | None, Progress]:
 
 def _stream(
     parts: _Parts, start: Progress, reader: CorpusReader, on_claim: Callable[[Claim], None]
-) -> tuple[Supply, Sample | None, Rehearsal, StepStream[Prepared]]:
+) -> tuple[Supply, ReplayBuffer | None, ReplayMixer, StepStream[PreparedStep]]:
     config, run, model, spool = parts.config, parts.run, parts.learner.model, parts.config.only(SpoolSettings)
     hooks = Hooks(
         screen=parts.screen(),
         trained_before=parts.history.trained_before,
         has_trained=parts.history.has_trained if config.continual else None,
-        on_disk_full=partial(parts.pulse.note_room, parts.claims.folder),
+        on_disk_full=partial(parts.heartbeat.note_room, parts.claims.folder),
         is_producing=parts.inputs.is_producing if parts.inputs.has_an_end else None,
         producer_lacks_room=parts.inputs.lacks_room,
     )
-    first_claim = recovery.next_claim_number(start, parts.history)
+    first_claim = resume.next_claim_number(start, parts.history)
     supply = Supply(parts.claims, model.expected, spool, first_claim, config.step_size, config.seed, hooks)
     backlog = Backlog(supply, start, MIXED_SHARDS if config.continual else 1, config.seed, on_claim)
     labeller = model.objective.labeller(model.tokenizer, config.mask_rate or 0.0)
-    replay = Sample(run.replay, start.replay) if config.replay else None
+    replay = ReplayBuffer(run.replay, start.replay) if config.replay else None
     anchor = load_anchor(config.anchor, run.anchor, reader) if config.anchor else None
-    rehearsal = Rehearsal(replay, anchor, config.replay or 0.0, config.step_size_at, config.seed)
-    stream = StepStream(backlog, rehearsal, labeller, parts.learner.prepare, spool, start.records, config.seed)
-    return supply, replay, rehearsal, stream
+    mixer = ReplayMixer(replay, anchor, config.replay or 0.0, config.step_size_at, config.seed)
+    stream = StepStream(backlog, mixer, labeller, parts.learner.prepare, spool, start.records, config.seed)
+    return supply, replay, mixer, stream
 
 
 def _fit(
@@ -277,13 +281,13 @@ def _fit(
     config, learner, model, start = parts.config, parts.learner, parts.learner.model, trainer.progress
     keeping = config.only(CheckpointSettings)
     sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
-    reader = CorpusReader(model, config.max_length, config.spool, trainer.is_stopping)
+    reader = CorpusReader(model.tokenizer, model.expected, config.max_length, config.spool, trainer.is_stopping)
     given = load_sets(config.eval_data, reader)
-    supply, replay, rehearsal, stream = _stream(parts, start, reader, on_claim)
+    supply, replay, mixer, stream = _stream(parts, start, reader, on_claim)
 
     def on_disk_full(full: bool) -> None:
         supply.pause(full)
-        parts.pulse.note_room(parts.run.path, full)
+        parts.heartbeat.note_room(parts.run.path, full)
 
     def saved_model(step: int | None) -> Model:
         writer.wait()
@@ -308,36 +312,47 @@ def _fit(
 
     writer = CheckpointWriter(
         learner,
-        Checkpoints(parts.run),
+        parts.run,
         parts.history,
         parts.claims,
         keeping,
-        sync_stream=rehearsal.sync,
+        sync_stream=mixer.sync,
         stopping=trainer.is_stopping,
         on_disk_full=on_disk_full,
     )
-    probe = Probe(learner, checkpoint.folder if checkpoint else None, saved_model, screen, is_language)
-    guarding = Guarding(trainer, probe)
+
+    def loss_now(records: Sequence[Record]) -> float:
+        with learner.live_weights():
+            scores = [evaluate(learner, records)]
+        scores += [evaluate(learner, records)] if config.continual else []
+        return max(math.inf if not score or score["loss"] is None else score["loss"] for score in scores)
+
+    def loss_at(step: int | None, records: Sequence[Record]) -> float:
+        return evaluate_model(saved_model(step), records, choose_device("cpu"))["loss"] or math.inf
+
+    folder = checkpoint.folder if checkpoint else None
+    monitor = DivergenceMonitor(learner.optimizing, folder, loss_now, loss_at, screen, is_language)
+    divergence_check = DivergenceCheck(trainer, monitor)
     reporting = Reporting(trainer, parts.activity, tensorboard=config.tensorboard)
     junk = JunkFinder(config.spool, parts.history.ledger, parts.screen())
     published = PublishedSets(config.spool, parts.run.held_out, model, junk, forget_set)
-    examiner = Examiner(learner, parts.run, parts.history, given, published, writer.settle)
+    evaluator = Evaluator(learner, parts.run, parts.history, given, published, writer.settle)
     evaluating = Evaluating(
-        trainer, examiner, config.eval_every_steps, reporting.on_evaluation, parts.inputs.has_an_end
+        trainer, evaluator, config.eval_every_steps, reporting.on_evaluation, parts.inputs.has_an_end
     )
     saved_step = start.step if checkpoint else None
-    checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, probe)
-    pausing = Pausing(trainer, writer, evaluating, checkpointing, reporting, asdict(config))
+    checkpointing = Checkpointing(trainer, writer, keeping, saved_step, evaluating.is_at_its_best, monitor)
+    between_steps = BetweenSteps(trainer, writer, evaluating, checkpointing, reporting, asdict(config))
 
     repeats = None
     if config.continual and replay is not None:
-        repeats = Repeats(start, replay, config.eval_every_steps, parts.history, pausing.score)
-    steps = stream.steps(stopping, pausing.on_idle, pausing.on_stall, repeats)
+        repeats = Repeats(start, replay, config.eval_every_steps, parts.history, between_steps.score)
+    steps = stream.steps(stopping, between_steps.on_idle, between_steps.on_stall, repeats)
     with supply.running(), closing(writer), closing(reporting), closing(steps):
         # The user's callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
-        users = [*callbacks, Heeding(trainer)] if callbacks else []
-        hooks = [reporting, guarding, evaluating, sampling, *users, checkpointing]
-        trainer.fit(guarding.watch(pausing.watch(steps)), hooks)
+        users = [*callbacks, HookCheck(trainer)] if callbacks else []
+        hooks = [reporting, divergence_check, evaluating, sampling, *users, checkpointing]
+        trainer.fit(divergence_check.watch(between_steps.watch(steps)), hooks)
     parts.tidy()  # The last evaluation may have come after the last checkpoint.
 
 

@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mlm_pretrain.training import nvidia_smi, torch_builds
-from mlm_pretrain.training.nvidia_smi import Card
+from mlm_pretrain.hardware import nvidia_smi, torch_builds
+from mlm_pretrain.hardware.nvidia_smi import Card
 
 _TRIAL = "import torch; torch.ones(1, device='cuda').item()"
 _TRIAL_SECONDS = 300

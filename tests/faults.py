@@ -132,17 +132,17 @@ def erode_weights(deviation):
 @_later
 def ruinous_shard(name):
     """Each step with a record of that shard is taken at a thousand times the rate."""
-    from mlm_pretrain.callbacks import Guarding
+    from mlm_pretrain.callbacks import DivergenceCheck
     from mlm_pretrain.training.schedules import Schedule
 
-    watch, rate, names = Guarding.watch, Schedule.rate, []
+    watch, rate, names = DivergenceCheck.watch, Schedule.rate, []
 
     def noting(self, steps):
         for step in watch(self, steps):
-            names[:] = [portion.name for portion in step.portions]
+            names[:] = [shard_slice.name for shard_slice in step.shard_slices]
             yield step
 
-    Guarding.watch = noting
+    DivergenceCheck.watch = noting
     Schedule.rate = lambda self, done: rate(self, done) * (1000 if name in names else 1)
 
 
@@ -189,10 +189,10 @@ def without_flock():
 
 
 @_later
-def impatient_pulse():
-    from mlm_pretrain.run import pulse
+def impatient_heartbeat():
+    from mlm_pretrain.monitoring import heartbeat
 
-    pulse._BEAT_SECONDS, pulse._HUNG_SECONDS = 0.05, 1.0
+    heartbeat._BEAT_SECONDS, heartbeat._HUNG_SECONDS = 0.05, 1.0
 
 
 @_later
@@ -235,16 +235,16 @@ def noted_records(path, steps=None):
 @_later
 def small_samples(capacity):
     """So that a few steps reach the files, fill a sample and make it give up levels."""
-    from mlm_pretrain.run import sample
+    from mlm_pretrain.stream import replay_buffer
 
-    sample.CAPACITY, sample._BUFFERED = capacity, 0
+    replay_buffer.CAPACITY, replay_buffer._BUFFERED = capacity, 0
 
 
 @_later
-def work_aside_after(seconds):
-    from mlm_pretrain.common import aside
+def worker_process_after(seconds):
+    from mlm_pretrain.common import worker_process
 
-    aside._WORTH_A_PROCESS = seconds
+    worker_process._WORTH_A_PROCESS = seconds
 
 
 @_later

@@ -19,9 +19,10 @@ def ours(*names):
     return tuple(f"mlm_pretrain.{name}" for name in names)
 
 
-STORY = ours("api", "service", "callbacks", "loop", "dataset")
-LIGHT = ours("reports", "run", "spool", "text", "formats", "config", "common")
-PARTS = ours("stream", "extending", "finetuning", "serving", "ranks", "evaluation", "training", "models")
+STORY = ours("api", "service", "startup", "callbacks", "progress_log", "loop", "dataset")
+PARTS = ours("extending", "finetuning", "serving", "distributed", "evaluation", "training", "models", "hardware")
+LIGHT = ours("reports", "guards", "recovery", "stream", "inputs", "monitoring", "run")
+LIGHT += ours("spool", "text", "formats", "config", "common")
 LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
 FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
 
@@ -39,9 +40,9 @@ FORBIDDEN = {
     "mlm_pretrain": ("producer",),
     "producer": (*HEAVY, *LAYERS[:-5]),
     **dict.fromkeys(LIGHT, HEAVY),
-    **dict.fromkeys((*STORY, *ours("stream")), ours("finetuning", "serving")),
-    **dict.fromkeys(ours("ranks", "evaluation", "training"), ("transformers",)),
-    "mlm_pretrain.ranks": ("transformers", *ours("spool")),
+    **dict.fromkeys(STORY, ours("finetuning", "serving")),
+    **dict.fromkeys(ours("distributed", "evaluation", "training"), ("transformers",)),
+    "mlm_pretrain.distributed": ("transformers", *ours("spool")),
     "mlm_pretrain.models": ("transformers", *ours("spool", "run")),
     "mlm_pretrain.models.export": ("transformers", "bert4torch"),  # It copies from a run.
     "mlm_pretrain.serving.server": ("bert4torch",),

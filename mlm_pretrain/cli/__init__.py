@@ -9,7 +9,7 @@ from mlm_pretrain.common import REFUSED, UserError
 from mlm_pretrain.common.program import run_program
 from mlm_pretrain.config.commands import OnRun, OnRuns
 from mlm_pretrain.config.parsing import parse
-from mlm_pretrain.ranks import launcher
+from mlm_pretrain.distributed import launcher
 
 PROGRAM = "mlm-pretrain"
 

@@ -29,14 +29,16 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
-    from mlm_pretrain.evaluation.corpus import CorpusReader
     from mlm_pretrain.evaluation.held_out import load_sets
     from mlm_pretrain.evaluation.scoring import describe, evaluate_model
+    from mlm_pretrain.hardware.device import choose_device
+    from mlm_pretrain.inputs.corpus import CorpusReader
     from mlm_pretrain.models.loading import load_model
-    from mlm_pretrain.training.device import choose_device
 
     device, model = choose_device(arguments.device), load_model(arguments.model)
-    (held_out,) = load_sets([f"data={arguments.data}"], CorpusReader(model, arguments.max_length))
+    (held_out,) = load_sets(
+        [f"data={arguments.data}"], CorpusReader(model.tokenizer, model.expected, arguments.max_length)
+    )
     scores = evaluate_model(model, held_out.records, device)
     _print(scores, describe(scores), as_json=arguments.json)
 
@@ -62,13 +64,13 @@ def _finish(arguments: commands.Finish) -> None:
 
 
 def _release(arguments: commands.Release) -> None:
-    from mlm_pretrain.run.release import release
+    from mlm_pretrain.recovery.release import release
 
     show(release(arguments.out, arguments.spool))
 
 
 def _rewind(arguments: commands.Rewind) -> None:
-    from mlm_pretrain.run.rewind import rewind
+    from mlm_pretrain.recovery.rewind import rewind
 
     show(rewind(arguments.out, arguments.to, arguments.spool))
 

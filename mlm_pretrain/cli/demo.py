@@ -144,12 +144,12 @@ def _train(folder: Path) -> int:
 
 def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
     """Reload the checkpoint, and say whether it has learned more than how frequent each token is."""
-    from mlm_pretrain.evaluation.corpus import CorpusReader
     from mlm_pretrain.evaluation.held_out import load_sets
     from mlm_pretrain.evaluation.scoring import evaluate_model
+    from mlm_pretrain.hardware.device import choose_device
+    from mlm_pretrain.inputs.corpus import CorpusReader
     from mlm_pretrain.models.loading import load_model
     from mlm_pretrain.serving.fill_mask import Bert4torchFiller
-    from mlm_pretrain.training.device import choose_device
 
     model = load_model(str(folder / "run/latest"))
     print("\nThe reloaded checkpoint fills in masks:")
@@ -157,7 +157,7 @@ def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
         (guesses,) = Bert4torchFiller(model).fill(text, top_k=3)
         print(f"  {text:<58}{', '.join(f'{guess.token_str} ({guess.score:.0%})' for guess in guesses)}")
 
-    (held_out,) = load_sets([str(folder / "held-out.jsonl")], CorpusReader(model, _LENGTH))
+    (held_out,) = load_sets([str(folder / "held-out.jsonl")], CorpusReader(model.tokenizer, model.expected, _LENGTH))
     loss = evaluate_model(model, held_out.records, choose_device("cpu"))["loss"]
     seen = [token for one in tokenizer.backend.encode_batch(texts, add_special_tokens=False) for token in one.ids]
     counts = np.bincount(seen, minlength=tokenizer.vocab_size) + 1

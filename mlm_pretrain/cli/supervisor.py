@@ -12,9 +12,9 @@ from mlm_pretrain.common.program import run_program
 from mlm_pretrain.common.signals import stop_signals
 from mlm_pretrain.config.parsing import parse
 from mlm_pretrain.config.train import TrainConfig
-from mlm_pretrain.run import pulse
+from mlm_pretrain.monitoring import heartbeat
+from mlm_pretrain.monitoring.notify import Notifier
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.notify import Notifier
 from mlm_pretrain.run.settings import Settings
 
 DELAYS = (1.0, 2.0, 4.0, 8.0, 16.0)  # Seconds before each restart since the last new checkpoint. Then it gives up.
@@ -80,9 +80,9 @@ def _watch(child: subprocess.Popen[bytes], run: RunFolder, notifier: Notifier) -
         with suppress(subprocess.TimeoutExpired):
             return child.wait(2)
         with suppress(OSError):
-            if (stalled := pulse.is_stalled(run)) and not was_stalled:
-                log.warning("stalled. %s", pulse.STALLED)
-                notifier.send("stalled", pulse.STALLED)
+            if (stalled := heartbeat.is_stalled(run)) and not was_stalled:
+                log.warning("stalled. %s", heartbeat.STALLED)
+                notifier.send("stalled", heartbeat.STALLED)
             was_stalled = stalled
 
 

@@ -9,7 +9,7 @@ import numpy as np
 Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
-class Flat(list[Row]):
+class PackedRows(list[Row]):
     """Named tuples of one length, each field an int64 array or None. It is pickled as one array for each field."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -28,5 +28,7 @@ def _split(values: np.ndarray, lengths: list[int | None]) -> list[np.ndarray | N
     return [None if length is None else values[end - length : end] for length, end in zip(lengths, ends, strict=True)]
 
 
-def _rows(kinds: list[Any], columns: list[tuple[np.ndarray, list[int | None]]]) -> Flat[Any]:
-    return Flat(kind(*fields) for kind, *fields in zip(kinds, *(_split(*column) for column in columns), strict=True))
+def _rows(kinds: list[Any], columns: list[tuple[np.ndarray, list[int | None]]]) -> PackedRows[Any]:
+    return PackedRows(
+        kind(*fields) for kind, *fields in zip(kinds, *(_split(*column) for column in columns), strict=True)
+    )

@@ -10,9 +10,9 @@ import numpy as np
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import split_name
-from mlm_pretrain.evaluation.corpus import CorpusReader
+from mlm_pretrain.inputs.corpus import CorpusReader
 from mlm_pretrain.spool.reader import StoredRecord
-from mlm_pretrain.text.objectives import Labeller
+from mlm_pretrain.text.objectives import OBJECTIVES, Labeller
 from mlm_pretrain.text.records import Record
 
 MASK_RATE = 0.15  # whatever the run trains with, so that runs can be compared
@@ -38,12 +38,13 @@ def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
 
 def load_set(name: str, path: Path, reader: CorpusReader, *, steady: bool = False) -> HeldOut:
     """`steady` gives a small set further masks."""
-    labeller = reader.model.objective.labeller(reader.model.tokenizer, MASK_RATE)
+    objective = OBJECTIVES[reader.expected.objective]
+    labeller = objective.labeller(reader.tokenizer, MASK_RATE)
     stored = list(reader.read("--eval-data", path))
     records = [_labelled(one, labeller) for one in stored]
     if not any(len(record.labelled) for record in records):
         raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
-    if steady and not reader.model.objective.bare_records:
+    if steady and not objective.bare_records:
         records += _masked_again(stored, labeller, sum(len(record.labelled) for record in records))
     records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
     return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}")

@@ -9,9 +9,9 @@ from itertools import chain, count
 from pathlib import Path
 
 from mlm_pretrain.common import BadShard, UserError, files, formatting, log
-from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.evaluation.held_out import HeldOut, load_set
-from mlm_pretrain.evaluation.junk import JunkFinder
+from mlm_pretrain.guards.junk_sets import JunkFinder
+from mlm_pretrain.inputs.corpus import CorpusReader
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.inspection import find_stems
@@ -31,7 +31,7 @@ class PublishedSets:
         self, spool: Path, folder: Path, model: Model, junk: JunkFinder, forget: Callable[[str], None]
     ) -> None:
         self._spool, self._folder, self._junk, self._forget = spool, folder, junk, forget
-        self._reader = CorpusReader(model, model.max_length)
+        self._reader = CorpusReader(model.tokenizer, model.expected, model.max_length)
         self._copies = {int(copy.name[:6]): copy for copy in sorted(folder.glob("[0-9]" * 6 + "-*"))}
         self._known = {copy.name[7:] for copy in self._copies.values()}
         self._sets: dict[int, HeldOut] = {}

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from mlm_pretrain.common import formatting
+from mlm_pretrain.hardware.device import tune
+from mlm_pretrain.hardware.memory import if_out_of_memory
+from mlm_pretrain.models.forward_choice import choose_scoring_forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.device import tune
-from mlm_pretrain.training.forward_choice import choose_scoring_forward
-from mlm_pretrain.training.memory import if_out_of_memory
 from mlm_pretrain.training.scorer import Scorer
 from mlm_pretrain.training.step import Learner
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tokenizers import models
 
 from mlm_pretrain.common import log
-from mlm_pretrain.evaluation.corpus import CorpusReader
 from mlm_pretrain.extending.vocabulary import HAN, UNSPACED, new_words, pieces_of
+from mlm_pretrain.inputs.corpus import CorpusReader
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -59,7 +59,7 @@ class Corpus:
 
 
 def _read(path: Path, model: Model) -> Iterator[NDArray[np.int32]]:
-    for record in CorpusReader(model, model.max_length).read("--corpus", path):
+    for record in CorpusReader(model.tokenizer, model.expected, model.max_length).read("--corpus", path):
         yield record.plain().ids.astype(np.int32)
 
 

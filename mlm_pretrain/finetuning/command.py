@@ -17,9 +17,9 @@ from mlm_pretrain.finetuning.loop import predict, train
 from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
 from mlm_pretrain.finetuning.scores import judge
 from mlm_pretrain.finetuning.task import Task, read_task
+from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.models.export import staged
 from mlm_pretrain.serving import out_of_memory
-from mlm_pretrain.training import device as devices
 
 _FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or another --device."
 

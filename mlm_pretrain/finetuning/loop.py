@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
 from mlm_pretrain.finetuning.plan import wants_dropout
-from mlm_pretrain.training.device import without_tf32
+from mlm_pretrain.hardware.device import without_tf32
 
 _WARMUP = 0.1  # of the steps
 _MICRO_BATCH = 4096  # tokens, with padding

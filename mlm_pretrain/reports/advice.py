@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from mlm_pretrain.config.train import REPLAY, OptimizingSettings
+from mlm_pretrain.recovery.suggested_commands import SuggestedCommands
+from mlm_pretrain.reports.incidents import Incidents
 from mlm_pretrain.reports.judging import Verdict, clearly_better
-from mlm_pretrain.reports.mishaps import Mishaps
 from mlm_pretrain.run.checkpoints import Checkpoints, step_of
-from mlm_pretrain.run.commands import Commands
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.run.scores import Scores
@@ -21,13 +21,13 @@ _HARDLY = 0.01  # of the loss
 class Advisor:
     """`scores` and `mishaps` are those up to `latest`."""
 
-    def __init__(self, run: RunFolder, latest: Progress, scores: Scores, mishaps: Mishaps) -> None:
-        self._checkpoints, self._latest, self._scores, self._mishaps = Checkpoints(run), latest, scores, mishaps
+    def __init__(self, run: RunFolder, latest: Progress, scores: Scores, incidents: Incidents) -> None:
+        self._checkpoints, self._latest, self._scores, self._incidents = Checkpoints(run), latest, scores, incidents
         activity = read_json(run.activity) or {}
         state = activity.get("state") if run.is_live() else None
         self._is_training, self._is_running = state == "training", state in ("training", "waiting")
         self._has_failed = bool(activity.get("error"))
-        self._commands = Commands(run, latest.step, is_running=self._is_running)
+        self._commands = SuggestedCommands(run, latest.step, is_running=self._is_running)
         self._settings = self._commands.settings
 
     def on(self, verdict: Verdict) -> str:
@@ -49,7 +49,7 @@ class Advisor:
         """For a run that has not trained all that it was given."""
         if not self._is_running and self._has_shards_left():
             return f"Shards are waiting. To train them, run `{self._commands.resume()}`."
-        if self._mishaps.is_owed_records:
+        if self._incidents.is_owed_records:
             return f"To train the lost records after all, {self._commands.again()}."
         if not self._is_running and self._will_repeat():
             return f"It has not finished repeating its text. To go on, run `{self._commands.resume()}`."
@@ -57,7 +57,7 @@ class Advisor:
 
     def _further(self, verdict: Verdict) -> str:
         """For a run that has nothing left to train, and has lost nothing of what it knew."""
-        if self._mishaps.quarantined and verdict.kind in ("no-gain", "unknown"):
+        if self._incidents.quarantined and verdict.kind in ("no-gain", "unknown"):
             return f"The reasons are in {self._commands.spool / format.QUARANTINE}, each with its remedy."
         if verdict.kind == "no-gain":
             return self._for_no_gain()
@@ -80,7 +80,7 @@ class Advisor:
         scores, commands = self._scores, self._commands
         if scores.blend and not scores.blend[1]:
             return self._retry()
-        if self._mishaps.lost > _MANY * self._latest.records:
+        if self._incidents.lost > _MANY * self._latest.records:
             return f"To train the lost records after all, {commands.again()}."
         if max(scores.overall.values()) - min(scores.overall.values()) > _HARDLY * scores.at_start:
             return f"On so little text, a gain under {scores.noise / scores.at_start:.1%} may be chance. Add more text."

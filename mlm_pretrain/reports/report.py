@@ -49,7 +49,7 @@ def _of_one(run: RunFolder) -> dict[str, Any]:
     column, partly = comparison.Column.read(run.path.resolve().name, run), partly_trained(run)
     # A trainer may be at work, so all figures are cut at one step.
     status = replace(column.status, step=max([column.status.step, *(shard["last_step"] for shard in partly)]))
-    axis, rewinds = Axis(status.step), Journal(run.rewinds).read()
+    axis, rewinds = Axis(status.step), Journal(run.rollback_log).read()
     steps, shards, rewound = Steps(run, axis), Shards(run, axis, partly), Events(axis)
     rewound.add(np.array([min(line["to_step"], status.step) for line in rewinds], int))
     events = shards.events | {"skipped": steps.skips, "rewound": rewound}

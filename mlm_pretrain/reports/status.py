@@ -8,17 +8,17 @@ from itertools import islice, pairwise
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting
+from mlm_pretrain.monitoring import heartbeat
+from mlm_pretrain.recovery.moved_spool import find_spool
 from mlm_pretrain.reports.judging import Verdict
 from mlm_pretrain.reports.totals import LOSS_STEPS, Counts, describe_loss, mean_loss, recent_loss
 from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
-from mlm_pretrain.run import pulse
 from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.moved import find_spool
 from mlm_pretrain.run.underway import partly_trained
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
@@ -114,7 +114,7 @@ def read_status(run: RunFolder) -> Status:
         checkpoint_age_seconds=_age(checkpoint_time),
         best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
         steps_skipped=counts.skipped,
-        rewinds=len(Journal(run.rewinds).read()),
+        rewinds=len(Journal(run.rollback_log).read()),
         verdict=read_verdict(run, scores, counts),
         warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
     )
@@ -123,16 +123,16 @@ def read_status(run: RunFolder) -> Status:
 def _state(run: RunFolder) -> tuple[str, str | None]:
     live = run.is_live()  # First: a trainer that ended between the two looks would seem to have crashed.
     activity = read_json(run.activity) or {"state": "stopped", "error": None}
-    if pulse.is_stalled(run):
+    if heartbeat.is_stalled(run):
         return "stalled", None
-    if pulse.lacks_room(run):
+    if heartbeat.lacks_room(run):
         return "disk-full", None
     if not live and activity.get("diverged"):
         return "diverged", activity["error"]
     if live:  # Any other word is from before this start.
         return "waiting" if activity["state"] == "waiting" else "training", None
     state = "crashed" if activity["state"] in ("training", "waiting") else activity["state"]
-    return state, pulse.failed_start(run) or activity["error"]
+    return state, heartbeat.failed_start(run) or activity["error"]
 
 
 def _waited_under_way(steps: Sequence[Line]) -> float:
@@ -244,7 +244,7 @@ def remarks(status: Status) -> Iterator[str]:
             f"The same train command resumes from step {status.checkpoint_step or 0:,}."
         )
     if status.state == "stalled":
-        yield pulse.STALLED
+        yield heartbeat.STALLED
     if status.state == "disk-full":
         yield "The trainer is waiting for room on the disk of the run or of the spool. Free some, and it goes on."
     if status.error:

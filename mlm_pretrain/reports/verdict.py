@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlm_pretrain.reports.advice import Advisor
+from mlm_pretrain.reports.incidents import Incidents
 from mlm_pretrain.reports.judging import Verdict, judge
-from mlm_pretrain.reports.mishaps import Mishaps
 from mlm_pretrain.reports.totals import Counts
 from mlm_pretrain.run.checkpoints import read_progress, step_folders, step_of
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -20,15 +20,15 @@ from mlm_pretrain.run.scores import Scores
 
 def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -> Verdict:
     settings, latest = read_json(run.settings) or {}, _latest(run)
-    scores, mishaps = scores.up_to(latest.step), Mishaps.read(run, latest, counts or Counts.read(run))
+    scores, incidents = scores.up_to(latest.step), Incidents.read(run, latest, counts or Counts.read(run))
     if latest.step:
         has_ended_repeats = bool(settings.get("continual") and settings.get("replay") and not latest.delivery)
         verdict = judge(scores, settings, latest.step, is_final=has_ended_repeats)
     else:
         done = "saved" if Journal(run.metrics).first() else "trained"
         verdict = Verdict("unknown", f"No verdict yet: no step has been {done}.")
-    advice = Advisor(run, latest, scores, mishaps).on(verdict) if settings else ""
-    return replace(verdict, text=" ".join(filter(None, (verdict.text, str(mishaps), advice))))
+    advice = Advisor(run, latest, scores, incidents).on(verdict) if settings else ""
+    return replace(verdict, text=" ".join(filter(None, (verdict.text, str(incidents), advice))))
 
 
 def closing_words(history: History, settings: dict[str, Any]) -> str:

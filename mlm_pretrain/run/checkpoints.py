@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, files, log, require_format
-from mlm_pretrain.run import checksums, probes, rewinds, sample
+from mlm_pretrain.run import checksums, probe_store, rollback_log
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import FORMAT_VERSION, Progress
@@ -51,7 +51,7 @@ class Checkpoints:
                 self._move(later, self._run.damaged / later.name)
             if newest := next(iter(damaged), None):
                 reason = f"the checkpoint of step {step_of(newest)} was damaged: {damaged[newest]}"
-                rewinds.record(self._run, rewinds.entry("damage", step_of(newest), step_of(folder), reason))
+                rollback_log.record(self._run, rollback_log.entry("damage", step_of(newest), step_of(folder), reason))
             self._point(self._run.latest, folder)
             return Checkpoint(folder, read_progress(folder))
         if damaged:
@@ -63,10 +63,10 @@ class Checkpoints:
         files.remove(self._run.latest)
         return None
 
-    def add(self, progress: Progress, fill: Callable[[Path], None], probe: probes.State | None = None) -> None:
+    def add(self, progress: Progress, fill: Callable[[Path], None], probe: probe_store.State | None = None) -> None:
         folder = self._run.checkpoints / f"step-{progress.step}"
         if not folder.exists():  # It does if an earlier try got as far as the link.
-            self._write(folder, progress, fill, probes.store(self._run, probe) if probe else None)
+            self._write(folder, progress, fill, probe_store.store(self._run, probe) if probe else None)
         self._point(self._run.latest, folder)
 
     def keep_first(self, fill: Callable[[Path], None]) -> None:
@@ -114,12 +114,9 @@ class Checkpoints:
                 self._retire(folder, milestone_steps)
         for milestone in step_folders(self._run.milestones):  # A crash may have come between the two halves of that.
             files.remove(milestone / TRAINER)
-        if self._run.replay.exists() and (folders := self.folders()):
-            with suppress(OSError, ValueError, KeyError, TypeError):  # What a damaged one needs is not known.
-                sample.prune(self._run.replay, [read_progress(folder).replay for folder in folders])
         for folder in (*self.folders(), *step_folders(self._run.damaged)):
-            probes.move_records_out(self._run, folder)
-        probes.prune(self._run, self.folders())
+            probe_store.move_records_out(self._run, folder)
+        probe_store.prune(self._run, self.folders())
 
     def make_room(self, needed: int, milestone_steps: int) -> bool:
         """Prune the oldest checkpoint if doing without all but the newest could free `needed` bytes."""
@@ -148,7 +145,7 @@ class Checkpoints:
             (staging / TRAINER).mkdir(parents=True)
             fill(staging)
             if probe:
-                (staging / probes.FILE).write_bytes(probe)
+                (staging / probe_store.FILE).write_bytes(probe)
             _seal(staging, progress)
             files.rename(staging, folder)
         finally:
@@ -158,7 +155,7 @@ class Checkpoints:
         """All but the `newest` few checkpoints, the best, and the last from before the probe's loss began to rise."""
         folders, spared = self.folders(), [self._run.best.resolve().name]
         with suppress(IndexError, KeyError):
-            spared.append(f"step-{probes.kept_in(folders[-1])['healthy_step']}")
+            spared.append(f"step-{probe_store.kept_in(folders[-1])['healthy_step']}")
         return [folder for folder in folders[:-newest] if folder.name not in spared]
 
     def _spread_over_time(self) -> set[Path]:

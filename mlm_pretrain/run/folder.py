@@ -21,13 +21,13 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.ledger = self.path / "shards.jsonl"
         self.evaluations = self.path / "eval.jsonl"
-        self.rewinds = self.path / "rewinds.jsonl"
+        self.rollback_log = self.path / "rewinds.jsonl"
         self.underway = self.path / ".underway"
         self.activity = self.path / "activity.json"
         self.tensorboard = self.path / "tensorboard"
         self.finish = self.path / "finish.json"
         self.budget = self.path / "budget.json"
-        self.setback = self.path / "setback.json"
+        self.blame = self.path / "setback.json"
         self.rewinding = self.path / "rewinding.json"
         self.checkpoints = self.path / "checkpoints"
         self.milestones = self.path / "milestones"
@@ -42,7 +42,7 @@ class RunFolder:
         self.latest = self.path / "latest"
         self.best = self.path / "best"
         self.holding = self.path / ".holding"  # there from before the first claim until after the last
-        self.pulse = self.path / ".pulse"
+        self.heartbeat = self.path / ".pulse"
         self._locks = {role: self.path / f".{role}.lock" for role in get_args(Role)}
         self._stop_lock = self.path / ".stop.lock"
 

@@ -11,7 +11,7 @@ from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.ledger import Ledger
-from mlm_pretrain.run.progress import Portion, Progress, Tally
+from mlm_pretrain.run.progress import Progress, ShardProgress, ShardSlice
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.run.underway import Underway
 
@@ -24,7 +24,7 @@ class History:
         self._score(self.evaluations.forwards())
 
     def record_step(
-        self, before: Progress, portions: Sequence[Portion], metrics: Line, record_losses: Sequence[float] | None
+        self, before: Progress, portions: Sequence[ShardSlice], metrics: Line, record_losses: Sequence[float] | None
     ) -> Progress:
         """Write a step's line, and those of the shards that it retires. Return the progress after it.
 
@@ -33,7 +33,7 @@ class History:
         self.metrics.append(metrics)
         step, tallies, losses = before.step + 1, dict(before.open), iter(record_losses or ())
         for portion in portions:
-            tally = tallies.pop(portion.claim, Tally(first_step=step))
+            tally = tallies.pop(portion.claim, ShardProgress(first_step=step))
             tally = replace(tally, samples=tally.samples + portion.samples, tokens=tally.tokens + portion.tokens)
             if record_losses is None:
                 tally = replace(tally, lost=tally.lost + portion.samples)
@@ -121,7 +121,7 @@ class History:
                 return line | {"trained": to.offset(line["claim"]), "step": to.step} if stale else line
             if line["claim"] in held or (undo and line["claim"] not in to.open):
                 return None
-            tally = to.open.get(line["claim"], Tally(first_step=to.step))
+            tally = to.open.get(line["claim"], ShardProgress(first_step=to.step))
             lost.append(line["samples"] - tally.samples)
             if undo:
                 line |= {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None}
@@ -155,7 +155,7 @@ class History:
         self._scored = downsample(self._run, lines)
         self.scores = Scores(self._scored)
 
-    def _record_trained(self, shard: Portion, tally: Tally, step: int) -> None:
+    def _record_trained(self, shard: ShardSlice, tally: ShardProgress, step: int) -> None:
         if self.ledger.with_content(shard.sha256):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
         loss, flagged = tally.mean_loss, None

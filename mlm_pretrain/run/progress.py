@@ -8,7 +8,7 @@ FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
-class Tally:
+class ShardProgress:
     """What has been done with one shard so far."""
 
     first_step: int
@@ -23,7 +23,7 @@ class Tally:
         return self.loss / self.labels if self.labels else None
 
 
-class Extent(NamedTuple):
+class BufferExtent(NamedTuple):
     """How much of the files of a sample.Sample belongs to it."""
 
     lowest: int = 0  # level
@@ -38,7 +38,7 @@ class Extent(NamedTuple):
 class Delivery(NamedTuple):
     """The records that have been new since the run last came to rest, which it may go over again."""
 
-    before: Extent  # the replay sample without them
+    before: BufferExtent  # the replay sample without them
     records: int = 0
     repeated: int = 0  # the records in steps of replay alone, so far
     round_ends: tuple[int, ...] = ()  # the last steps of the newest three rounds; the new records are the first round
@@ -46,7 +46,7 @@ class Delivery(NamedTuple):
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> Self:
         before, records, repeated, round_ends = values
-        return cls(Extent.from_json(before), records, repeated, tuple(round_ends))
+        return cls(BufferExtent.from_json(before), records, repeated, tuple(round_ends))
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Progress:
     step: int = 0  # the steps done
     records: int = 0  # the records in them, replayed ones too
     next_claim: int = 1  # Each claim before it has retired, or is open.
-    open: Mapping[int, Tally] = field(default_factory=dict)  # the claims that are partly trained
-    replay: Extent = Extent()
+    open: Mapping[int, ShardProgress] = field(default_factory=dict)  # the claims that are partly trained
+    replay: BufferExtent = BufferExtent()
     delivery: Delivery | None = None
 
     def has_retired(self, claim: int) -> bool:
@@ -71,15 +71,15 @@ class Progress:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         if values["format_version"] == 1:  # It has one open claim at most, and no replay.
-            claim, tally = values["claim"], values["tally"]
-            values = {**values, "next_claim": claim + bool(tally), "open": {claim: tally} if tally else {}}
-        tallies = {int(number): Tally(**tally) for number, tally in values["open"].items()}
-        replay, delivery = Extent.from_json(values.get("replay", Extent())), values.get("delivery")
+            claim, trained = values["claim"], values["tally"]
+            values = {**values, "next_claim": claim + bool(trained), "open": {claim: trained} if trained else {}}
+        open_claims = {int(number): ShardProgress(**trained) for number, trained in values["open"].items()}
+        replay, delivery = BufferExtent.from_json(values.get("replay", BufferExtent())), values.get("delivery")
         delivery = delivery and Delivery.from_json(delivery)
-        return cls(values["step"], values["records"], values["next_claim"], tallies, replay, delivery)
+        return cls(values["step"], values["records"], values["next_claim"], open_claims, replay, delivery)
 
 
-class Portion(NamedTuple):
+class ShardSlice(NamedTuple):
     """One shard's part in one step."""
 
     claim: int

@@ -9,7 +9,7 @@ from mlm_pretrain.common import BadShard
 from mlm_pretrain.run.checkpoints import read_progress
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line, encode
-from mlm_pretrain.run.progress import Portion, Progress
+from mlm_pretrain.run.progress import Progress, ShardSlice
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.format import Manifest
 
@@ -23,7 +23,7 @@ class Underway:
         self._path = run.underway
         self._shards: list[Line] = (Journal(self._path).first() or {}).get("shards", [])
 
-    def note(self, progress: Progress, portions: Sequence[Portion] = (), gone: Collection[int] = ()) -> None:
+    def note(self, progress: Progress, portions: Sequence[ShardSlice] = (), gone: Collection[int] = ()) -> None:
         if not progress.open and not self._shards:
             return
         names = {shard["claim"]: (shard["name"], shard["source"]) for shard in self._shards}

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from mlm_pretrain.common import UserError, cause_of, hub, log
+from mlm_pretrain.hardware.device import PRECISIONS, choose_precision
 from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import low_memory, out_of_memory
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.fill_mask import MaskedModel
-from mlm_pretrain.training.device import PRECISIONS, choose_precision
 
 Model = CausalModel | MaskedModel
 

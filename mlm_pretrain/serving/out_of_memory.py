@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.training.memory import is_out_of_memory
+from mlm_pretrain.hardware.memory import is_out_of_memory
 
 FOR_A_MODEL = "Free some (nvidia-smi shows what holds a GPU's), or use a smaller model or another --device."
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from mlm_pretrain.common import UserError, hub, log, user_path
 from mlm_pretrain.config.serving import Loading
+from mlm_pretrain.hardware.device import choose_device, tune
 from mlm_pretrain.models.configs import CONFIG_FILES
 from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers
 from mlm_pretrain.serving.worker import on_passing_thread
-from mlm_pretrain.training.device import choose_device, tune
 
 POLL_SECONDS = 0.5
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlm_pretrain.common import BadShard, files
-from mlm_pretrain.common.aside import Cancelled as Cancelled
+from mlm_pretrain.common.worker_process import Cancelled as Cancelled
 from mlm_pretrain.spool import plain_data
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store

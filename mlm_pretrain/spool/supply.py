@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlm_pretrain.common import BadShard, counted, files, log
-from mlm_pretrain.common.aside import Aside, Cancelled
+from mlm_pretrain.common.worker_process import Cancelled, WorkerProcess
 from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.arrivals import Arrivals
@@ -85,7 +85,7 @@ class Supply:
         self._hooks = hooks or Hooks()
         self._claims, self._settings = claims, settings
         self._checker = _Checker(expected, self._hooks.screen)
-        self._aside = Aside(self._checker)
+        self._aside = WorkerProcess(self._checker)
         self._number, self._step_size, self._seed = first_number, step_size, seed
         self._last_checked = self._ready = 0
         self._held = deque(claims.numbers())

@@ -8,26 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from mlm_pretrain.common import UserError, counted, files, log
-from mlm_pretrain.evaluation.corpus import CorpusReader
+from mlm_pretrain.inputs.corpus import CorpusReader
 from mlm_pretrain.run.folder import read_json, write_json
-from mlm_pretrain.run.progress import Extent
-from mlm_pretrain.run.sample import Sample, prune
+from mlm_pretrain.run.progress import BufferExtent
 from mlm_pretrain.spool.format import MANIFEST, part
 from mlm_pretrain.spool.inspection import find_stems
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer, prune
 
 _SOURCE = "source.json"  # written last, so that it vouches for the rest
 
 
-def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> Sample:
+def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> ReplayBuffer:
     """The sample in `folder`, which is made anew unless it is whole and `path` is as it was, or is gone."""
     if path.resolve().is_relative_to(folder.resolve()):
         raise UserError(f"--anchor {path} is in {folder}, where the run keeps its own copy. Move it elsewhere.")
-    wanted = {"path": str(path.resolve()), "model": list(reader.model.expected), "max_length": reader.max_length}
+    wanted = {"path": str(path.resolve()), "model": list(reader.expected), "max_length": reader.max_length}
     signature = _signature(path)
     with suppress(UserError, KeyError, TypeError, ValueError):  # Whatever is wrong with it, it can be made again.
         stored = read_json(folder / _SOURCE) or {}
         if wanted.items() <= stored.items() and signature in (None, stored["signature"]):
-            kept = Sample(folder, Extent.from_json(stored["extent"]))
+            kept = ReplayBuffer(folder, BufferExtent.from_json(stored["extent"]))
             if len(kept) == stored["records"] or (len(kept) and not signature):
                 if not signature:
                     log.warning("--anchor %s is gone, so the run's own copy of it serves", path)
@@ -40,16 +40,16 @@ def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> Sample:
     files.remove(folder / _SOURCE)
     files.remove(scratch := folder / ".reading")
     files.make_folder(scratch)
-    sample, rng = Sample(folder, Extent()), np.random.default_rng(0)
+    buffer, rng = ReplayBuffer(folder, BufferExtent()), np.random.default_rng(0)
     records = (stored.plain() for stored in reader.read("--anchor", path, scratch))
     while some := list(itertools.islice(records, 1000)):
-        sample.offer(some, rng)
+        buffer.offer(some, rng)
     files.remove(scratch)
-    sample.sync()
-    prune(folder, [sample.extent])
-    write_json(folder / _SOURCE, wanted | {"signature": signature, "extent": sample.extent, "records": len(sample)})
-    log.info("the anchor has %s", counted(len(sample), "record"))
-    return sample
+    buffer.sync()
+    prune(folder, [buffer.extent])
+    write_json(folder / _SOURCE, wanted | {"signature": signature, "extent": buffer.extent, "records": len(buffer)})
+    log.info("the anchor has %s", counted(len(buffer), "record"))
+    return buffer
 
 
 def _signature(path: Path) -> str | None:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from mlm_pretrain.common.flat import Flat
+from mlm_pretrain.common.flat import PackedRows
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.text.objectives import Labeller
 from mlm_pretrain.text.records import PlainRecord, Record
@@ -29,17 +29,17 @@ class Decoder:
     def forget(self, claim: int) -> None:
         del self._shards[claim]
 
-    def read(self, claim: int, indices: dict[int, int]) -> tuple[Flat[Record], Flat[PlainRecord]]:
+    def read(self, claim: int, indices: dict[int, int]) -> tuple[PackedRows[Record], PackedRows[PlainRecord]]:
         """The records for some places, given their indices in the shard. With `keep_plain`, also without masks."""
         with closing(self._shards[claim]) as shard:
             stored = [shard[index] for index in indices.values()]
-        records = Flat(
+        records = PackedRows(
             self._label(ids, word_starts, claim_random(claim, place + 1, self._seed))
             if labels is None
             else Record(ids, labels)
             for place, (ids, labels, word_starts) in zip(indices, stored, strict=True)
         )
-        return records, Flat(record.plain() for record in stored if self._keep_plain)
+        return records, PackedRows(record.plain() for record in stored if self._keep_plain)
 
-    def label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> Flat[Record]:
-        return Flat(self._label(ids, word_starts, rng) for ids, word_starts in records)
+    def label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> PackedRows[Record]:
+        return PackedRows(self._label(ids, word_starts, rng) for ids, word_starts in records)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Delivery, Progress
-from mlm_pretrain.run.sample import Sample
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 
 MOST_PASSES = 32  # over a delivery, so that a small one makes few steps
 _SHORTEST_ROUND = 8  # steps
@@ -25,10 +25,10 @@ class Repeats:
     """
 
     def __init__(
-        self, start: Progress, sample: Sample, longest_round: int, history: History, score: Callable[[], None]
+        self, start: Progress, buffer: ReplayBuffer, longest_round: int, history: History, score: Callable[[], None]
     ) -> None:
         self.delivery, self._step = start.delivery, start.step
-        self._sample, self._longest_round, self._history, self._score = sample, longest_round, history, score
+        self._buffer, self._longest_round, self._history, self._score = buffer, longest_round, history, score
 
     def has_score(self) -> bool:
         """Without a held-out score nothing says when to stop, so there are no repeats."""
@@ -37,7 +37,7 @@ class Repeats:
     def note_new(self, records: int) -> None:
         """For a step with new records, before they enter the replay sample."""
         self._step += 1
-        old = self.delivery or Delivery(self._sample.extent)
+        old = self.delivery or Delivery(self._buffer.extent)
         self.delivery = old._replace(records=old.records + records, round_ends=(self._step,))
 
     def note_repeat(self, records: int, repeat: Repeat) -> None:
@@ -60,7 +60,7 @@ class Repeats:
         """What the next step is, or None for a rest. Ask when training has caught up with the stream."""
         if self.is_within_round():
             return "more"
-        if not (delivery := self.delivery) or not self._sample.count(after=delivery.before):
+        if not (delivery := self.delivery) or not self._buffer.count(after=delivery.before):
             return None
         self._score()
         if self._step not in (losses := self._history.scores.overall):
@@ -72,4 +72,4 @@ class Repeats:
 
     def _has_had_enough(self, delivery: Delivery) -> bool:
         """A corpus that has outgrown the replay sample needs no repeats."""
-        return delivery.repeated >= MOST_PASSES * delivery.records or self._sample.extent.lowest > 0
+        return delivery.repeated >= MOST_PASSES * delivery.records or self._buffer.extent.lowest > 0

@@ -14,12 +14,14 @@ from safetensors.torch import load_file
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
 from mlm_pretrain.models.snapshot import Snapshot, model_files, model_tensors
-from mlm_pretrain.run import probes
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints
+from mlm_pretrain.run import probe_store
+from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints, read_progress
+from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.training.average import LIVE
+from mlm_pretrain.stream import replay_buffer
+from mlm_pretrain.training.ema import LIVE
 from mlm_pretrain.training.step import Learner
 
 _OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
@@ -31,10 +33,14 @@ def restore_learner(learner: Learner, folder: Path) -> None:
     learner.load_state_tensors(load_file(folder / _OPTIMIZER) | {LIVE + name: tensor for name, tensor in live.items()})
 
 
-def tidy(checkpoints: Checkpoints, history: History, settings: CheckpointSettings, *, thin: bool) -> None:
+def tidy(run: RunFolder, history: History, settings: CheckpointSettings, *, thin: bool) -> None:
+    checkpoints = Checkpoints(run)
     with _cleaning_up():
         checkpoints.mark_best(history.scores.steps_by_merit)
         checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
+        if folders := checkpoints.folders():
+            with suppress(OSError, ValueError, KeyError, TypeError):  # What a damaged checkpoint needs is not known.
+                replay_buffer.prune(run.replay, [read_progress(folder).replay for folder in folders])
 
 
 def _shapes_to_save(learner: Learner) -> list[tuple[torch.Size, torch.dtype]]:
@@ -59,7 +65,7 @@ class CheckpointWriter:
     def __init__(
         self,
         learner: Learner,
-        checkpoints: Checkpoints,
+        run: RunFolder,
         history: History,
         claims: Claims,
         settings: CheckpointSettings,
@@ -68,7 +74,8 @@ class CheckpointWriter:
         stopping: Callable[[], bool],
         on_disk_full: Callable[[bool], None],
     ) -> None:
-        self._learner, self._checkpoints, self._history, self._claims = learner, checkpoints, history, claims
+        self._learner, self._run, self._history, self._claims = learner, run, history, claims
+        self._checkpoints = Checkpoints(run)
         self._settings, self._stopping, self._on_disk_full = settings, stopping, on_disk_full
         self._sync_stream = sync_stream
         self._snapshot = Snapshot(model_files(learner.model), {})
@@ -77,14 +84,14 @@ class CheckpointWriter:
         self._closing = False
         self._reserving = self._thread.submit(self._reserve, _shapes_to_save(learner))
 
-    def save(self, progress: Progress, probe: probes.State | None = None) -> None:
+    def save(self, progress: Progress, probe: probe_store.State | None = None) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
         self._reserving.result()
         self.wait()
         state = self._learner.state_tensors()
         live = {name.removeprefix(LIVE): state.pop(name) for name in list(state) if name.startswith(LIVE)}
         trainer_files = {_OPTIMIZER: state} | ({LIVE_WEIGHTS: live} if live else {})
-        with self._learner.finished():
+        with self._learner.ema_weights():
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
         if self._learner.optimizer.state:  # What is left now was meant for frozen parameters.
             self._snapshot.spare.clear()
@@ -117,7 +124,7 @@ class CheckpointWriter:
         with suppress(MemoryError, RuntimeError):  # `save` asks again, when it is needed.
             self._snapshot = Snapshot.blank(self._snapshot.plain_files, takewhile(lambda _: not self._closing, shapes))
 
-    def _commit(self, snapshot: Snapshot, progress: Progress, probe: probes.State | None) -> None:
+    def _commit(self, snapshot: Snapshot, progress: Progress, probe: probe_store.State | None) -> None:
         """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
         self._history.sync()
         self._sync_stream()
@@ -133,9 +140,11 @@ class CheckpointWriter:
         self._tidy()
 
     def _tidy(self) -> None:
-        tidy(self._checkpoints, self._history, self._settings, thin=self._learner.optimizing.continual)
+        tidy(self._run, self._history, self._settings, thin=self._learner.optimizing.continual)
 
-    def _commit_when_there_is_room(self, snapshot: Snapshot, progress: Progress, probe: probes.State | None) -> None:
+    def _commit_when_there_is_room(
+        self, snapshot: Snapshot, progress: Progress, probe: probe_store.State | None
+    ) -> None:
         step, delay = progress.step, 0.5
         while True:
             last_try = self._closing or self._stopping()

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from mlm_pretrain.hardware.device import without_tf32
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.device import without_tf32
 
 
 class Score(NamedTuple):

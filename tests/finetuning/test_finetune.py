@@ -16,7 +16,7 @@ from mlm_pretrain.finetuning import command, loop, plan, pretrained
 from mlm_pretrain.finetuning.encoding import Record, encode
 from mlm_pretrain.finetuning.examples import Example
 from mlm_pretrain.finetuning.task import Task
-from mlm_pretrain.training import device
+from mlm_pretrain.hardware import device
 from tests.causal import samples as causal
 from tests.finetuning.samples import as_conll, as_csv, sentences, texts
 from tests.gpus import fill_the_gpu, fill_the_machine

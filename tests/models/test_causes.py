@@ -13,8 +13,8 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.service import _load
 from mlm_pretrain.spool.format import Manifest
+from mlm_pretrain.startup import claim_warnings
 from mlm_pretrain.text.masking import Masker
-from mlm_pretrain.training.announcing import claim_warnings
 from tests.models.samples import VOCABULARY, assert_same_logits, save_peer, settings, start
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17756393\n"

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mlm_pretrain.hardware.cpu import multiply_with_onednn
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned import cpu
 
@@ -47,7 +48,7 @@ def test_attention_in_several_blocks_drops_probabilities_and_scales_the_rest():
 
 
 def test_fp32_products_keep_their_precision_on_onednn():
-    cpu.multiply_with_onednn()
+    multiply_with_onednn()
     torch.manual_seed(0)
     for shape in ((700, 300), (6, 200, 64)):
         a, b = torch.randn(2, *shape)

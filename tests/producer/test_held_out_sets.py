@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from mlm_pretrain.guards.junk_screen import judge_shard
 from mlm_pretrain.spool.reader import Shard
-from mlm_pretrain.stream.screen import judge_shard
 from producer.cleaning import setting_aside
 from producer.publishing import held_out_sets
 from tests.producer.shards import (

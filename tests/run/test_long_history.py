@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlm_pretrain.run.ledger import Ledger
 
 from mlm_pretrain.reports.judging import judge
 from mlm_pretrain.run import evaluations
@@ -17,8 +18,7 @@ from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.journal import Journal
-from mlm_pretrain.run.ledger import Ledger
-from mlm_pretrain.run.progress import Portion, Progress
+from mlm_pretrain.run.progress import Progress, ShardSlice
 from mlm_pretrain.run.scores import Scores
 from tests.support import read_lines
 
@@ -48,7 +48,7 @@ def test_the_answers_are_the_journals_own_whatever_happens_to_them(tmp_path_fact
     for move, choice in moves:
         now, then = past[-1], past[max(0, len(past) - 1 - choice % 4)]
         if move == "step":
-            shard = Portion(now.next_claim, IMITATION, None, f"content {choice % 9}", 1, choice, 900, True)
+            shard = ShardSlice(now.next_claim, IMITATION, None, f"content {choice % 9}", 1, choice, 900, True)
             line = {"step": now.step + 1, "tokens": choice, "seconds": choice / 10**6}
             line |= {"skipped": [IMITATION]} if choice % 7 == 0 else {}
             past.append(history.record_step(now, [shard], line, [900.0 * (9 if choice % 3 == 0 else 1)]))

@@ -10,8 +10,8 @@ from mlm_pretrain.cli import main
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 from tests import faults
+from tests.distributed.launching import train_ranks
 from tests.models.encoders import save_encoder
-from tests.ranks.launching import train_ranks
 from tests.serving.servers import serving
 from tests.shards import fill
 from tests.support import PRODUCER, ROOT, TRAINER, read_lines

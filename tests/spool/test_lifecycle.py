@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from mlm_pretrain.common import files
-from mlm_pretrain.run import recovery
+from mlm_pretrain.recovery import resume
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
-from mlm_pretrain.run.progress import Portion
+from mlm_pretrain.run.progress import ShardSlice
 from mlm_pretrain.spool.arrivals import Arrivals
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.spool.reader import Shard
@@ -44,14 +44,14 @@ class Run:
         self.claims = Claims(self.spool, self.folder.path.name, self.history.record_quarantined)
         self.claims.repair()
         checkpoint = Checkpoints(self.folder).recover()
-        self.progress = recovery.return_to(self.folder, checkpoint, self.history, self.claims)
+        self.progress = resume.return_to(self.folder, checkpoint, self.history, self.claims)
         self.weights = list((checkpoint.folder / "weights").read_bytes()) if checkpoint else []
 
     def ahead(self):
         return [number for number in self.claims.numbers() if not self.progress.has_retired(number)]
 
     def claim(self, name):
-        number = max([recovery.next_claim_number(self.progress, self.history), *(n + 1 for n in self.ahead())])
+        number = max([resume.next_claim_number(self.progress, self.history), *(n + 1 for n in self.ahead())])
         return self.claims.take(name, number) and number
 
     def step(self):
@@ -59,9 +59,11 @@ class Run:
         shard, offset = Shard(self.claims.stem(number)), self.progress.offset(number)
         self.weights.append(serial_of(shard[offset].ids))
         shard.close()
-        portion = Portion(number, shard.stem.name, None, f"#{self.weights[-1]}#", 1, 1, 1, offset + 1 == len(shard))
+        shard_slice = ShardSlice(
+            number, shard.stem.name, None, f"#{self.weights[-1]}#", 1, 1, 1, offset + 1 == len(shard)
+        )
         metrics = {"step": self.progress.step + 1}
-        self.progress = self.history.record_step(self.progress, [portion], metrics, [1.0])
+        self.progress = self.history.record_step(self.progress, [shard_slice], metrics, [1.0])
 
     def checkpoint(self):
         Checkpoints(self.folder).add(self.progress, lambda to: (to / "weights").write_bytes(bytes(self.weights)))

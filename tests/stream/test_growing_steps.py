@@ -9,7 +9,7 @@ import pytest
 from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import OptimizingSettings
 from tests import faults
-from tests.ranks.launching import train_ranks
+from tests.distributed.launching import train_ranks
 from tests.shards import fill
 from tests.stream.runs import continual, whole_state
 

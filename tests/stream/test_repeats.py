@@ -8,7 +8,7 @@ import pytest
 
 from mlm_pretrain.stream.repeats import MOST_PASSES
 from tests import faults
-from tests.ranks.launching import train_ranks
+from tests.distributed.launching import train_ranks
 from tests.shards import CLS, SEP, fill, record, shard_files, write_shard
 from tests.stream.runs import continual, pretrain, steps_of, whole_state
 from tests.support import read_lines

@@ -9,7 +9,7 @@ import pytest
 
 from mlm_pretrain.run.checkpoints import read_progress
 from tests import faults
-from tests.ranks.launching import start_ranks, train_ranks
+from tests.distributed.launching import start_ranks, train_ranks
 from tests.shards import fill, shard_files
 from tests.stream.runs import continual, pretrain, whole_state
 from tests.support import read_lines

@@ -20,7 +20,7 @@ def test_the_first_checkpoint_finds_its_memory_ready_and_none_is_left_over(tmp_p
     save_peer(tmp_path)
     learner, records = make_learner(tmp_path, recipe="fast" if case == "fast" else "default"), make_records([30, 9])
     if case == "average":
-        learner.keep_average()
+        learner.keep_ema()
     if case == "resumed":
         train(learner, records)
     hooks = dict.fromkeys(("sync_stream", "stopping", "on_disk_full"), lambda *_: None)

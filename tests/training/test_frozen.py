@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.snapshot import model_tensors
 from tests import faults
+from tests.distributed.launching import train_ranks
 from tests.models.encoders import gradient_error, save_encoder
 from tests.models.samples import make_learner, make_records, run_peer, save_peer, train
-from tests.ranks.launching import train_ranks
 from tests.shards import fill
 from tests.trainers import Job
 

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load, save
 
 from mlm_pretrain.common.errors import UserError
+from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned.attention import flash_attention, flash_fits
-from mlm_pretrain.training.device import choose_device
 from tests.causal import samples as causal
 from tests.models import encoders
 from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train, weights_of

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mlm_pretrain.config.serving import Loading
+from mlm_pretrain.hardware.device import tune, without_tf32
 from mlm_pretrain.serving import source
-from mlm_pretrain.training.device import tune, without_tf32
 from tests.gpus import raising
 
 GPU = torch.device("cuda", 0)

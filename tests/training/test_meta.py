@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mlm_pretrain.training.device import PRECISIONS
+from mlm_pretrain.hardware.device import PRECISIONS
 from tests.models.encoders import save_encoder
 from tests.models.samples import VOCABULARY, make_learner, make_records, save_peer
 

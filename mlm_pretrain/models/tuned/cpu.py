@@ -1,8 +1,5 @@
-"""Everything that exists only to make training on a CPU faster."""
+"""Dropout and attention that are faster on a CPU than torch's own."""
 
-import ctypes
-import os
-import platform
 from typing import Any
 
 import numpy as np
@@ -13,46 +10,7 @@ from torch import Tensor
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned import attention
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 _SCORES_IN_CACHE = 2**19
-
-
-def has_bf16() -> bool:
-    """Whether the CPU multiplies bf16 natively. Emulated, it is slower than fp32."""
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor's pages to the kernel, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def limit_kernel_caches() -> None:
-    """oneDNN and torch each keep a kernel for the last 1,024 shapes, and most batches bring new ones.
-
-    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough,
-    and it need only last from one layer to the next.
-    """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
-
-
-def multiply_with_onednn() -> None:
-    """Send fp32 products to oneDNN instead of MKL, which runs at half the speed on recent AMD processors.
-
-    torch's only switch for that is the permission to round the inputs to bf16. oneDNN uses the permission only with
-    Intel's AMX, and otherwise computes in full fp32. A probe makes sure.
-    """
-    if not has_bf16():
-        return
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
-    beyond_bf16 = torch.full((256, 256), 1 + 2**-20)
-    if torch.cpu._is_amx_tile_supported() or not torch.equal(beyond_bf16 @ torch.eye(256), beyond_bf16):
-        matmul.fp32_precision = before
 
 
 def _keep_mask(shape: torch.Size, rate: float) -> Tensor:

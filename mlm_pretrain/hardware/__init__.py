@@ -1,0 +1,1 @@
+"""Choosing the device and the precision; drivers, builds of torch, and memory."""

@@ -1,0 +1,68 @@
+"""`train INPUT`: the producer that a run starts for itself."""
+
+import logging
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.config.train import InputSettings
+from mlm_pretrain.inputs.producer_process import ProducerProcess
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.history import History
+from mlm_pretrain.spool import format
+from mlm_pretrain.text.tokenizer import Tokenizer
+
+_OWN_NAME = "own"  # One name for any inputs, so that naming a further file takes only that one.
+
+
+class OwnProducer:
+    """Without an INPUT, it does nothing."""
+
+    def __init__(self, settings: InputSettings, run: RunFolder, spool: Path, history: History) -> None:
+        self._settings, self._run, self._spool, self._history = settings, run, spool, history
+        self._producer: ProducerProcess | None = None
+        self.has_an_end = bool(settings.inputs) and not settings.watch
+
+    def start(self, tokenizer: Tokenizer, objective: str, max_length: int) -> None:
+        if self._producer or not self._settings.inputs:
+            return
+        settings = {name: value for name, value in asdict(self._settings).items() if value not in (None, ())}
+        settings |= {"spool": self._spool, "objective": objective, "max_length": max_length}
+        if self._spool.resolve() == self._run.spool.resolve():
+            settings["name"] = _OWN_NAME
+        log.info("reading the text")
+        self._producer = ProducerProcess(settings, tokenizer, self._run.tokenizer, logging.INFO)
+
+    def close(self) -> None:
+        if self._producer:
+            self._producer.close()
+
+    def is_producing(self) -> bool:
+        """One that has failed has not finished either."""
+        return self._producer is not None and (self._producer.is_running() or self.failure() is not None)
+
+    def lacks_room(self) -> bool:
+        """Whether it waits for room on the disk, which training and a checkpoint can make."""
+        return self._producer is not None and self._producer.obstacle.get("kind") == "disk"
+
+    def failure(self) -> Exception | None:
+        if not self._producer:
+            return None
+        if self.has_an_end and self._producer.obstacle.get("kind") == "quarantine":  # It would wait for ever.
+            return UserError(self._producer.obstacle["message"].removeprefix("paused: "))
+        return self._producer.failure
+
+    def require_trained_text(self, step: int) -> None:
+        """At rest. It is a fault if the run has no step, or if all the shards that were made just now are bad."""
+        made = self._producer.summary.get("shards", 0) if self._producer else 0
+        lines = list(islice(self._history.ledger.backwards(), made or 1))
+        is_all_bad = bool(lines) and all(line["outcome"] == "quarantined" for line in lines)
+        if is_all_bad and (made or not step):
+            reason = self._spool / format.QUARANTINE / (lines[0]["stem"] + format.REASON)
+            raise UserError(
+                f"no {'new ' * bool(step)}text could be trained: {counted(len(lines), 'shard')} went into quarantine, "
+                f"since {lines[0]['reason']} See {reason}."
+            )
+        if not step:
+            raise UserError("no text could be trained: all of it was dropped, held out, or taken by an earlier run.")

@@ -1,0 +1,1 @@
+"""How people and programs learn what a trainer is doing: its heartbeat, its activity and --notify."""

@@ -1,0 +1,89 @@
+"""The share of each step that goes to old text: replayed records, and the anchor's."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mlm_pretrain.common import UserError, counted
+from mlm_pretrain.run.progress import BufferExtent
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer
+from mlm_pretrain.text.records import PlainRecord, Record
+
+ANCHOR_SHARE = 0.125
+_LATEST_SHARE = 0.25  # of the room for new records, in a repeat
+
+Label = Callable[[Sequence[PlainRecord], np.random.Generator], list[Record]]
+
+
+def divide_step(size: int, replay: float, *, anchor: bool) -> tuple[int, int]:
+    """The replayed records of a full step, and the anchor's. Each has at least one, if it is asked for."""
+    replayed, anchored = (max(1, round(share * size)) if share else 0 for share in (replay, ANCHOR_SHARE * anchor))
+    if replayed + anchored >= size:
+        taking = " and ".join([f"--replay {replay:g}"] * bool(replay) + ["--anchor"] * anchor)
+        raise UserError(
+            f"with {taking}, a step of {counted(size, 'record')} has no room for a new one. "
+            "Lower --replay, or start with a larger --batch-size or --grad-accum."
+        )
+    return replayed, anchored
+
+
+class ReplayMixer:
+    """Every choice follows from the seed and the step's position in the stream."""
+
+    def __init__(
+        self,
+        replay: ReplayBuffer | None,
+        anchor: ReplayBuffer | None,
+        replay_share: float,
+        step_size_at: Callable[[int], int],
+        seed: int,
+    ) -> None:
+        self._replay, self._anchor, self._seed = replay, anchor, seed
+        self._replay_share, self._step_size_at = replay_share, step_size_at
+        self.is_on = bool(replay_share) or anchor is not None
+
+    @property
+    def extent(self) -> BufferExtent | None:
+        return None if self._replay is None else self._replay.extent
+
+    def room(self, position: int) -> int:
+        """The new records that fill the next step."""
+        return self._step_size_at(position) - sum(count for _, count in self._shares(position))
+
+    def beside(self, new: Sequence[PlainRecord], position: int, label: Label) -> list[Record]:
+        """The old records for a step with these new ones, with fresh masks."""
+        if not self.is_on:
+            return []
+        old = self._old(len(new), position, rng := self._random(position))
+        if self._replay is not None:
+            self._replay.offer(new, rng)
+        return label(old, rng)
+
+    def repeat(self, after: BufferExtent, position: int, label: Label) -> tuple[list[Record], list[Record]]:
+        """A step without new records: those that take their place, and then the old ones.
+
+        Some are from `after` that extent, or a small delivery would hardly be drawn. With more, old text is forgotten.
+        """
+        assert self._replay is not None
+        rng, room = self._random(position), min(self.room(position), self._replay.count(after))
+        again = self._replay.draw(latest := math.ceil(room * _LATEST_SHARE), rng, after)
+        again += self._replay.draw(room - latest, rng)
+        return label(again, rng), label(self._old(len(again), position, rng), rng)
+
+    def sync(self) -> None:
+        if self._replay is not None:
+            self._replay.sync()
+
+    def _random(self, position: int) -> np.random.Generator:
+        return np.random.default_rng([0, position, self._seed])
+
+    def _old(self, others: int, position: int, rng: np.random.Generator) -> list[PlainRecord]:
+        """A short step gets fewer of these too."""
+        fullness, shares = others / self.room(position), self._shares(position)
+        return [record for buffer, count in shares for record in buffer.draw(math.ceil(count * fullness), rng)]
+
+    def _shares(self, position: int) -> list[tuple[ReplayBuffer, int]]:
+        quotas = divide_step(self._step_size_at(position), self._replay_share, anchor=self._anchor is not None)
+        buffers = zip((self._replay, self._anchor), quotas, strict=True)
+        return [(buffer, min(quota, len(buffer))) for buffer, quota in buffers if buffer]

@@ -1,0 +1,51 @@
+"""How a step is cut into micro-batches. The cut changes memory and speed, but not what the gradient is of."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+import torch
+
+from mlm_pretrain.text.records import Record
+
+
+class MicroBatchPlan(NamedTuple):
+    """The most that a micro-batch has. A record with more tokens than that goes alone."""
+
+    records: float = math.inf
+    tokens: float = math.inf
+    adapts: bool = False  # to a lack of memory
+
+    @classmethod
+    def first(cls, batch_size: int, tokens: int | Literal["auto"] | None, device: torch.device) -> Self:
+        """On a CPU, more records at once are no faster, and a process that takes too much memory is simply killed."""
+        if isinstance(tokens, int):
+            return cls(tokens=tokens)
+        adapts = tokens == "auto"
+        return cls(math.inf if adapts and device.type != "cpu" else batch_size, adapts=adapts)
+
+    def split(self, records: Sequence[Record]) -> list[list[int]]:
+        """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
+        parts: list[list[int]] = []
+        tokens = 0
+        for index, record in enumerate(records):
+            if len(record.labelled):
+                tokens += len(record.ids)
+                if not parts or len(parts[-1]) >= self.records or tokens > self.tokens:
+                    parts.append([])
+                    tokens = len(record.ids)
+                parts[-1].append(index)
+        return parts
+
+    def halved(self, lengths: list[int]) -> Self | None:
+        """A cut that makes two of the micro-batch whose records have these lengths, if there may be one."""
+        if not self.adapts or len(lengths) < 2:
+            return None
+        *firsts, total = itertools.accumulate(lengths)
+        return self._replace(tokens=min(max(first, total - first) for first in firsts))
+
+    def __str__(self) -> str:
+        if self.tokens < math.inf:
+            return f"up to {self.tokens:,} tokens"
+        return f"up to {self.records}" if self.records < math.inf else "as many as fit"
