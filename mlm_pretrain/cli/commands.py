@@ -78,8 +78,8 @@ def _rewind(arguments: commands.Rewind) -> None:
 def _status(arguments: commands.Status) -> int:
     from mlm_pretrain.reports import comparison, status
 
-    runs = [comparison.Column.read(str(out), RunFolder.existing(out)) for out in arguments.out]
-    values = [{"run": run.name} | dataclasses.asdict(run.status) for run in runs]
+    runs = [comparison.RunSummary.read(str(out), RunFolder.existing(out)) for out in arguments.out]
+    values = [{"run": run.name, **vars(run.status), "verdict": dataclasses.asdict(run.status.verdict)} for run in runs]
     if len(runs) == 1:
         _print(values[0], lines(status.describe(runs[0].status, runs[0].name)), as_json=arguments.json)
     else:

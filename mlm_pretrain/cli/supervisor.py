@@ -52,10 +52,10 @@ def supervise(
         while not stopping():
             before = run.latest.resolve()
             child = subprocess.Popen([*command, *on_restart] if crashes else command, close_fds=False)
-            if signalled:  # while it was being started
+            if signalled:  # while the trainer was being started
                 child.terminate()
             status = _watch(child, run, notifier)
-            if signalled and -status in stop_signals():  # It had not got as far as handling them.
+            if signalled and -status in stop_signals():  # The trainer had no signal handlers yet.
                 return 0
             if status in (0, REFUSED, *_TOLD_TO_EXIT) or stopping():
                 return status if status >= 0 else 128 - status
@@ -74,7 +74,7 @@ def supervise(
 
 
 def _watch(child: subprocess.Popen[bytes], run: RunFolder, notifier: Notifier) -> int:
-    """Wait for its exit status. A trainer that is frozen cannot say so itself."""
+    """Wait for the trainer's exit status. A trainer that is frozen cannot say so itself."""
     was_stalled = False
     while True:
         with suppress(subprocess.TimeoutExpired):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-_MAY_PASS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE}
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EMFILE}
 _PAUSES = (0.1, 0.5, 2.5)  # seconds
 _LEFTOVER = ".leftover-"
 
@@ -27,13 +27,13 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
-def patiently(read: Callable[[], T]) -> T:
-    """Read, and try again for a few seconds after an error that may pass, as on a network file system."""
+def with_retries(read: Callable[[], T]) -> T:
+    """Read, and try again for a few seconds after a transient error, as on a network file system."""
     for pause in _PAUSES:
         try:
             return read()
         except OSError as error:
-            if error.errno not in _MAY_PASS:
+            if error.errno not in _TRANSIENT:
                 raise
         time.sleep(pause)
     return read()
@@ -75,11 +75,11 @@ def rename(source: Path, target: Path) -> None:
 def replace(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Give a file new contents. Readers, and a crash, see the old ones or the new ones."""
     try:
-        write(_aside(path), data)
+        write(_temporary(path), data)
     except OSError:
-        _aside(path).unlink(missing_ok=True)  # On a full disk, it has taken the last of the room.
+        _temporary(path).unlink(missing_ok=True)  # On a full disk, it has taken the last of the room.
         raise
-    rename(_aside(path), path)
+    rename(_temporary(path), path)
 
 
 def to_json(value: Any) -> bytes:
@@ -89,9 +89,9 @@ def to_json(value: Any) -> bytes:
 
 def link(path: Path, target: Path) -> None:
     """Point the symbolic link `path` at `target`, with no moment at which it is missing."""
-    _aside(path).unlink(missing_ok=True)
-    _aside(path).symlink_to(target)
-    rename(_aside(path), path)
+    _temporary(path).unlink(missing_ok=True)
+    _temporary(path).symlink_to(target)
+    rename(_temporary(path), path)
 
 
 def truncate(path: Path, size: int) -> None:
@@ -113,5 +113,5 @@ def remove(path: Path) -> None:
         rename(path, path.with_name(_LEFTOVER + secrets.token_hex(4)))
 
 
-def _aside(path: Path) -> Path:
+def _temporary(path: Path) -> Path:
     return path.with_name(f".{path.name}.tmp")

@@ -86,7 +86,7 @@ def for_transformers(name: str) -> dict[str, Any]:
     return {
         "pretrained_model_name_or_path": repository,
         "revision": _commits.get(name, revision),
-        "local_files_only": name in _silent_at,  # Its listings have no timeout.
+        "local_files_only": name in _silent_at,  # transformers' listings have no timeout.
     }
 
 
@@ -147,7 +147,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise
     if not wanted:
         return Path(cached())
-    for file in wanted:  # The first resolves the branch, which also lets the cache find it without a network.
+    for file in wanted:  # The first download resolves the branch, so that the cache finds it without a network.
         folder = Path(hf_hub_download(repository, file, revision=revision)).parents[file.count("/")]
         revision = folder.name
     return folder

@@ -18,8 +18,8 @@ from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
-from mlm_pretrain.run.underway import partly_trained
 
 _MOST_SOURCES = 30
 

@@ -10,19 +10,26 @@ from mlm_pretrain.reports.totals import describe_loss
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
 
-_UNALIKE = ("format_version", "fingerprints", "run_id", "out", "spool")  # Any two runs may differ in these.
+_NOT_COMPARED = (
+    "format_version",
+    "fingerprints",
+    "run_id",
+    "out",
+    "spool",
+)  # Any two runs differ in these.
 
 
-class Column(NamedTuple):
+class RunSummary(NamedTuple):
     name: str
     status: Status
     settings: dict[str, Any]
     digests: dict[str, str]  # of each held-out set's data, by its name
 
     @classmethod
-    def read(cls, name: str, run: RunFolder) -> "Column":
-        digests = {name: lines[-1]["digest"] for name, lines in read_scores(run).sets.items()}
-        return cls(name, read_status(run), read_json(run.settings) or {}, digests)
+    def read(cls, name: str, run: RunFolder) -> "RunSummary":
+        scores = read_scores(run)
+        digests = {name: lines[-1]["digest"] for name, lines in scores.sets.items()}
+        return cls(name, read_status(run, scores), read_json(run.settings) or {}, digests)
 
     @property
     def sets(self) -> dict[str, str]:
@@ -30,7 +37,7 @@ class Column(NamedTuple):
         return {digest: name for name, digest in self.digests.items()}
 
 
-def rows(runs: Sequence[Column]) -> Iterator[list[str]]:
+def rows(runs: Sequence[RunSummary]) -> Iterator[list[str]]:
     """Each is a label, and a cell for each run. Only the scores of the same data share a row."""
     facts = [_facts(run.status) for run in runs]
     for label in facts[0]:
@@ -39,12 +46,12 @@ def rows(runs: Sequence[Column]) -> Iterator[list[str]]:
     for digest, name in sorted(names.items(), key=lambda item: item[1]):
         is_shared = [*names.values()].count(name) > 1
         yield [f"held out: {name}" + f" ({digest})" * is_shared, *(_score(run, digest) for run in runs)]
-    for key in dict.fromkeys(key for run in runs for key in run.settings if key not in _UNALIKE):
+    for key in dict.fromkeys(key for run in runs for key in run.settings if key not in _NOT_COMPARED):
         if len({json.dumps(run.settings.get(key)) for run in runs}) > 1:
             yield [key, *(_shown(run.settings.get(key)) for run in runs)]
 
 
-def describe(runs: Sequence[Column]) -> Iterator[str]:
+def describe(runs: Sequence[RunSummary]) -> Iterator[str]:
     table = [list(map(formatting.printable, row)) for row in (["", *(run.name for run in runs)], *rows(runs))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
@@ -74,8 +81,8 @@ def _over(steps: int, figure: str) -> str:
     return f"{figure} over the last {counted(steps, 'step')}" if steps else "-"
 
 
-def _score(run: Column, digest: str) -> str:
-    """It names its step if that is not the run's."""
+def _score(run: RunSummary, digest: str) -> str:
+    """A held-out set's cell, which names the score's step if that is not the run's last."""
     if not (trend := run.status.held_out.get(run.sets.get(digest, ""))):
         return "-"
     when = f" at step {trend['step']:,}" * (trend["step"] != run.status.step)

@@ -18,7 +18,7 @@ from mlm_pretrain.reports.status import remarks
 from mlm_pretrain.reports.totals import recent_loss
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal
-from mlm_pretrain.run.underway import partly_trained
+from mlm_pretrain.run.partly_trained import partly_trained
 
 _COLOURS = 10  # in report.css
 
@@ -46,7 +46,7 @@ def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
 
 
 def _of_one(run: RunFolder) -> dict[str, Any]:
-    column, partly = comparison.Column.read(run.path.resolve().name, run), partly_trained(run)
+    column, partly = comparison.RunSummary.read(run.path.resolve().name, run), partly_trained(run)
     # A trainer may be at work, so all figures are cut at one step.
     status = replace(column.status, step=max([column.status.step, *(shard["last_step"] for shard in partly)]))
     axis, rewinds = Axis(status.step), Journal(run.rollback_log).read()
@@ -72,7 +72,7 @@ def _of_one(run: RunFolder) -> dict[str, Any]:
 
 
 def _of_several(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
-    columns = [comparison.Column.read(name, run) for name, run in runs.items()]
+    columns = [comparison.RunSummary.read(name, run) for name, run in runs.items()]
     charted = [
         _charted(column.name, run, column, Steps(run, Axis(column.status.step)))
         for column, run in zip(columns, runs.values(), strict=True)
@@ -87,7 +87,7 @@ def _of_several(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     }
 
 
-def _charted(name: str | None, run: RunFolder, column: comparison.Column, steps: Steps) -> dict[str, Any]:
+def _charted(name: str | None, run: RunFolder, column: comparison.RunSummary, steps: Steps) -> dict[str, Any]:
     """A current set has its `place` among the status's."""
     places = {(name, column.digests.get(name)): place for place, name in enumerate(column.status.held_out)}
     sets = [one | {"place": places.get((one["name"], one["digest"]))} for one in held_out(run, steps.axis.last_step)]

@@ -15,7 +15,7 @@ from mlm_pretrain.run.journal import Line
 
 _MOST_DRAWN, _SPANS = 4000, 1000  # Beyond so many shards, a few stand for each of so many spans of steps.
 _HIGHEST = 10
-_MOST_SOURCES = 20_000  # Any further ones are only in the total.
+_MOST_SOURCES = 20_000  # Further sources are only in the total.
 _SUMS = ("shards", "samples", "tokens", "labels", "summed_loss")
 
 _LINE = pa.schema(
@@ -27,7 +27,7 @@ _LINE = pa.schema(
 
 
 class Shards:
-    """Those in the ledger up to the axis's last step, and those of `partly` that it does not have."""
+    """The shards in the ledger up to the axis's last step, and the `partly` trained ones that it does not have."""
 
     def __init__(self, run: RunFolder, axis: Axis, partly: list[Line]) -> None:
         self._axis, self._reached = axis, 0
@@ -42,7 +42,7 @@ class Shards:
         unfinished = as_table([line | {"name": line["name"] or f"claim {line['claim']}"} for line in partly], _LINE)
         for piece in pieces(run.ledger, _LINE):
             trained = piece.filter(pc.less_equal(piece["last_step"], axis.last_step))
-            self._add_set_aside(piece)
+            self._add_quarantined(piece)
             self._add_trained(trained)
             self.whole += len(trained)
             unfinished = unfinished.filter(~np.isin(numbers(unfinished, "claim"), numbers(trained, "claim")))
@@ -101,8 +101,8 @@ class Shards:
             else:
                 self._unlisted += total
 
-    def _add_set_aside(self, piece: pa.Table) -> None:
-        """Their lines have no step, but come after those of the shards that had been trained by then."""
+    def _add_quarantined(self, piece: pa.Table) -> None:
+        """Quarantined shards' lines have no step, but come after those of the shards that had been trained by then."""
         reached = np.fmax.accumulate(np.r_[self._reached, numbers(piece, "last_step")])
         self._reached = reached[-1]
         piece = piece.append_column("after", pa.array(np.minimum(reached[1:], self._axis.last_step).astype(int)))

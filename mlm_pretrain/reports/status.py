@@ -15,11 +15,11 @@ from mlm_pretrain.reports.totals import LOSS_STEPS, Counts, describe_loss, mean_
 from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
 from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.checkpoints import step_folders, step_of
-from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.underway import partly_trained
+from mlm_pretrain.run.partly_trained import partly_trained
+from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
@@ -69,7 +69,7 @@ class Status:
         return self.state in _TROUBLE or self.error is not None
 
 
-def read_status(run: RunFolder) -> Status:
+def read_status(run: RunFolder, scores: Scores) -> Status:
     state, error = _state(run)
     settings = read_json(run.settings) or {}
     recent = [*islice(Journal(run.metrics).backwards(), _PACE_STEPS)][::-1]
@@ -86,7 +86,7 @@ def read_status(run: RunFolder) -> Status:
         left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
     checkpoint_step, checkpoint_time = _newest_checkpoint(run)
     learned = next((line for line in reversed(recent) if line["loss"] is not None), {})
-    scores, counts = read_scores(run), Counts.read(run)
+    counts = Counts.read(run)
     return Status(
         state=state,
         error=error,
@@ -129,7 +129,7 @@ def _state(run: RunFolder) -> tuple[str, str | None]:
         return "disk-full", None
     if not live and activity.get("diverged"):
         return "diverged", activity["error"]
-    if live:  # Any other word is from before this start.
+    if live:  # Any other state in activity.json is from before this start.
         return "waiting" if activity["state"] == "waiting" else "training", None
     state = "crashed" if activity["state"] in ("training", "waiting") else activity["state"]
     return state, heartbeat.failed_start(run) or activity["error"]
@@ -175,7 +175,7 @@ def _flagged(run: RunFolder) -> list[Line]:
 
 def _newest_checkpoint(run: RunFolder) -> tuple[int | None, float | None]:
     while folders := step_folders(run.checkpoints):
-        with suppress(FileNotFoundError):  # It was pruned this instant, so there is a newer one.
+        with suppress(FileNotFoundError):  # The checkpoint was pruned this instant, so there is a newer one.
             return step_of(folders[-1]), folders[-1].lstat().st_mtime
     return None, None
 

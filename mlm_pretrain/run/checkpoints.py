@@ -249,7 +249,7 @@ def find_damage(folder: Path) -> str | None:
         return next((f"{name} has changed" for name in changed), None)
 
     try:
-        return files.patiently(compare)
+        return files.with_retries(compare)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except OSError as error:

@@ -11,16 +11,16 @@ from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.ledger import Ledger
+from mlm_pretrain.run.partly_trained import PartlyTrainedFile
 from mlm_pretrain.run.progress import Progress, ShardProgress, ShardSlice
 from mlm_pretrain.run.scores import Scores
-from mlm_pretrain.run.underway import Underway
 
 
 class History:
     def __init__(self, run: RunFolder, on_quarantine: Callable[[Line], None] = lambda note: None) -> None:
         self._run, self._on_quarantine = run, on_quarantine
         self.metrics, self.ledger, self.evaluations = Journal(run.metrics), Ledger(run.ledger), Journal(run.evaluations)
-        self._underway = Underway(run)
+        self._partly_trained = PartlyTrainedFile(run)
         self._score(self.evaluations.forwards())
 
     def record_step(
@@ -47,7 +47,7 @@ class History:
         records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
         next_claim = max([before.next_claim, *(portion.claim + 1 for portion in portions)])
         after = replace(before, step=step, records=records, next_claim=next_claim, open=tallies)
-        self._underway.note(after, portions)
+        self._partly_trained.note(after, portions)
         return after
 
     def scores_with(self, lines: Sequence[Line]) -> Scores:
@@ -133,7 +133,7 @@ class History:
         if self._scored and self._scored[-1]["step"] > to.step:
             self._score(self.evaluations.forwards())
         self.ledger.rewind(partial(_has_retired_by, to.step), revise)
-        self._underway.note(to, gone=to.open.keys() - held)
+        self._partly_trained.note(to, gone=to.open.keys() - held)
         if lost and not undo:
             log.warning(
                 "%s cannot be replayed: they were in %s deleted after step %d. The ledger counts them as lost.",

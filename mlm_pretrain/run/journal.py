@@ -10,17 +10,17 @@ from itertools import chain
 from typing import Any
 
 from mlm_pretrain.common import files
-from mlm_pretrain.run.growing import GrowingFile
+from mlm_pretrain.run.append_only import AppendOnlyFile
 
 Line = dict[str, Any]
 
 _BLOCK = 1 << 16
 
 
-class Journal(GrowingFile):
-    """Other processes may read it at any time. A line that a crash has torn is passed over.
+class Journal(AppendOnlyFile):
+    """Other processes may read a journal at any time. A line that a crash has torn is passed over.
 
-    It is read, not mapped: if a resume cut the file meanwhile, a map would end another process in SIGBUS.
+    The file is read, not mapped: if a resume cut the file meanwhile, a map would end another process in SIGBUS.
     """
 
     def append(self, *lines: Line) -> None:
@@ -39,7 +39,8 @@ class Journal(GrowingFile):
 
     def total(self, key: str) -> float:
         """The sum of a key's values, none of which is negative. Parsing each line would take ten times as long."""
-        value = re.compile(rb'"%s": (?!0[,}])(\d[\d.e+-]*)[,}]' % key.encode())
+        # The pattern does not begin with the quote, since `re` stops at each occurrence of its first character.
+        value = re.compile(rf'{key}": (?<="{key}": )(?!0[,}}])(\d[\d.e+-]*)[,}}]'.encode())
         return sum(sum(map(float, value.findall(block))) for block in self.blocks())
 
     def backwards(self) -> Iterator[Line]:
@@ -102,7 +103,7 @@ class Journal(GrowingFile):
                 start = max(0, end - size)
                 data = os.pread(file.fileno(), end - start, start)
                 first, last = data.find(b"\n") + 1 if start else 0, data.rfind(b"\n") + 1
-                if start and first == last:  # No line is whole in it.
+                if start and first == last:  # The block is shorter than one line.
                     size *= 2
                 else:
                     yield start + first, data[first:last]

@@ -81,6 +81,6 @@ def _path(run: RunFolder, digest: str) -> Path:
 
 def _read_records(run: RunFolder, digest: str) -> bytes | None:
     with suppress(FileNotFoundError):
-        if hashlib.sha256(data := files.patiently(_path(run, digest).read_bytes)).hexdigest() == digest:
+        if hashlib.sha256(data := files.with_retries(_path(run, digest).read_bytes)).hexdigest() == digest:
             return data
     return None

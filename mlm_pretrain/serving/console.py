@@ -15,7 +15,7 @@ from mlm_pretrain.config.serving import Chat, Decoding
 from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from mlm_pretrain.serving.fill_mask import MaskedModel, describe
 from mlm_pretrain.serving.loading import Model
-from mlm_pretrain.serving.low_memory import return_freed_memory
+from mlm_pretrain.serving.quantization import return_freed_memory
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.worker import Cancelled
 

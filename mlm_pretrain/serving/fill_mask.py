@@ -44,7 +44,7 @@ class MaskFiller:
 
     def checked(self, text: str, label: str = "The text") -> MaskedText:
         """`label` is what an error calls the text."""
-        # Few people know which of the two a model uses.
+        # Few people know whether a model uses [MASK] or <mask>.
         text = text.replace("[MASK]", self.mask_token).replace("<mask>", self.mask_token)
         if re.search("[\ud800-\udfff]", text):  # Python's form of an argument's bad bytes
             raise UserError(f"{label} has bytes that are not UTF-8. Convert it, or set the terminal to UTF-8.")
@@ -87,7 +87,7 @@ class MaskFiller:
 
 
 class Bert4torchFiller(MaskFiller):
-    """For the commands that work without transformers."""
+    """For `fill-mask` and the demo. It takes any model that the trainer does, also with bert4torch's weight names."""
 
     def __init__(self, model: "Model") -> None:
         if model.objective is not MLM:

@@ -10,7 +10,7 @@ from mlm_pretrain.common import UserError, log
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.serving.source import Loaded, Source
-from mlm_pretrain.serving.worker import on_passing_thread
+from mlm_pretrain.serving.worker import on_temporary_thread
 
 
 class FirstModel:
@@ -28,14 +28,14 @@ class FirstModel:
         failed = self._loading and self._loading.done() and self._loading.exception()
         if not self._loading or failed or settings != self._settings:
             self._loading, self._settings = asyncio.create_task(self._load(run)), settings
-        return await asyncio.shield(self._loading)  # A client that leaves is not the only one who wants it.
+        return await asyncio.shield(self._loading)  # The loading goes on if this client leaves.
 
     async def _load(self, run: RunFolder) -> Loaded:
         log.info("loading the first model of %s", run.path)
         with TemporaryDirectory() as spare:
             folder = run.first if Checkpoints(run).has_first() else Path(spare)
             origin = None if folder == run.first else await _rebuild(run, folder)
-            model = await asyncio.to_thread(on_passing_thread, lambda: self._source.load_aside(folder))
+            model = await asyncio.to_thread(on_temporary_thread, lambda: self._source.load_copy(folder))
         return Loaded(model, 0, origin)
 
 

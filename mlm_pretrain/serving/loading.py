@@ -11,7 +11,7 @@ import transformers
 from mlm_pretrain.common import UserError, cause_of, hub, log
 from mlm_pretrain.hardware.device import PRECISIONS, choose_precision
 from mlm_pretrain.models.configs import find_config, read_config
-from mlm_pretrain.serving import low_memory, out_of_memory
+from mlm_pretrain.serving import out_of_memory, quantization
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.fill_mask import MaskedModel
 
@@ -28,10 +28,12 @@ def dtype_for(device: torch.device, *, small: bool = False) -> torch.dtype:
 
 
 def set_up_transformers(*, progress_bars: bool) -> None:
-    transformers.logging.set_verbosity_error()  # Its advice is for programmers. What users must know is checked here.
+    transformers.logging.set_verbosity_error()  # Its warnings are for programmers. `load` checks what users must know.
     if not progress_bars:
         transformers.logging.disable_progress_bar()
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or it asks the hub to convert a .bin model.
+    os.environ.setdefault(
+        "DISABLE_SAFETENSORS_CONVERSION", "1"
+    )  # Or the hub is asked to convert a .bin model.
 
 
 def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bool, small: bool = False) -> Model:
@@ -52,7 +54,7 @@ def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bo
             "and that its files are whole."
         ) from error
     if small:
-        low_memory.return_freed_memory()
+        quantization.return_freed_memory()
     return model
 
 
@@ -81,7 +83,7 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
 
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
-    options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Those are code from the hub.
+    options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Kernels are code from the hub.
     network, report = auto.from_pretrained(**source, config=config, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
@@ -89,7 +91,7 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     check_embeddings(name, network, tokenizer)
     context = context_length(network, tokenizer)
     if small:
-        low_memory.shrink(network, dtype)
+        quantization.shrink(network, dtype)
         network.config.dtype = dtype
         copy_weights(network, network.config.dtype)
     return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)

@@ -23,11 +23,11 @@ def explaining(doing: str, remedy: str = FOR_A_MODEL) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # The second is the system's, when a file of weights cannot be mapped.
+        # "Cannot allocate memory" is the system's error, when a file of weights cannot be mapped.
         if not is_out_of_memory(error) and "Cannot allocate memory" not in str(error):
             raise
         on_gpu = isinstance(error, torch.OutOfMemoryError) or re.search("CUDA|CUBLAS|CUDNN", str(error))
-        traceback.clear_frames(error.__traceback__)  # They hold the tensors.
+        traceback.clear_frames(error.__traceback__)  # The frames hold the tensors.
         gc.collect()
         torch.cuda.empty_cache()  # For a trainer on the same GPU.
         raise OutOfMemory(f"The {'GPU' if on_gpu else 'machine'} ran out of memory while {doing}. {remedy}") from None

@@ -13,7 +13,7 @@ _OVERLAP = 512  # characters, which is more than a token or one of WordPiece's w
 _DOUBT = 8  # tokens a piece. How a run of one character is cut up depends on where it starts.
 _ALPHABET = 8192  # different characters, which is more than real texts have
 
-# As tokenizers see them. Python counts four control codes too.
+# White space as tokenizers see it. Python counts four control codes too.
 _SPACES = "".join(one for one in map(chr, range(0x3001)) if one.isspace() and one not in "\x1c\x1d\x1e\x1f")
 _WORD = r"[^\W\u2e80-\u9fff]+|\S"  # Chinese and Japanese have no spaces to go by.
 _UNSEEN = ("Z", "M", "Cc", "Cf")  # Unicode's spaces, accents and codes, which tokenizers drop by design

@@ -18,7 +18,7 @@ from mlm_pretrain.serving.answers import Answers
 from mlm_pretrain.serving.out_of_memory import OutOfMemory
 from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.transport import as_sent, check_token, read_body, while_connected
+from mlm_pretrain.serving.transport import check_token, read_body, stream_from, while_connected
 from mlm_pretrain.serving.worker import Unavailable, Worker
 
 _PAGE_POLICY = (
@@ -67,7 +67,7 @@ class Routes:
         check_token(request, self._flags.token)
         try:
             body = protocol.parse(self.generate_request, await read_body(request))
-            lines = as_sent(request, partial(self._answers.generate, body))
+            lines = stream_from(request, partial(self._answers.generate, body))
             start = await anext(lines)  # Until then, a refusal can have its status.
             return StreamingResponse(_written(start, lines), media_type=_LINES, headers=_UNBUFFERED)
         except Exception as error:

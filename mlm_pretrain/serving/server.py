@@ -18,7 +18,7 @@ from mlm_pretrain.config.serving import CLIENT_SECONDS, MAX_SLOW_CLIENTS, TOKEN_
 from mlm_pretrain.serving.hosts import TrustedHosts, is_loopback
 from mlm_pretrain.serving.routes import make_app
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.worker import Worker, on_passing_thread
+from mlm_pretrain.serving.worker import Worker, on_temporary_thread
 
 DEFAULT_PORT = 8000
 _GRACE_SECONDS = 5  # for clients that are still sending or reading when the server stops
@@ -28,7 +28,7 @@ def serve(flags: Serve) -> None:
     flags = with_environment(flags)
     with listen(flags) as listener:  # Before the model, so that a port in use is known at once.
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # KeyboardInterrupt would wait for a download on that thread.
-        source = on_passing_thread(lambda: Source(flags.model, flags))
+        source = on_temporary_thread(lambda: Source(flags.model, flags))
         with stop_requests() as stop:
             run(source, flags, listener, stop)
 
@@ -46,12 +46,12 @@ def listen(flags: Serve) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
         listener = socket.create_server((flags.host, flags.port), family=family)
-    except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise UserError(
             f"cannot listen on {flags.host}, port {flags.port}: {cause}. Choose another --host or --port."
         ) from None
-    # Connections inherit this. asyncio sets it only on sockets of its own, and without it an answer can wait 40 ms.
+    # Connections inherit TCP_NODELAY, without which an answer can wait 40 ms. asyncio sets it only on its own sockets.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     warn_if_open(listener.getsockname()[0], flags.token)
     return listener
@@ -114,7 +114,7 @@ class _Server(uvicorn.Server):
                 key[0].transport.abort()
 
     def _hang_up(self) -> None:
-        """Their requests then end as when a client leaves. uvicorn's own time limit logs a traceback for each."""
+        """Close all connections, as if their clients had left. uvicorn's own time limit logs a traceback for each."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

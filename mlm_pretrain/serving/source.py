@@ -14,7 +14,7 @@ from mlm_pretrain.run.checkpoints import TRAINER, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import Model, copy_weights, load, set_up_transformers
-from mlm_pretrain.serving.worker import on_passing_thread
+from mlm_pretrain.serving.worker import on_temporary_thread
 
 POLL_SECONDS = 0.5
 
@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
 
 
 class Source:
-    """`current` is always a whole model: a new one is loaded aside, and put there in one assignment."""
+    """`current` is always a whole model: a new one is loaded first, and put there in one assignment."""
 
     def __init__(self, name: str, options: Loading, *, small: bool = False) -> None:
         self.name, self.device = name, choose_device(options.device)
@@ -59,16 +59,16 @@ class Source:
         reported = None
         while self._is_local and not stop.wait(POLL_SECONDS):
             try:
-                if loaded := on_passing_thread(self._load_if_new):
+                if loaded := on_temporary_thread(self._load_if_new):
                     self.current, reported = loaded, None
                     log.info("now serving %s", self.describe())
-            except Exception as error:  # Whatever it is, requests still have a model.
+            except Exception as error:  # Whatever failed, requests still have the old model.
                 if str(error) != reported:
                     reported = str(error)
                     hint = _TWO_MODELS if isinstance(error, out_of_memory.OutOfMemory) else ""
                     log.warning("%s%s Still serving %s.", error, hint, self.describe())
 
-    def load_aside(self, folder: Path) -> Model:
+    def load_copy(self, folder: Path) -> Model:
         """Another model on the same device. Its folder is not needed afterwards."""
         return self._load(str(folder), folder, copy=True)
 

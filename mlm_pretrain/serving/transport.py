@@ -48,7 +48,7 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
         leaving.cancel()
 
 
-async def as_sent(request: Request, work: Callable[[Send], Coroutine[Any, Any, None]]) -> AsyncIterator[BaseModel]:
+async def stream_from(request: Request, work: Callable[[Send], Coroutine[Any, Any, None]]) -> AsyncIterator[BaseModel]:
     """What `work` sends, from any thread, and then its error if it has one. A slow reader does not hold it up."""
     sent: asyncio.Queue[BaseModel | Exception | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()

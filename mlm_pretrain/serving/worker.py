@@ -16,7 +16,7 @@ class Unavailable(Exception):
     """The request is fine, but cannot be served now."""
 
 
-def on_passing_thread(work: Callable[[], Result]) -> Result:
+def on_temporary_thread(work: Callable[[], Result]) -> Result:
     """For all of a server's use of torch that is not a job.
 
     A thread that has computed keeps a team of OpenMP threads until it ends. With two teams there are more threads than
@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, stop: threading.Event) -> None:
         self.requests = 0  # running or waiting
         self._stop = stop
-        self._turn = asyncio.Lock()  # It is fair, and unlike the executor's queue it forgets those who leave.
+        self._turn = asyncio.Lock()  # A lock is fair, and unlike the executor's queue it forgets clients that leave.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
 
     def check_room(self) -> None:

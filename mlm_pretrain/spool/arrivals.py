@@ -1,4 +1,4 @@
-"""Sort the files in the spool's root into whole shards, shards that are still arriving, and strangers."""
+"""Sort the files in the spool's root into whole shards, shards that are still arriving, and stray files."""
 
 import math
 import time
@@ -35,7 +35,7 @@ class Arrivals:
         self.names: set[str] = set()
 
     def look(self, poll_seconds: float, settle_seconds: float) -> bool:
-        """Scan, unless there is a long queue and that would cost every claim its length. Say whether it did."""
+        """Scan, unless there is a long queue and that would cost every claim its length. Return whether it scanned."""
         self._looks += 1
         is_due = self._looks > len(self._ready) // _SHARDS_A_LOOK or time.monotonic() - self._scanned_at >= poll_seconds
         # Only a fresh look may find that a shard has stopped arriving.
@@ -44,7 +44,7 @@ class Arrivals:
         return is_due
 
     def scan(self) -> None:
-        self.names = files.patiently(lambda: format.file_names(self._spool))
+        self.names = files.with_retries(lambda: format.file_names(self._spool))
         # A shard that was whole is not looked at again until it is chosen, so a long queue costs next to nothing.
         known = self._candidates
         looked = {
@@ -76,17 +76,17 @@ class Arrivals:
     def remarks(self) -> list[str]:
         """Why the files that are here are not being trained."""
         problems = [(stem, found.problem) for stem, found in self._unready.items()]
-        return [f"{stem} is not whole yet: {why}" for stem, why in problems[:_NAMED]] + self.remarks_on_strangers()
+        return [f"{stem} is not whole yet: {why}" for stem, why in problems[:_NAMED]] + self.remarks_on_stray_files()
 
-    def remarks_on_strangers(self) -> list[str]:
-        """On the files that belong to no candidate."""
+    def remarks_on_stray_files(self) -> list[str]:
+        """Remarks on the files that belong to no shard."""
         own = {stem + suffix for stem in self._candidates for suffix in (format.MANIFEST, *format.PARTS)}
-        strangers = sorted(name for name in self.names - own if not name.startswith("."))
+        stray = sorted(name for name in self.names - own if not name.startswith("."))
         remarks = []
-        text = [name for name in strangers if name.lower().endswith(_TEXT) and not name.endswith(format.REASON)]
+        text = [name for name in stray if name.lower().endswith(_TEXT) and not name.endswith(format.REASON)]
         if text:
             remarks.append(f"{_listed(text)}: raw text is not a shard. Turn it into shards with mlm-produce.")
-        if others := sorted(set(strangers) - set(text)):
+        if others := sorted(set(stray) - set(text)):
             remarks.append(f"{_listed(others)}: not part of a shard, which needs STEM.json, STEM.dat and STEM.dir.")
         if folders := sorted(path.name for path in self._spool.glob("[!.]*/") if path.name != format.QUARANTINE):
             remarks.append(f"{_listed(folders)}: folders are not looked into. Put shards in the spool itself.")
@@ -98,7 +98,7 @@ class Arrivals:
             if not format.holds_shelve(stem, self.names):
                 return None
             stats = [format.part(stem, suffix).stat() for suffix in (format.MANIFEST, *suffixes)]
-        except OSError:  # Another trainer has claimed it.
+        except OSError:  # Another trainer has claimed the shard.
             return None
         signature = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
         if (known := self._candidates.get(name)) and known.signature == signature:

@@ -24,7 +24,7 @@ _OWNER, _LOCK, _LEAVING, _TRASH = ".owner", ".lock", ".leaving", ".trash-"
 _MANIFESTS = f"[!.]*{format.MANIFEST}"
 _LONGEST_STEM = 255 - len(format.REASON)
 
-QuarantineNote = dict[str, Any]  # Its line in the ledger. `stem` is its name in quarantine.
+QuarantineNote = dict[str, Any]  # A shard's line in the ledger. `stem` is its name in quarantine.
 
 
 class Claims:
@@ -84,7 +84,7 @@ class Claims:
         return locks.is_held(self.folder / _LOCK)
 
     def others(self) -> list["Claims"]:
-        """Those of the spool's other runs."""
+        """The claims of the spool's other runs."""
         return [other for other in self.of_all_runs(self.spool) if other.folder != self.folder]
 
     def numbers(self) -> list[int]:
@@ -224,12 +224,12 @@ def _mark(stem: Path, note: QuarantineNote) -> str:
     marked = False
     if note.keys() & {"screened", "trained"}:
         try:
-            files.patiently(lambda: format.mark_quarantined(stem, note["id"], screened="screened" in note))
+            files.with_retries(lambda: format.mark_quarantined(stem, note["id"], screened="screened" in note))
             marked = True
         except (BadShard, OSError) as error:
             if files.is_disk_full(error):
                 raise
-            marked = isinstance(error, FileNotFoundError)  # It has left already, before a crash.
+            marked = isinstance(error, FileNotFoundError)  # The manifest moved into quarantine before a crash.
     aim = "train it all the same" if "screened" in note else "try it again"
     advice = f"To {aim}, move its files back into the spool."
     if "trained" not in note:

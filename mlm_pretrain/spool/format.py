@@ -95,7 +95,7 @@ class Manifest:
     passes: int = 1  # over the text, that its records are from
     sizes: dict[str, int] = field(default_factory=dict)  # by suffix
     sha256: dict[str, str] = field(default_factory=dict)
-    screened: bool = False  # It was stopped as junk once. If it is here again, somebody wants it trained.
+    screened: bool = False  # The shard was quarantined as junk once, and moved back to be trained.
     quarantines: list[str] = field(default_factory=list)  # the ids of ledger lines that say how much was trained
     origin: dict[str, Any] = field(default_factory=dict)  # `files` that its text came from, and a count of `more_files`
     shards: list[str] = field(default_factory=list)  # of a held-out set: those that its text came with

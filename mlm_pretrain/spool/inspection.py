@@ -65,7 +65,7 @@ def _inspect_shard(stem: Path, expected: Expected | None) -> Report:
         return {"name": stem.name, "ok": False, "reason": str(error)}
     reason = format.part(stem, format.REASON)
     if not expected and stem.absolute().parent.name == format.QUARANTINE and reason.is_file():
-        # Whole in itself, so it may have failed on what only a model can tell.
+        # The shard is whole, so it may have been quarantined for what only a model can tell.
         verdict = reason.read_text(errors="replace").partition("\n")[0].partition(": ")[2]
         return {"name": stem.name, "ok": False, "reason": f"{verdict} (A trainer's verdict; --model checks it again.)"}
     return {"name": stem.name, "ok": True, **dataclasses.asdict(contents)}
@@ -75,13 +75,13 @@ def _inspect_spool(spool: Path, expected: Expected | None) -> Report:
     arrivals = Arrivals(spool)
     arrivals.scan()
     shards = [_inspect_shard(spool / name, expected) for name in sorted([*arrivals.ready(), *arrivals.incomplete()])]
-    # One that a trainer has claimed in the meantime is not bad.
+    # A shard that a trainer has claimed in the meantime is not bad.
     shards = [shard for shard in shards if shard["ok"] or (spool / (shard["name"] + format.MANIFEST)).exists()]
     return {
         "ok": all(shard["ok"] for shard in shards),
         **{key: sum(shard.get(key, 0) for shard in shards) for key in _TOTALS},
         "claimed": sum(len(claims.numbers()) for claims in Claims.of_all_runs(spool)),
         "quarantined": len(list((spool / format.QUARANTINE).glob(f"*{format.MANIFEST}"))),
-        "remarks": arrivals.remarks_on_strangers(),
+        "remarks": arrivals.remarks_on_stray_files(),
         "shards": shards,
     }

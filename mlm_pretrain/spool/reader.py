@@ -12,7 +12,7 @@ import numpy as np
 
 from mlm_pretrain.common import BadShard, files
 from mlm_pretrain.common.worker_process import Cancelled as Cancelled
-from mlm_pretrain.spool import plain_data
+from mlm_pretrain.spool import safe_pickle
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
 from mlm_pretrain.text.objectives import MLM, OBJECTIVES, Objective
@@ -58,7 +58,7 @@ class Shard:
         self._expected = expected
         self._checked = False
         with _readable():
-            files.patiently(self._open)
+            files.with_retries(self._open)
 
     def _open(self) -> None:
         stem = self.stem
@@ -84,7 +84,7 @@ class Shard:
         if not 0 <= index < len(self):
             raise IndexError(index)
         try:
-            return self._parse(plain_data.load(files.patiently(lambda: self._read(index)), screened=self._checked))
+            return self._parse(safe_pickle.load(files.with_retries(lambda: self._read(index)), screened=self._checked))
         except BadShard as error:
             raise BadShard(f"record {index} {error}") from None
 
@@ -95,7 +95,7 @@ class Shard:
         """Read every record, and raise BadShard at the first thing that could not be trained."""
         self._check_manifest()
         with _readable(), closing(self):
-            contents = Contents(files.patiently(self._checksum))
+            contents = Contents(files.with_retries(self._checksum))
             for index in range(len(self)):
                 if cancelled():
                     raise Cancelled
@@ -189,7 +189,7 @@ def _integers(record: dict[str, object], key: str, length: int | None = None) ->
     value = record.get(key)
     if value is None:
         return None
-    if isinstance(value, plain_data.Array) and value.values.ndim == 1 and value.values.dtype.kind in "biu":
+    if isinstance(value, safe_pickle.Array) and value.values.ndim == 1 and value.values.dtype.kind in "biu":
         column = value.values.astype(np.int64)
     else:
         try:

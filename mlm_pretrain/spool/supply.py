@@ -159,7 +159,7 @@ class Supply:
                     self._closing.wait(_REST_SECONDS if self._found_nothing else 0)
         except Cancelled:
             pass
-        except Exception as error:  # The training thread raises it.
+        except Exception as error:  # `take` raises the error in the training thread.
             with self._lock:
                 self._failure = error
                 self._lock.notify()
@@ -192,7 +192,7 @@ class Supply:
             self._check(self._held.popleft())
             return None
         is_producing = bool(self._hooks.is_producing and self._hooks.is_producing())
-        if self._was_producing and not is_producing:  # Its last shard may have come after the last look.
+        if self._was_producing and not is_producing:  # The producer's last shard may have come after the last look.
             self._arrivals.scan()
         self._was_producing = is_producing
         if is_fresh := self._arrivals.look(self._settings.poll_seconds, self._settings.settle_seconds):

@@ -11,7 +11,7 @@ from watchdog.observers import Observer
 
 from mlm_pretrain.common import log
 
-# Not reads, or looking at the folder would wake the looker; and not each write of a copy, only its end.
+# Not reads, or a scan of the folder would cause the next one; and not each write of a copy, only its end.
 _CHANGES: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,
     events.FileClosedEvent,
@@ -20,7 +20,7 @@ _CHANGES: list[type[events.FileSystemEvent]] = [
 ]
 
 
-def pair_no_moves() -> bool:
+def disable_move_delay() -> bool:
     """When a file leaves, as at each claim, watchdog holds all events back for 0.5 s in case it turns up again.
 
     Turn that off, and say whether there was such a thing to turn off.
@@ -39,9 +39,9 @@ def pair_no_moves() -> bool:
 @contextmanager
 def watching(folder: Path, changed: threading.Event) -> Iterator[None]:
     """Set `changed` at each change. Wait on it with a timeout: network file systems send no events."""
-    bell = events.FileSystemEventHandler()
-    bell.on_any_event = lambda event: changed.set()  # type: ignore[method-assign]
-    with observing(folder, bell, _CHANGES):
+    handler = events.FileSystemEventHandler()
+    handler.on_any_event = lambda event: changed.set()  # type: ignore[method-assign]
+    with observing(folder, handler, _CHANGES):
         yield
 
 
@@ -53,7 +53,7 @@ def observing(
     recursive: bool = False,
 ) -> Iterator[None]:
     """Tell `handler` of changes, unless the system has no watches left. The caller must also poll."""
-    pair_no_moves()
+    disable_move_delay()
     observer = Observer()
     try:
         observer.schedule(handler, str(folder), recursive=recursive, event_filter=kinds)

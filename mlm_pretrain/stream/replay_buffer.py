@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from mlm_pretrain.common import counted, files, log
-from mlm_pretrain.run.growing import GrowingFile
+from mlm_pretrain.run.append_only import AppendOnlyFile
 from mlm_pretrain.run.progress import BufferExtent
 from mlm_pretrain.text.records import PlainRecord
 
@@ -151,7 +151,7 @@ class _Level:
         return _ENTRY.unpack(self._index.read(place * _ENTRY.size, _ENTRY.size).ljust(_ENTRY.size, b"\0"))
 
 
-class _Column(GrowingFile):
+class _Column(AppendOnlyFile):
     """It starts as the first `size` bytes of its file, or as many as are left of them."""
 
     def __init__(self, path: Path, size: int) -> None:
@@ -177,7 +177,7 @@ class _Column(GrowingFile):
             return waiting
         read = partial(self._read, offset, size - len(waiting))
         try:
-            return (read() if self._is_failing else files.patiently(read)) + waiting
+            return (read() if self._is_failing else files.with_retries(read)) + waiting
         except OSError:
             self._is_failing = True  # Waiting again for each record would stall the run.
             return b""

@@ -6,7 +6,7 @@ import signal
 
 from mlm_pretrain.reports.totals import by_source
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.underway import partly_trained
+from mlm_pretrain.run.partly_trained import partly_trained
 from tests import faults
 from tests.reports.runs import status_of, words_of
 from tests.shards import record, write_shard

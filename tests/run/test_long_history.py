@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mlm_pretrain.run.ledger import Ledger
 
 from mlm_pretrain.reports.judging import judge
 from mlm_pretrain.run import evaluations
@@ -18,6 +17,7 @@ from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.journal import Journal
+from mlm_pretrain.run.ledger import Ledger
 from mlm_pretrain.run.progress import Progress, ShardSlice
 from mlm_pretrain.run.scores import Scores
 from tests.support import read_lines

@@ -120,7 +120,7 @@ def test_on_a_gpu(tmp_path, masked, small):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_the_low_memory_form_is_a_third_of_the_size_and_computes_nearly_the_same(tmp_path, family, monkeypatch):
-    monkeypatch.setattr("mlm_pretrain.serving.low_memory._BLOCK", 3000)  # Several blocks, and a short last one.
+    monkeypatch.setattr("mlm_pretrain.serving.quantization._BLOCK", 3000)  # Several blocks, and a short last one.
     if family == "bert":
         save_peer(tmp_path, hidden_size=64)
     else:

@@ -11,7 +11,7 @@ import torch
 from mlm_pretrain.cli import main
 from mlm_pretrain.config.serving import MAX_WAITING, Serve
 from mlm_pretrain.serving import server
-from mlm_pretrain.serving.worker import on_passing_thread
+from mlm_pretrain.serving.worker import on_temporary_thread
 from tests.serving.servers import client_of, question, serving, start_server
 from tests.support import wait_until
 
@@ -127,7 +127,7 @@ def test_work_on_a_passing_thread_leaves_no_openmp_team_behind():
 
     usual = torch.get_num_threads()
     try:
-        team = on_passing_thread(compute)
+        team = on_temporary_thread(compute)
     finally:
         torch.set_num_threads(usual)
     assert team

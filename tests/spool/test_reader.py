@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlm_pretrain.common.errors import BadShard
-from mlm_pretrain.spool import format, plain_data
+from mlm_pretrain.spool import format, safe_pickle
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.spool.writer import ShardWriter, encode
 from mlm_pretrain.text.records import Expected
@@ -148,7 +148,7 @@ def test_past_a_limit_it_refuses_in_little_memory(tmp_path, inflate):
 def test_a_small_pickle_cannot_ask_for_much(data):
     tracemalloc.start()
     with pytest.raises(BadShard):
-        plain_data.load(data)
+        safe_pickle.load(data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 << 20

@@ -4,12 +4,12 @@ import threading
 import pytest
 
 from mlm_pretrain.spool import watch
-from mlm_pretrain.spool.watch import pair_no_moves
+from mlm_pretrain.spool.watch import disable_move_delay
 
 
 def test_watchdog_still_has_the_delay_that_we_turn_off():
     """If not, the workaround is either no longer needed or no longer works."""
-    assert pair_no_moves()
+    assert disable_move_delay()
 
 
 @pytest.mark.parametrize("method", ["schedule", "start"])

@@ -7,8 +7,8 @@ from pathlib import Path
 from mlm_pretrain.common import files
 
 
-class GrowingFile:
-    """Threads may share it. Up to `buffered` bytes wait in memory, and while the disk is full, all do."""
+class AppendOnlyFile:
+    """A file that threads may share. Up to `buffered` bytes wait in memory, and while the disk is full, all do."""
 
     def __init__(self, path: Path, buffered: int = 0) -> None:
         self.path, self._buffered = path, buffered

@@ -1,4 +1,4 @@
-"""Keep a model's matrices as 8-bit integers, with a scale for each row. Activations keep their precision."""
+"""Quantization for `chat --low-memory`: matrices as 8-bit integers, with a scale for each row."""
 
 import ctypes
 import gc

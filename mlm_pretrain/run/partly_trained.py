@@ -16,8 +16,8 @@ from mlm_pretrain.spool.format import Manifest
 Names = Mapping[int, tuple[str, str | None]]  # each claim's name and source
 
 
-class Underway:
-    """Keeps a note of them, for others to read. Nothing rests on it, so it is never flushed."""
+class PartlyTrainedFile:
+    """`.underway` lists them for `status` and the report. No resume rests on that file, so it is never flushed."""
 
     def __init__(self, run: RunFolder) -> None:
         self._path = run.underway
@@ -29,14 +29,14 @@ class Underway:
         names = {shard["claim"]: (shard["name"], shard["source"]) for shard in self._shards}
         names |= {portion.claim: (portion.name, portion.source) for portion in portions}
         self._shards = [shard for shard in _lines(progress, names) if shard["claim"] not in gone]
-        # Only its first line counts: to cut or replace the file would make ext4 write it out at every step.
+        # Only the file's first line counts: to cut or replace it would make ext4 write it out at every step.
         with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(encode({"step": progress.step, "shards": self._shards}))
 
 
 def partly_trained(run: RunFolder) -> list[Line]:
     """Lines like the ledger's, of what has been trained of each by the last step."""
-    earliest = _last_step(run) - run.has_trainer()  # It writes the step's line first.
+    earliest = _last_step(run) - run.has_trainer()  # A live trainer writes a step's metrics before this file.
     note = Journal(run.underway).first()
     shards = note["shards"] if note and earliest <= note["step"] <= _last_step(run) else _of_last_checkpoint(run)
     return [shard if shard["name"] else shard | _in_spool(run, shard["claim"]) for shard in shards]
@@ -57,14 +57,14 @@ def _last_step(run: RunFolder) -> int:
 
 
 def _of_last_checkpoint(run: RunFolder) -> list[Line]:
-    """An earlier release keeps no note, and a power cut may leave an old one."""
+    """For a run whose `.underway` is missing, or is stale after a power cut."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return _lines(read_progress(run.checkpoints / f"step-{_last_step(run)}"), {})
     return []
 
 
 def _in_spool(run: RunFolder, claim: int) -> Line:
-    """Its name and source, unless it has been released or the spool is elsewhere."""
+    """A claim's name and source, unless it has been released or the spool is elsewhere."""
     settings = read_json(run.settings) or {}
     with suppress(OSError, ValueError, KeyError, BadShard):
         stem = Claims(Path(settings["spool"]), settings["run_id"]).stem(claim)
