@@ -45,7 +45,7 @@ def _produce() -> None:
         if is_disk_full(error):
             _send(level=logging.DEBUG, message=str(error), obstacle="disk")
         raise
-    from producer.publishing.accounts import in_words
+    from producer.publishing.stats import in_words
 
     if summary["documents"] or summary["rejected"]:
         log.info("read %s", " ".join(in_words(summary).splitlines()))

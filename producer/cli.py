@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _produce(arguments: Sequence[str]) -> None:
     summary = run(config := parse(ProduceConfig, arguments, "mlm-produce", section="produce"))
-    from producer.publishing.accounts import in_words
+    from producer.publishing.stats import in_words
 
     show(json.dumps(summary) if config.json else in_words(summary))
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlm_pretrain.formats.sections import Section
-from producer.cleaning.copies import DUPLICATE
-from producer.cleaning.junk import BOILERPLATE, ENCODED, REPETITION, UNKNOWN, Junk
-from producer.cleaning.keeping_out import TEST_OVERLAP, KeptOut
-from producer.cleaning.leaks import HELD_OUT_OVERLAP, Leaks
-from producer.cleaning.samples import Samples
-from producer.cleaning.screening import NEAR_DUPLICATE, Originals, Screen
-from producer.cleaning.setting_aside import Stage
+from producer.cleaning.decontaminate import TEST_OVERLAP, Decontaminator
+from producer.cleaning.dedup import NEAR_DUPLICATE, Deduplicator, MinHashIndex
+from producer.cleaning.digests import DUPLICATE
+from producer.cleaning.dropped_samples import DroppedSamples
+from producer.cleaning.holdout import Stage
+from producer.cleaning.holdout_overlap import HELD_OUT_OVERLAP, HoldoutOverlap
+from producer.cleaning.junk import BOILERPLATE, ENCODED, REPETITION, UNKNOWN, JunkFilter
 from producer.cleaning.tables import Notes, Rows
 from producer.sources.reader import KEPT, Passage
 
@@ -42,20 +42,20 @@ class Cleaner:
     """Without `junk`, it only keeps test texts out. `count` gets the losses of each first pass."""
 
     db: sqlite3.Connection
-    junk: Junk | None
-    kept_out: KeptOut | None
+    junk: JunkFilter | None
+    kept_out: Decontaminator | None
     holds_out: bool
     count: Callable[[list[Losses]], None]
-    samples: Samples
+    samples: DroppedSamples
 
     def __post_init__(self) -> None:
         self.db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
-        leaks = Leaks(self.db) if self.junk else None
+        leaks = HoldoutOverlap(self.db) if self.junk else None
         self._leaks = leaks if leaks and (self.holds_out or leaks.has_any) else None
 
     def begin(self) -> None:
         """Reading goes on from what is saved, so forget what was read ahead of that."""
-        self._originals, self._verdicts = Originals(self.db), dict[str, Rows]()
+        self._originals, self._verdicts = MinHashIndex(self.db), dict[str, Rows]()
         if self._leaks:
             self._leaks.forget_unsaved()
 
@@ -65,12 +65,14 @@ class Cleaner:
     def stage(self, source: str, number: int, hold_out: Stage) -> Callable[[list[Passage]], None]:
         """For one pass. Text is held out halfway, so that no copy and no junk is, and what overlaps it goes after."""
         verdicts = self._verdicts.setdefault(source, Rows(self.db, "verdicts", source))
-        screen = self.junk and Screen(self.junk, self._originals, verdicts, Rows(self.db, "taken", source, number))
+        screen = self.junk and Deduplicator(
+            self.junk, self._originals, verdicts, Rows(self.db, "taken", source, number)
+        )
 
         def clean(passages: list[Passage]) -> None:
             notes, losses = passages[0].notes, Losses(source, sum(len(one.section.body) for one in passages))
             if self.kept_out:
-                _cut(passages, self.kept_out.rests([one.section for one in passages]), TEST_OVERLAP, losses)
+                _cut(passages, self.kept_out.remainders([one.section for one in passages]), TEST_OVERLAP, losses)
             if screen:
                 screen(_kept(passages), notes)
             self._hold_out(_kept(passages), hold_out, notes, losses)
@@ -96,8 +98,8 @@ def _kept(passages: Iterable[Passage]) -> list[Passage]:
     return [passage for passage in passages if passage.fate == KEPT]
 
 
-def _cut(passages: Sequence[Passage], rests: Mapping[int, Section | None], reason: str, losses: Losses) -> None:
-    for index, rest in rests.items():
+def _cut(passages: Sequence[Passage], remainders: Mapping[int, Section | None], reason: str, losses: Losses) -> None:
+    for index, rest in remainders.items():
         if rest:
             losses.add(reason, passages[index].section.body, len(rest.body), is_part=True)
             passages[index].section = rest

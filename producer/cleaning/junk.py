@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.cleaning.words import DIGIT, GARBLED, HEX_LETTER, Array, CharacterTable, Sieve, Words
+from producer.cleaning.words import DIGIT, GARBLED, HEX_LETTER, Array, BloomFilter, CharacterTable, Words
 
 REPETITION, BOILERPLATE, ENCODED, UNKNOWN = "repetition", "boilerplate", "encoded_bytes", "unknown_tokens"
 
@@ -27,13 +27,13 @@ _STOCK = """
 """
 
 
-class Junk:
+class JunkFilter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._unknown = CharacterTable(lambda character: 1 + (self._share_unknown(character) > 0))
         phrases = sorted(map(str.strip, _STOCK.split(",")), key=len, reverse=True)
         self._stock = re.compile("|".join(rf"\b{one}\b" if one.isascii() else one for one in phrases))
-        self._stock_words = Sieve(16)
+        self._stock_words = BloomFilter(16)
         self._stock_words.add((words := Words(phrases)).hashes(*words.runs(1)))
 
     def reasons(self, words: Words) -> dict[int, str]:

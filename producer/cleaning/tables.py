@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from producer.cleaning.copies import SEEN
+from producer.cleaning.digests import SEEN
 
 _ROWS = "(source TEXT, pass INT, key INT, value, PRIMARY KEY (source, pass, key)) WITHOUT ROWID"
 _OF_ROWS = (

@@ -143,7 +143,7 @@ class Words:
         return self.by_kind[DIGIT] + self.by_kind[SYMBOL] > 0.06 * self.visible
 
 
-class Sieve:
+class BloomFilter:
     """A Bloom filter, of one size however much it is given: it knows for sure only what it has not had."""
 
     def __init__(self, bits: int = 23) -> None:

@@ -17,9 +17,9 @@ from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
 from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.cleaning.setting_aside import choose_lines_of, has_sample
-from producer.publishing import moving
-from producer.publishing.shards import Publisher
+from producer.cleaning.holdout import choose_lines_of, has_sample
+from producer.publishing import moved_inputs
+from producer.publishing.publisher import Publisher
 from producer.publishing.state import State, is_disk_full, last_used, stored_fact
 from producer.sources.contents import Contents
 from producer.sources.inputs import Source, label
@@ -58,8 +58,8 @@ def identify(
         return config.name or _name_of(sources, fixed, config.seed, config.mask_rate)
 
     producers = config.spool / PRODUCERS
-    moving.follow(producers, sources, namers := [partial(name, fixed) for fixed in choices])
-    moving.take_over_overlapping(producers, sources, namers)
+    moved_inputs.follow(producers, sources, namers := [partial(name, fixed) for fixed in choices])
+    moved_inputs.take_over_overlapping(producers, sources, namers)
     begun = [fixed for fixed in choices if (producers / name(fixed)).is_dir()]
     if config.name:
         begun = [fixed for fixed in begun if fixed == stored_fact(producers / config.name, "settings")]
@@ -102,15 +102,15 @@ def own_state(spool: Path, name: str, only_pipes: bool) -> Iterator[State]:
 
 def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
     """Finish what a crash left, and say whether an earlier run goes on. If it does, `settings` must be its own."""
-    state, accounts, name = publisher.state, publisher.accounts, publisher.state.folder.name
+    state, stats, name = publisher.state, publisher.stats, publisher.state.folder.name
     publisher.recover()
-    accounts.rejections.overflow = state.folder / "rejected.txt"
+    stats.rejections.overflow = state.folder / "rejected.txt"
     if again:
         if state.get("began by paragraphs", False) and has_sample(state):
-            for source in accounts.sources:
+            for source in stats.sources:
                 choose_lines_of(state, Contents(source, publisher.stop).paragraphs_of_files_by_line())
         state.forget_everything()
-        files.remove(accounts.rejections.overflow)
+        files.remove(stats.rejections.overflow)
     for key, value in state.get("settings", settings).items():
         if settings[key] != value:
             raise UserError(
@@ -118,16 +118,16 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
                 "Change it back, or start over with --again."
             )
     state.set("settings", settings)
-    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in accounts.sources]) != readings:
+    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in stats.sources]) != readings:
         reopen_fruitless(state)
     state.set("readings", readings)
-    state.set("inputs", [*map(str, accounts.sources[0].inputs)])
+    state.set("inputs", [*map(str, stats.sources[0].inputs)])
     state.set("began", began := state.get("began", state.last_used or time.time()))
-    for source in accounts.sources:
+    for source in stats.sources:
         source.began = began
     state.commit()
-    resumed = any(position.batches for position in state.positions(accounts.sources).values())
-    if not any(source.pipes for source in accounts.sources):
+    resumed = any(position.batches for position in state.positions(stats.sources).values())
+    if not any(source.pipes for source in stats.sources):
         if resumed:
             log.info("going on from the last run on these inputs, with only what is new. --again starts over.")
         elif not again and len(os.listdir(state.folder.parent)) > 1:
@@ -137,7 +137,7 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
 
 def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
     """Each attempt goes on from the committed state. Whatever ends one early, the work since the last save is lost."""
-    pipes = [label(pipe) for source in publisher.accounts.sources for pipe in source.pipes]
+    pipes = [label(pipe) for source in publisher.stats.sources for pipe in source.pipes]
     while True:
         try:
             with ExitStack() as stack:

@@ -37,7 +37,7 @@ def _ends_document(section: Section, following: Section | None) -> bool:
     return not (following.start and section.text[: section.end].endswith(following.text[: following.start]))
 
 
-class Cutter:
+class Chunker:
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self.max_length = max_length
         self._unk_id = None if tokenizer.unk_id == tokenizer.eos_id else tokenizer.unk_id  # GPT-2 has one for both.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.produce import Passes
 from producer.records.batching import Batch, Record, Result
-from producer.records.causal import Cutter
+from producer.records.causal import Chunker
 from producer.sources.inputs import Source
 from producer.sources.reader import KEPT, Reader
 
@@ -37,7 +37,7 @@ class Feed:
     reader: Reader
     position: Position
     passes: Passes
-    cutter: Cutter
+    chunker: Chunker
     count: Callable[[Source, Batch, Result], None]
     forget_pass: Callable[[Source, int], None]
     after_batch: Callable[[], None]  # It may save the position.
@@ -98,7 +98,7 @@ class Feed:
         """When no more text will come to fill it, the tail as a short record."""
         if self._repeats or self.position.pending or not self.position.tail:
             return None
-        self.position.pending, self.position.tail = [self.cutter.record(self.position.tail)], []
+        self.position.pending, self.position.tail = [self.chunker.record(self.position.tail)], []
         return self.peek()
 
     def take_up_read(self) -> None:
@@ -130,7 +130,7 @@ class Feed:
         batch.end.save()
         for write, items in batch.notes.items():
             write(items)
-        cut, position.tail = self.cutter.cut([*position.tail, *result.uncut])
+        cut, position.tail = self.chunker.cut([*position.tail, *result.uncut])
         records = [*result.records, *reversed(cut)]
         tokens = len(result.uncut) + sum(record.tokens for record in result.records)
         if batch.sections:

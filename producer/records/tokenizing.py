@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from mlm_pretrain.formats.sections import SECTION, Section
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.words import CharacterTable
-from producer.records.lookup import Lookup
 from producer.records.segmenting import Segmenter
+from producer.records.word_cache import WordCache
 
 # What starts at a token. Each level includes those below it.
 INSIDE_WORD, WORD, LINE, SENTENCE = range(4)
@@ -46,7 +46,7 @@ class TextTokenizer:
     """Gives each text the ids that it has as a whole, and maps its words onto them by their offsets."""
 
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter | None) -> None:
-        self._lookup, self._unk_id, self._segmenter = Lookup(tokenizer), tokenizer.unk_id, segmenter
+        self._words, self._unk_id, self._segmenter = WordCache(tokenizer), tokenizer.unk_id, segmenter
         self._lacks = functools.lru_cache(10_000)(lambda text: self._unk_id in tokenizer.plain.encode(text).ids)
         self._kinds_of = CharacterTable(_kind)
         self._continues = np.zeros(tokenizer.vocab_size, dtype=bool)
@@ -66,7 +66,7 @@ class TextTokenizer:
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         kinds = self._kinds_of(codes)
         edges = np.cumsum([0, *(len(section.text) + len(_JOINER) for section in sections)])
-        if (han := self._lookup.character_ids.take(codes, mode="clip")).any():
+        if (han := self._words.character_ids.take(codes, mode="clip")).any():
             ids, starts = self._encode_around(han, codes, edges)
         else:
             ids, starts = self._encode(text, edges)
@@ -93,7 +93,7 @@ class TextTokenizer:
     def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The ids of the texts between `edges`, and where each token starts."""
         texts = [text[start : end - len(_JOINER)] for start, end in itertools.pairwise(edges.tolist())]
-        ids, starts, counts = self._lookup.encode(texts)
+        ids, starts, counts = self._words.encode(texts)
         return ids, starts + np.repeat(edges[:-1], counts)
 
     def _encode_around(

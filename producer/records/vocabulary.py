@@ -18,8 +18,8 @@ from mlm_pretrain.formats.streams import Stream
 from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
-from producer.cleaning.held_out import is_held_out
-from producer.records.positions import longest_record
+from producer.cleaning.holdout_file import is_held_out
+from producer.records.max_length import longest_record
 from producer.sources.inputs import Source
 from producer.sources.rejections import Rejections
 

@@ -23,7 +23,7 @@ Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch's te
 
 class Workers(NamedTuple):
     start: Callable[[Sequence[Section], Sequence[int]], Callable[[], Result]]  # Returns what waits for the result.
-    appetite: int  # How many batches must be under way to keep them all busy.
+    prefetch: int  # How many batches must be under way to keep them all busy.
 
     def started(
         self, batches: Iterable[Batch], seed: Sequence[int], count: int, ahead: deque[Batch]
@@ -34,7 +34,7 @@ class Workers(NamedTuple):
                 count += 1
                 batch.result = self.start(batch.sections, [*seed, 1, count])
             ahead.append(batch)
-            if len(ahead) == self.appetite:
+            if len(ahead) == self.prefetch:
                 yield ahead.popleft()
         while ahead:
             yield ahead.popleft()

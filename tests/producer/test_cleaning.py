@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from producer.cleaning.fingerprints import fingerprints
+from producer.cleaning.minhash import fingerprints
 from producer.cleaning.words import Words
 from tests.producer.shards import append, ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.producer.test_formats import parquet

@@ -12,8 +12,8 @@ import pytest
 
 from mlm_pretrain.guards.junk_screen import judge_shard
 from mlm_pretrain.spool.reader import Shard
-from producer.cleaning import setting_aside
-from producer.publishing import held_out_sets
+from producer.cleaning import holdout
+from producer.publishing import holdout_sets
 from tests.producer.shards import (
     append,
     ids_of,
@@ -69,7 +69,7 @@ def test_each_document_is_in_every_pass_or_else_in_the_set_of_its_delivery(tmp_p
 
 
 def test_the_sample_hardly_grows_with_the_corpus_and_spans_it(tmp_path, produce, monkeypatch):
-    for module in (setting_aside, held_out_sets):
+    for module in (holdout, holdout_sets):
         monkeypatch.setattr(module, "SET_BYTES", 3000)
     texts = numbered(8000, 1)
     spool = produce(write(tmp_path / "a.jsonl", jsonl(texts)), "--held-out", 0.2, "--mask", "none").spool

@@ -100,7 +100,7 @@ def test_watch_publishes_full_shards_without_waiting_for_quiet(tmp_path, process
 
 def test_it_pauses_at_max_ready_and_an_event_wakes_it(tmp_path, processes, command):
     never_poll = (
-        "import sys, producer.publishing.pacing as p, producer.cli as c; p.POLL_SECONDS = 1e9; sys.exit(c.main())"
+        "import sys, producer.publishing.backpressure as p, producer.cli as c; p.POLL_SECONDS = 1e9; sys.exit(c.main())"
     )
     arguments = [*command[len(PRODUCER) :], write(tmp_path / "a.jsonl", jsonl(TEXTS[:50])), "--passes", "forever"]
     process = processes.start(sys.executable, "-c", never_poll, *arguments, "--max-ready", 3, "--shard-records", 4)
@@ -133,7 +133,7 @@ def test_it_pauses_while_the_disk_is_nearly_full(tmp_path, produce, monkeypatch)
         return 10**12, 0, next(free, 10**11)
 
     monkeypatch.setattr("shutil.disk_usage", disk_usage)
-    monkeypatch.setattr("producer.publishing.pacing.POLL_SECONDS", 0)
+    monkeypatch.setattr("producer.publishing.backpressure.POLL_SECONDS", 0)
     result = produce(write(tmp_path / "a.txt", "Ba."))
     assert result.log.count("nearly full") == 1 and seen == [0] * 4 and len(result.records) == 1
 

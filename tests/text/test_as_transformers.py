@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.records.lookup import Lookup
+from producer.records.word_cache import WordCache
 from tests.text.samples import KINDS, documents, save, toy_tokenizer
 
 TEXTS = [
@@ -77,7 +77,7 @@ def is_framing(theirs):
 def assert_same(ours, theirs, texts=TEXTS):
     expected = theirs(texts, add_special_tokens=False).input_ids
     assert [ours.plain.encode(text).ids for text in texts] == expected
-    assert Lookup(ours).encode(texts)[0].tolist() == [number for ids in expected for number in ids]
+    assert WordCache(ours).encode(texts)[0].tolist() == [number for ids in expected for number in ids]
     if is_framing(theirs):
         assert (ours.pad_id, ours.mask_id) == (theirs.pad_token_id, theirs.mask_token_id)
         assert ours.encode_masked(texts[0]) == theirs(texts[0]).input_ids

@@ -16,10 +16,10 @@ from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.spool.format import MAX_FILES
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.publishing.accounts import Accounts
-from producer.publishing.held_out_sets import HeldOutSets
-from producer.publishing.pacing import QUARANTINE_STREAK, Pacer
+from producer.publishing.backpressure import QUARANTINE_STREAK, Backpressure
+from producer.publishing.holdout_sets import HoldoutSets
 from producer.publishing.state import State, is_disk_full
+from producer.publishing.stats import Stats
 from producer.records.batching import Record
 from producer.records.mixing import Feed
 from producer.sources.inputs import Source, label
@@ -39,8 +39,8 @@ class Publisher:
 
     settings: PublishingSettings
     state: State
-    accounts: Accounts
-    held_out: HeldOutSets
+    stats: Stats
+    held_out: HoldoutSets
     objective: str
     tokenizer: Tokenizer
     watch: bool
@@ -49,8 +49,8 @@ class Publisher:
 
     def __post_init__(self) -> None:
         # Files that are not watched can be read again, so timing need decide nothing about their shards.
-        self.is_perishable = self.watch or any(source.live_pipes for source in self.accounts.sources)
-        self._pacer = Pacer(self.settings, self.stop, self._save_if_due)
+        self.is_live = self.watch or any(source.live_pipes for source in self.stats.sources)
+        self._backpressure = Backpressure(self.settings, self.stop, self._save_if_due)
         self._published, self._save_at = time.monotonic(), math.inf
 
     @property
@@ -75,7 +75,7 @@ class Publisher:
             if self._writer and not self._has_room(self._writer, record):
                 self.flush()
             if not self._writer or self._writer.records % _DISK_CHECK_RECORDS == 0:
-                self._pacer.wait_for_disk()
+                self._backpressure.wait_for_disk()
             writer = self._write(feed.source, record)
             if self._files.get(feed.source) is not feed.position.files:
                 self._files[feed.source] = feed.position.files
@@ -90,7 +90,7 @@ class Publisher:
     def settle(self, patience: float = 0.0) -> None:
         """More text will come. Publish what has waited for long, unless the trainers are behind, and save the rest."""
         is_overdue = time.monotonic() - self._published >= max(SHARD_SECONDS, patience)
-        if self._writer and is_overdue and self._pacer.is_half_empty():
+        if self._writer and is_overdue and self._backpressure.is_half_empty():
             self.flush()
         else:
             self.save()
@@ -101,7 +101,7 @@ class Publisher:
 
     def save(self) -> None:
         """Make the work so far durable, without publishing any. Where shards end does not depend on it."""
-        for feed in self._feeds if self.is_perishable else ():
+        for feed in self._feeds if self.is_live else ():
             feed.take_up_read()
         if self._has_text():
             if writer := self._writer:
@@ -109,17 +109,17 @@ class Publisher:
                 self.state.executemany("INSERT INTO open_shard VALUES (?, ?, ?, ?)", rows)
                 self.state.set("open shard", [sorted(self._named), sorted(self._passes)])
                 self._unsaved.clear()
-            self.state.save(self.accounts.positions)
+            self.state.save(self.stats.positions)
             self.state.commit()
-            self.accounts.commit(None)
+            self.stats.commit(None)
         self._save_at = math.inf
 
     def flush(self, *, delivered: bool = False) -> None:
         """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
-        writer, state, positions = self._writer, self.state, self.accounts.positions
+        writer, state, positions = self._writer, self.state, self.stats.positions
         if writer:
             recent = state.get("shards", [])
-            self._pacer.wait_for_trainer(recent)
+            self._backpressure.wait_for_trainer(recent)
             writer.finish(**self._manifest(), **self._origins(writer), passes=len(self._passes))
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
             state.set("shards", [*recent, writer.stem.name][-remembered:])
@@ -134,14 +134,14 @@ class Publisher:
         else:
             state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
-        self._writer, self._save_at = None, self._save_at if self.is_perishable else math.inf
+        self._writer, self._save_at = None, self._save_at if self.is_live else math.inf
         self._publish(writer.stem.name if writer else None)
-        self.accounts.commit(writer.stem.name if writer else None)
+        self.stats.commit(writer.stem.name if writer else None)
 
     def close(self) -> None:
         """Give up the open shard, and the work since the last save."""
         writer, self._writer = self._writer, None
-        self.accounts.rollback()
+        self.stats.rollback()
         if writer:
             writer.close()
 
@@ -159,13 +159,13 @@ class Publisher:
             self.save()
 
     def _has_text(self) -> bool:
-        return self.watch or any(position.has_text for position in self.accounts.positions.values())
+        return self.watch or any(position.has_text for position in self.stats.positions.values())
 
     def _write(self, source: Source, record: Record) -> ShardWriter:
         writer = self._writer = self._writer or self._new_shard(record.data)
         writer.add(record.data)
         self._unsaved.append((source.key, writer.size - len(record.data), len(record.data), *record[1:]))
-        self.accounts.add_record(source, record)
+        self.stats.add_record(source, record)
         self._save_soon()
         return writer
 
@@ -181,7 +181,7 @@ class Publisher:
             publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
 
     def _manifest(self) -> dict[str, Any]:
-        origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.accounts.sources)
+        origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.stats.sources)
         of_tokenizer = {"tokenizer_fingerprint": self.tokenizer.fingerprint, "lowercase": self.tokenizer.lowercase}
         return {"objective": self.objective, **of_tokenizer, "source": origin[:120]}
 

@@ -6,28 +6,28 @@ import numpy as np
 
 from mlm_pretrain.formats.sections import Section
 from producer.cleaning.overlap import PHRASE, spans, without
-from producer.cleaning.words import Array, Runs, Sieve, Words
+from producer.cleaning.words import Array, BloomFilter, Runs, Words
 
 TEST_OVERLAP = "test_overlap"
 _SHORTEST_INSIDE, _SHORTEST_LINE = 8, 4  # words of a test text, to be found anywhere, and as a line of a document
 _LONG = 4096  # characters. A longer document is not given up for one test text.
 
 
-class KeptOut:
+class Decontaminator:
     """The lines of a text count as texts too, since many a test file has one on each."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        parts, self._sieve, lengths = [], Sieve(), {PHRASE}
+        parts, self._bloom, lengths = [], BloomFilter(), {PHRASE}
         for words in map(Words, _groups(texts)):
             first, end = _joined([words.lines(), _wholes(words)])
             short = end - first < PHRASE
             parts += [words.hashes(*words.runs(PHRASE)), words.hashes(first[short], end[short])]
             lengths.update((end - first)[short].tolist())
         self._hashes = np.sort(np.concatenate(parts))
-        self._sieve.add(self._hashes)
+        self._bloom.add(self._hashes)
         self._lengths = [length for length in lengths if length >= _SHORTEST_INSIDE]
 
-    def rests(self, sections: Sequence[Section]) -> dict[int, Section | None]:
+    def remainders(self, sections: Sequence[Section]) -> dict[int, Section | None]:
         """What is left of each that overlaps a test text, by its index."""
         words = Words([section.body for section in sections])
         inside = _joined([self._among(words, *words.runs(length)) for length in self._lengths])
@@ -40,7 +40,7 @@ class KeptOut:
         return {index: without(sections[index], touched[index]) for index in touched.keys() - lost} | lost
 
     def _among(self, words: Words, first: Array, end: Array) -> Runs:
-        found = self._sieve.candidates(hashes := words.hashes(first, end))
+        found = self._bloom.candidates(hashes := words.hashes(first, end))
         found = found[self._hashes.searchsorted(hashes[found], "right") > self._hashes.searchsorted(hashes[found])]
         return first[found], end[found]
 

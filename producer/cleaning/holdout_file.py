@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mlm_pretrain.common import UserError, files
-from producer.cleaning.copies import Seen, digest
+from producer.cleaning.digests import DigestSet, digest
 from producer.sources.reader import Passage
 
 HELD_OUT = "held_out"
@@ -27,11 +27,11 @@ def is_within(key: bytes, share: float) -> bool:
     return int.from_bytes(key[8:]) < share * 2**64
 
 
-class HeldOutFile:
+class HoldoutFile:
     """Gains each document once. The file itself says which it has, so restarts and other producers do no harm."""
 
     def __init__(self, path: Path, share: float, db: sqlite3.Connection, is_fit: Callable[[str], bool]) -> None:
-        self._path, self._share, self._seen, self._is_fit = path, share, Seen(db, *_SCOPE), is_fit
+        self._path, self._share, self._seen, self._is_fit = path, share, DigestSet(db, *_SCOPE), is_fit
         db.execute("DELETE FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         try:
             files.make_folder(path.parent)

@@ -11,9 +11,9 @@ from mlm_pretrain.config.produce import Passes
 from mlm_pretrain.config.train import FULL_STEP
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.cleaner import REASONS, Losses
+from producer.cleaning.decontaminate import TEST_OVERLAP
+from producer.cleaning.dropped_samples import DroppedSamples
 from producer.cleaning.junk import UNKNOWN
-from producer.cleaning.keeping_out import TEST_OVERLAP
-from producer.cleaning.samples import Samples
 from producer.cleaning.words import is_garbled
 from producer.records.batching import Batch, Record, Result
 from producer.records.mixing import Position
@@ -25,14 +25,14 @@ MANY_UNKNOWN = 0.01
 _READ, _LOST = "read", "lost"
 
 
-class Accounts:
+class Stats:
     """This run's totals. Work counts only once it is committed, so the totals of a stopped run are true."""
 
     def __init__(self, sources: Sequence[Source], passes: Passes) -> None:
         self.sources, self._passes = sources, passes
         self.tokenizer: Tokenizer | None = None  # once it is loaded
         self.rejections = Rejections()
-        self.samples: Samples | None = None  # if anything cleans
+        self.samples: DroppedSamples | None = None  # if anything cleans
         self.positions = {source: Position() for source in sources}
         self.totals: Counter[str | Source] = Counter()  # A source counts its tokens.
         self._open: Counter[str | Source] = Counter()
@@ -131,7 +131,7 @@ class Accounts:
     def _dropped_share(self) -> float:
         return sum(self._characters[reason] for reason in REASONS) / max(1, self._characters[_READ])
 
-    def _warn_of_losses(self, samples: Samples) -> None:
+    def _warn_of_losses(self, samples: DroppedSamples) -> None:
         if self._warned_of_losses or self._dropped_share() <= 0.5:
             return
         self._warned_of_losses, reason = True, max(REASONS, key=self._characters.__getitem__)

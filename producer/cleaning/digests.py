@@ -19,7 +19,7 @@ def key_of(text: str) -> int:
     return int.from_bytes(digest(text)[:8]) >> 1
 
 
-class Seen:
+class DigestSet:
     """The digests that one pass over a source has met, kept in the state."""
 
     def __init__(self, db: sqlite3.Connection, source: str, number: int) -> None:
@@ -35,7 +35,7 @@ class Seen:
         self.unsaved.difference_update(keys)
 
 
-def drop_copies(text: Iterable[Passage], seen: Seen) -> Iterator[Passage]:
+def drop_copies(text: Iterable[Passage], seen: DigestSet) -> Iterator[Passage]:
     for passage in text:
         if passage.fate == KEPT:
             if (key := digest(passage.section.text)) in seen:

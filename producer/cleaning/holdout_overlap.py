@@ -9,22 +9,22 @@ import numpy as np
 from mlm_pretrain.formats.sections import Section
 from producer.cleaning.overlap import PHRASE, spans, without
 from producer.cleaning.tables import FOR_EVER, Notes, Rows
-from producer.cleaning.words import UNSPACED, Array, Runs, Sieve, Words
+from producer.cleaning.words import UNSPACED, Array, BloomFilter, Runs, Words
 from producer.sources.reader import Passage
 
 HELD_OUT_OVERLAP = "held_out_overlap"
 _MOST_OFTEN = 4  # A held-out phrase that a batch has more often is a formula, and gives nothing away.
 
 
-class Leaks:
+class HoldoutOverlap:
     """Every held-out phrase is listed. There are too many trained ones, so only those that open a sentence are."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._held, self._trained = (Rows(db, name, number=FOR_EVER) for name in ("held_phrases", "trained_phrases"))
-        self._sieve, self.has_any = Sieve(), False
+        self._bloom, self.has_any = BloomFilter(), False
         keys = self._held.saved_keys()
         while len(some := np.fromiter(itertools.islice(keys, 100_000), np.int64)):
-            self._sieve.add(some)
+            self._bloom.add(some)
             self.has_any = True
 
     def forget_unsaved(self) -> None:
@@ -37,7 +37,7 @@ class Leaks:
         return len(self._held.find(trained)) == len(trained)
 
     def hold(self, texts: Sequence[str], notes: Notes) -> None:
-        self._sieve.add(hashes := _phrases_of(texts))
+        self._bloom.add(hashes := _phrases_of(texts))
         self._held.add(dict.fromkeys(set(keys := hashes.tolist()).difference(self._held.find(keys))), notes)
 
     def train(self, passages: Sequence[Passage], notes: Notes) -> dict[int, Section | None]:
@@ -47,7 +47,7 @@ class Leaks:
         hashes = words.hashes(first, end)
         is_new = np.array([passage.is_new for passage in passages], bool)[words.text_of[first]]
         self._trained.add(dict.fromkeys(hashes[is_new & words.opens_sentence()[first]].tolist()), notes)
-        found = self._sieve.candidates(hashes)
+        found = self._bloom.candidates(hashes)
         keys, which, counts = np.unique(hashes[found], return_inverse=True, return_counts=True)
         is_held = np.isin(keys, np.fromiter(self._held.find(keys.tolist()), np.int64))
         found = found[(is_held & (counts <= _MOST_OFTEN))[which]]

@@ -10,7 +10,7 @@ from mlm_pretrain.config.produce import Passes
 from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.writer import ShardWriter, publish
-from producer.cleaning.setting_aside import SET_BYTES, Chooser, Held, Quota, Stage, has_sample
+from producer.cleaning.holdout import SET_BYTES, Held, HoldoutSampler, Quota, Stage, has_sample
 from producer.publishing.state import State
 from producer.records.batching import Record
 from producer.sources.inputs import Source
@@ -20,7 +20,7 @@ _LEAST, _LEAST_WATCHED = 256, SET_BYTES // 8  # bytes, or a trickle of text woul
 _MOST_IN_SPOOL = 64
 
 
-class HeldOutSets:
+class HoldoutSets:
     """A delivery is the text that comes until the inputs are read, or quiet. All but the smallest get their own set.
 
     The state has the `texts` and `files` that were set aside since the last shard, and the `parts` that earlier
@@ -63,7 +63,7 @@ class HeldOutSets:
         """One for each source. They stay on without a share, since what was once held out must stay out."""
         if not self._is_on():
             return lambda _: lambda _: []
-        chooser = Chooser(self._state, self._share, is_fit, self._quotas(), self._keep, self._save_quota)
+        chooser = HoldoutSampler(self._state, self._share, is_fit, self._quotas(), self._keep, self._save_quota)
         return lambda source: partial(chooser.set_aside, source.key)
 
     def close_if_due(self, *, delivered: bool, repeating: bool) -> None:

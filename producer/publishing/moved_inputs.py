@@ -20,7 +20,7 @@ from producer.sources.marks import as_cursor
 
 Namer = Callable[[Sequence[Source]], str]
 
-_WITNESSES = 9
+_COMPARED = 9
 _QUERIES = (
     "SELECT source, path, json_extract(mark, '$[0]'), json_extract(mark, '$[1]') FROM files ORDER BY rowid DESC",
     "SELECT texts.source, path, signature, cursor FROM texts JOIN marks ON text = id WHERE path NOT NULL "
@@ -28,7 +28,7 @@ _QUERIES = (
 )
 
 
-class _Witness(NamedTuple):
+class _KnownFile(NamedTuple):
     """A file that a producer has read."""
 
     source: str
@@ -41,14 +41,14 @@ def follow(producers: Path, sources: Sequence[Source], namers: Sequence[Namer]) 
     """Take over a state that had the same settings, and the same files in another place."""
     own = [folder for name in namers if (folder := producers / name(sources)).is_dir()]
     for folder in own or sorted(producers.glob("*")):
-        witnesses = _witnesses(folder)
-        if own and {witness.source for witness in witnesses} <= {source.key for source in sources}:
+        known_files = _known_files(folder)
+        if own and {known.source for known in known_files} <= {source.key for source in sources}:
             return
-        for old_root, new_root in _moves(witnesses, sources):
+        for old_root, new_root in _moves(known_files, sources):
             before = [source.moved(new_root, old_root) for source in sources]
             name = next((name for name in namers if name(before) == folder.name), None)
             now = {old.key: new for old, new in zip(before, sources, strict=True)}
-            if name and _were_moved(witnesses, now, old_root, new_root, producers.resolve().is_relative_to(new_root)):
+            if name and _were_moved(known_files, now, old_root, new_root, producers.resolve().is_relative_to(new_root)):
                 with suppress(UserError, sqlite3.IntegrityError), locks.hold(folder / "lock", "it is running"):
                     with closing(State(folder)) as state, state:
                         for old, new in zip(before, sources, strict=True):
@@ -90,21 +90,21 @@ def _files_of(folder: Path) -> set[str]:
     return found
 
 
-def _witnesses(folder: Path) -> list[_Witness]:
-    found: dict[bytes, _Witness] = {}
+def _known_files(folder: Path) -> list[_KnownFile]:
+    found: dict[bytes, _KnownFile] = {}
     for query in _QUERIES:
         with suppress(sqlite3.Error), peek(folder) as database:
-            for source, path, signature, cursor in database.execute(f"{query} LIMIT {10 * _WITNESSES}"):
+            for source, path, signature, cursor in database.execute(f"{query} LIMIT {10 * _COMPARED}"):
                 facts = Signature(*json.loads(signature)), as_cursor(json.loads(cursor))
-                found[path] = _Witness(source, Path(os.fsdecode(path)), *facts)
-    return [witness for witness in found.values() if witness.cursor != Cursor()]
+                found[path] = _KnownFile(source, Path(os.fsdecode(path)), *facts)
+    return [known for known in found.values() if known.cursor != Cursor()]
 
 
-def _moves(witnesses: Sequence[_Witness], sources: Sequence[Source]) -> Iterator[tuple[Path, Path]]:
+def _moves(known_files: Sequence[_KnownFile], sources: Sequence[Source]) -> Iterator[tuple[Path, Path]]:
     """Pairs of a place in the old paths and one in the new, under which some file is found again, widest first."""
     new_roots = dict.fromkeys(root for source in sources for path in source.local[:1] for root in (path, *path.parents))
     tried = set()
-    for path in (witness.path for witness in witnesses[:_WITNESSES]):
+    for path in (known.path for known in known_files[:_COMPARED]):
         for old in reversed((path, *path.parents)):
             for new in new_roots:
                 if old != new and (old, new) not in tried and os.path.isfile(new / path.relative_to(old)):
@@ -113,21 +113,21 @@ def _moves(witnesses: Sequence[_Witness], sources: Sequence[Source]) -> Iterator
 
 
 def _were_moved(
-    witnesses: Sequence[_Witness], sources: dict[str, Source], old_root: Path, new_root: Path, with_spool: bool
+    known_files: Sequence[_KnownFile], sources: dict[str, Source], old_root: Path, new_root: Path, with_spool: bool
 ) -> bool:
     """Most must be. Two corpora may have the same README, and logs may have been rotated since."""
     votes: list[bool] = []
-    for witness in witnesses:
-        if len(votes) < _WITNESSES and witness.source in sources and witness.path.is_relative_to(old_root):
-            path, stays = new_root / witness.path.relative_to(old_root), os.path.exists(witness.path)
+    for known in known_files:
+        if len(votes) < _COMPARED and known.source in sources and known.path.is_relative_to(old_root):
+            path, stays = new_root / known.path.relative_to(old_root), os.path.exists(known.path)
             if stays or os.path.exists(path):
-                votes.append(_holds(sources[witness.source], path, witness, may_have_grown=with_spool or not stays))
+                votes.append(_holds(sources[known.source], path, known, may_have_grown=with_spool or not stays))
     return 2 * sum(votes) > len(votes)
 
 
-def _holds(source: Source, path: Path, witness: _Witness, *, may_have_grown: bool) -> bool:
+def _holds(source: Source, path: Path, known: _KnownFile, *, may_have_grown: bool) -> bool:
     with suppress(Unreadable, OSError):
-        now, then = Signature.of(path.stat()), witness.signature
+        now, then = Signature.of(path.stat()), known.signature
         if may_have_grown or now.size == then.size:
-            return now.version == then.version or Contents(source, threading.Event()).fits(path, witness.cursor)
+            return now.version == then.version or Contents(source, threading.Event()).fits(path, known.cursor)
     return False

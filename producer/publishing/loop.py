@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from mlm_pretrain.formats.problems import Stopped
-from producer.publishing.shards import Publisher
+from producer.publishing.publisher import Publisher
 from producer.records.mixing import Feed, mixed
 
 
@@ -22,7 +22,7 @@ def run(
             else:
                 publisher.settle(patience)
     except Stopped:
-        if publisher.is_perishable:
+        if publisher.is_live:
             _wind_up(feeds, look, publisher)
         elif publisher.has_unsaved:
             publisher.save()

@@ -23,7 +23,7 @@ class _Obstacle(NamedTuple):
     kind: Literal["disk", "quarantine"] | None = None  # for a trainer that started this producer, and cannot clear it
 
 
-class Pacer:
+class Backpressure:
     def __init__(self, settings: PublishingSettings, stop: threading.Event, meanwhile: Callable[[], None]) -> None:
         self._settings, self._spool, self._stop, self._meanwhile = settings, settings.spool, stop, meanwhile
 

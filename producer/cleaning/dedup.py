@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from producer.cleaning.copies import DUPLICATE, key_of
-from producer.cleaning.fingerprints import Fingerprint, fingerprints
-from producer.cleaning.junk import BOILERPLATE, Junk, made_of_common_lines
+from producer.cleaning.digests import DUPLICATE, key_of
+from producer.cleaning.junk import BOILERPLATE, JunkFilter, made_of_common_lines
+from producer.cleaning.minhash import Fingerprint, fingerprints
 from producer.cleaning.tables import Notes, Rows
 from producer.cleaning.words import Words
 from producer.sources.reader import Passage
@@ -21,7 +21,7 @@ NEAR_DUPLICATE = "near_duplicate"
 SHORTEST = 32  # bytes, without spaces. A heading, a query or a line of code comes again by right.
 
 
-class Originals:
+class MinHashIndex:
     """The documents that any source has kept."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
@@ -33,11 +33,11 @@ class Originals:
 
 
 @dataclass
-class Screen:
+class Deduplicator:
     """For one pass over one source."""
 
-    junk: Junk
-    originals: Originals
+    junk: JunkFilter
+    originals: MinHashIndex
     verdicts: Rows
     taken: Rows
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from mlm_pretrain.formats.sections import Section
-from producer.cleaning.copies import Seen, digest, key_of
-from producer.cleaning.held_out import HELD_OUT, is_within
+from producer.cleaning.digests import DigestSet, digest, key_of
+from producer.cleaning.holdout_file import HELD_OUT, is_within
 from producer.cleaning.tables import FOR_EVER, Rows
 from producer.sources.inputs import label
 from producer.sources.reader import KEPT, Passage
@@ -43,7 +43,7 @@ class Held(NamedTuple):
     file: str
 
 
-class Chooser:
+class HoldoutSampler:
     """Fills each source's quota with the new documents of a batch that have the lowest digests, and that `is_fit`.
 
     Copies share a fate: those of a chosen document are set aside too, and those of one that was passed over never are.
@@ -61,7 +61,9 @@ class Chooser:
     ) -> None:
         self._share, self._is_fit, self._quotas = share, is_fit, dict(quotas)
         self._keep, self._save_quota = keep, save_quota
-        self._chosen, self._lines, self._passed_over = (Seen(db, *scope) for scope in (_SCOPE, _LINES, _PASSED_OVER))
+        self._chosen, self._lines, self._passed_over = (
+            DigestSet(db, *scope) for scope in (_SCOPE, _LINES, _PASSED_OVER)
+        )
         self._cuts = Rows(db, "cuts", number=FOR_EVER)
         keys = db.execute("SELECT digest FROM seen WHERE source = ? AND pass = ?", _SCOPE)
         self._highest = max((key[8:] for (key,) in keys), default=b"")  # It spares most texts the query.
@@ -145,7 +147,7 @@ def has_sample(db: sqlite3.Connection) -> bool:
 
 def choose_lines_of(db: sqlite3.Connection, sections: Iterable[Section]) -> None:
     """Of those that were set aside, each line is to stay out as a document of its own, however short it is."""
-    chosen, cuts = Seen(db, *_SCOPE), Rows(db, "cuts", number=FOR_EVER)
+    chosen, cuts = DigestSet(db, *_SCOPE), Rows(db, "cuts", number=FOR_EVER)
     for section in sections:
         if digest(section.text) in chosen:
             cut = cuts.find([key := key_of(section.text)]).get(key, _usual_cut(section))

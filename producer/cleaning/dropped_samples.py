@@ -7,13 +7,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlm_pretrain.common import files
-from producer.cleaning.copies import key_of
+from producer.cleaning.digests import key_of
 from producer.cleaning.tables import Rows
 
 _EACH, _LONGEST = 20, 2000  # documents, and characters of one
 
 
-class Samples:
+class DroppedSamples:
     """Those with the lowest digests, which is a fair draw from all runs, however they were interrupted."""
 
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:

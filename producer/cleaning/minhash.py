@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from producer.cleaning.copies import key_of
+from producer.cleaning.digests import key_of
 from producer.cleaning.words import DIGIT, Array, Words
 
 _ALIKE = 0.65  # the share of their runs of words that two documents have in common

@@ -29,7 +29,7 @@ _LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD
 _flatten = itertools.chain.from_iterable
 
 
-class Lookup:
+class WordCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.plain
         self._by_words = _words_are_independent(self._backend)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.records.lookup import Lookup
+from producer.records.word_cache import WordCache
 from tests.text.samples import KINDS, documents, toy_tokenizer
 
 PARTS = [
@@ -42,11 +42,11 @@ UNSAFE = {
 @functools.cache
 def pipeline(name):
     if name in KINDS:
-        return toy_tokenizer(name), Lookup(toy_tokenizer(name))
+        return toy_tokenizer(name), WordCache(toy_tokenizer(name))
     kind, stage, value = UNSAFE[name]
     backend = tokenizers.Tokenizer.from_str(toy_tokenizer(kind).backend.to_str())
     setattr(backend, stage, value)
-    return (tokenizer := Tokenizer(backend)), Lookup(tokenizer)
+    return (tokenizer := Tokenizer(backend)), WordCache(tokenizer)
 
 
 def assert_same(tokenizer, lookup, texts):
@@ -66,8 +66,8 @@ def test_any_text(name, texts):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cache_that_overflows(monkeypatch, kind):
-    monkeypatch.setattr("producer.records.lookup.CACHED_WORDS", 30)
-    lookup = Lookup(toy_tokenizer(kind))
+    monkeypatch.setattr("producer.records.word_cache.CACHED_WORDS", 30)
+    lookup = WordCache(toy_tokenizer(kind))
     for text in documents(30):
         assert_same(toy_tokenizer(kind), lookup, [text, "ba" * 30])
         assert 0 < len(lookup._cache) < 200
@@ -80,6 +80,6 @@ def test_a_cache_that_overflows(monkeypatch, kind):
 )
 def test_published_tokenizers(name):
     tokenizer = Tokenizer.load(name)
-    lookup = Lookup(tokenizer)
+    lookup = WordCache(tokenizer)
     settings(max_examples=500)(given(TEXTS)(lambda texts: assert_same(tokenizer, lookup, texts)))()
     assert bool(lookup._cache) == ("xlm" not in name)
