@@ -10,7 +10,7 @@ from tests.shards import POSITIONS, write_model
 from tests.support import Watched, read_lines
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["mlm_pretrain.cli", "mlm_pretrain.service", "torch._dynamo", "numpy.ma", "tests.faults"])
+_FORKS.set_forkserver_preload(["tests.preloaded"])
 
 
 class Fork(Watched):
