@@ -15,7 +15,7 @@ GPU_BENCHMARK = ["benchmarks/train_speed.py", "--device=cuda"]
 def commands(arguments: list[str]) -> list[list[str]]:
     match arguments:
         case ["--slow", *rest]:
-            return [[*PYTEST, "-m", "slow", *rest]]
+            return [[*PYTEST, "-m", "slow and not soak", *rest]]
         case ["--soak", *rest]:
             return [["-m", "pytest", "-m", "soak", "--timeout=0", *rest]]
         case ["--gpu", *rest]:
@@ -30,6 +30,7 @@ def commands(arguments: list[str]) -> list[list[str]]:
 
 
 if __name__ == "__main__":
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of the tests' processes would each compile the project.
     for command in commands(sys.argv[1:]):
         if status := subprocess.run([sys.executable, *command], cwd=ROOT).returncode:
             sys.exit(status)

@@ -65,7 +65,9 @@ def install(venv: Path, extras: list[str]) -> None:
         command = [str(python), "-m", "pip", "install", "-c", str(venv / "constraints.txt"), "-e", project]
         if subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output).returncode:
             say("\n".join(log.read_text(errors="replace").splitlines()[-15:]))
-            refuse(f"pip could not install the packages; {log} has its output. With no network, see docs/installing.md.")
+            refuse(
+                f"pip could not install the packages; {log} has its output. With no network, see docs/installing.md."
+            )
 
 
 def write_stamp(stamp: Path, content: object) -> None:

@@ -1,6 +1,7 @@
 import atexit
 import functools
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import ROOT, Processes
+from tests.support import ROOT, Processes, soak
 from tests.trainers import Job
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and spinning threads slow each other tenfold.
@@ -70,6 +71,17 @@ def nvidia_smi(tmp_path, monkeypatch):
 def objective(request):
     """For `Job`. Records without labels suit both."""
     return request.param
+
+
+@pytest.fixture(params=["some", soak("all")])
+def choose(request):
+    """`choose(points, count)` gives one seeded point of each of `count` equal stretches, and in the soak all points."""
+
+    def some(points, count):
+        rng, count = random.Random(request.node.name), min(count, len(points))
+        return [rng.choice(points[n * len(points) // count : (n + 1) * len(points) // count]) for n in range(count)]
+
+    return some if request.param == "some" else lambda points, count: points
 
 
 @pytest.fixture(scope="session")

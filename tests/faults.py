@@ -64,6 +64,11 @@ def die_at_operation(folder, thread, number):
     _on_file_operations(folder, lambda *at: at[:2] == (thread, number) and os.kill(os.getpid(), signal.SIGKILL))
 
 
+def main_thread_operations(trace):
+    """The numbers at which `die_at_operation` can kill the main thread, from the file of `trace_files`."""
+    return [line["number"] for line in read_lines(trace) if line["thread"] == "MainThread"]
+
+
 def _around_steps(wrapper):
     """Replace each step by `wrapper(number, learner, take_step)`, where the first of this process is number 1."""
     from mlm_pretrain.training.step import Learner

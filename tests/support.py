@@ -1,6 +1,7 @@
 """What tests of every part share: real processes, and waiting on a condition."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -18,6 +19,18 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the extra test da
 
 TRAINER = [sys.executable, "-m", "mlm_pretrain"]
 PRODUCER = [sys.executable, "-m", "producer"]
+
+
+def soak(*values):
+    """A case for `parametrize` that only `./run.sh test --soak` runs."""
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+def combinations(usual, **axes):
+    """Parametrize by every combination of these values. All but the `usual` ones are left to the soak."""
+    cases = list(itertools.product(*axes.values()))
+    assert set(usual) <= set(cases)
+    return pytest.mark.parametrize(list(axes), [case if case in usual else soak(*case) for case in cases])
 
 
 def wait_until(condition, what="a condition", timeout=120):

@@ -1,6 +1,5 @@
 """Real trainer processes that start in milliseconds: each is forked from a server that has already imported torch."""
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -40,7 +39,6 @@ class Fork(Watched):
 
 
 def _main(words, out, log, before):
-    gc.freeze()  # Or the first full collection would copy every page that the fork shares.
     import torch
 
     from mlm_pretrain.cli import main

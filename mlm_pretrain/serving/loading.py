@@ -31,9 +31,7 @@ def set_up_transformers(*, progress_bars: bool) -> None:
     transformers.logging.set_verbosity_error()  # Its warnings are for programmers. `load` checks what users must know.
     if not progress_bars:
         transformers.logging.disable_progress_bar()
-    os.environ.setdefault(
-        "DISABLE_SAFETENSORS_CONVERSION", "1"
-    )  # Or the hub is asked to convert a .bin model.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # Or the hub is asked to convert a .bin model.
 
 
 def load(name: str, folder: Path, device: torch.device, *, trust_remote_code: bool, small: bool = False) -> Model:

@@ -129,7 +129,7 @@ def test_the_gpus_path_stays_on_the_device(tmp_path, family, lengths):
     assert watcher.product_types == {torch.bfloat16} and (VOCABULARY, 32) in watcher.added_to
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_compiled_path_matches_transformers(tmp_path):
     torch.compiler.reset()
     assert max(errors(tmp_path, save_peer(tmp_path, "llama"), path="compiled", compile=True)) < 1e-4

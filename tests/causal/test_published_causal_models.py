@@ -9,7 +9,7 @@ from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.text.records import CausalRecord
 from tests.causal.samples import assert_both_libraries_load, gradient_error, run_peer
 from tests.models.samples import make_learner
-from tests.support import PRODUCER, SHARED, needs_shared, read_lines
+from tests.support import PRODUCER, SHARED, needs_shared, read_lines, soak
 
 pytestmark = [pytest.mark.slow, pytest.mark.network]
 
@@ -17,7 +17,7 @@ GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Hello! The river was high in the spring, and the bridge stayed closed.", "It rained!"]
 
 
-@pytest.mark.parametrize("name", [GPT2, LLAMA])
+@pytest.mark.parametrize("name", [GPT2, soak(LLAMA)])
 def test_loss_gradient_and_checkpoint_match_transformers(tmp_path, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -39,6 +39,7 @@ def test_loss_gradient_and_checkpoint_match_transformers(tmp_path, name):
     assert (saved.chat_template is not None) == (name == LLAMA)
 
 
+@pytest.mark.soak
 @needs_shared
 def test_continuing_distilgpt2_on_wikitext_lowers_its_held_out_perplexity(job, processes, tmp_path):
     for name, size in (("valid", 20_000), ("test", 4_000)):

@@ -12,7 +12,7 @@ import pytest
 from mlm_pretrain.common.signals import SAME_REQUEST_SECONDS
 from tests import faults
 from tests.shards import fill
-from tests.support import ROOT, wait_until
+from tests.support import ROOT, soak, wait_until
 from tests.trainers import Job
 
 
@@ -61,7 +61,7 @@ def trainer_of(script):
     return wait_until(psutil.Process(script.pid).children)[0]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [soak(signal.SIGTERM), signal.SIGINT])
 def test_a_signal_to_the_group_of_run_sh_counts_once(job, processes, run_sh, number):
     fill(job.spool, [6])
     script = processes.start(*run_sh, "train", *job.flags())
@@ -71,6 +71,7 @@ def test_a_signal_to_the_group_of_run_sh_counts_once(job, processes, run_sh, num
     assert job.checkpoints == [1]
 
 
+@pytest.mark.slow
 def test_run_sh_under_nohup_outlives_its_terminal_and_a_crash(job, processes, run_sh, tmp_path):
     """As the README has it, from another directory, with nothing but the settings file."""
     terminal, attached = pty.openpty()
@@ -97,6 +98,7 @@ def test_run_sh_under_nohup_outlives_its_terminal_and_a_crash(job, processes, ru
     assert script.finish().log.count("Restarting") == 1
 
 
+@pytest.mark.slow
 def test_run_sh_passes_on_a_signal_sent_to_it_alone_and_does_not_restart_a_refusal(job, processes, run_sh):
     fill(job.spool, [4])
     script = processes.start(*run_sh, "train", *job.flags())

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tests import faults
 from tests.distributed.launching import LOOPBACK, free_port, start_ranks, train_ranks
 from tests.shards import fill, record, shard_files, write_shard
-from tests.support import TRAINER, read_lines, wait_until
+from tests.support import TRAINER, combinations, read_lines, wait_until
 from tests.trainers import Job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -70,7 +70,7 @@ def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path, objective):
     assert not shard_files(job.spool)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@combinations([(0, "mlm"), (2, "causal")], victim=[0, 2], objective=["mlm", "causal"])
 def test_a_killed_rank_hangs_nothing_and_three_ranks_resume_bit_for_bit(processes, tmp_path, victim, objective):
     options = {"checkpoint_every_steps": 3, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
@@ -84,6 +84,7 @@ def test_a_killed_rank_hangs_nothing_and_three_ranks_resume_bit_for_bit(processe
     assert job.history() == calm.history()
 
 
+@pytest.mark.slow
 def test_ranks_wait_far_longer_than_the_timeout_without_spinning(job):
     ranks = start_ranks(job, 2, collective_timeout=2)
     ranks[0].wait_for("waiting for shards")

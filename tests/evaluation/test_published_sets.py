@@ -254,7 +254,7 @@ def test_a_set_whose_shard_turns_out_to_be_junk_leaves_no_trace(reading, process
 
 
 @pytest.mark.slow
-def test_a_kill_while_a_set_is_withdrawn_changes_nothing(reading, tmp_path):
+def test_a_kill_while_a_set_is_withdrawn_changes_nothing(reading, tmp_path, choose):
     job = with_late_junk(reading)
     shutil.copytree(job.folder, tmp_path / "saved", symlinks=True)
     job.train(faults.trace_files(job.folder, tmp_path / "trace"))
@@ -262,7 +262,7 @@ def test_a_kill_while_a_set_is_withdrawn_changes_nothing(reading, tmp_path):
     trace = [line for line in read_lines(tmp_path / "trace") if line["thread"] == "MainThread"]
     touched = [line for line in trace if any(word in str(line["paths"]) for word in ("held-out", "eval", "best"))]
     assert len(touched) >= 4
-    for line in touched:
+    for line in choose(touched, 4):
         shutil.rmtree(job.folder)
         shutil.copytree(tmp_path / "saved", job.folder, symlinks=True)
         job.start(faults.die_at_operation(job.folder, "MainThread", line["number"]), exit_when_idle=0).wait(60)
@@ -271,8 +271,7 @@ def test_a_kill_while_a_set_is_withdrawn_changes_nothing(reading, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(2))
-def test_a_kill_at_any_file_operation_changes_no_score(processes, tmp_path, part):
+def test_a_kill_at_any_file_operation_changes_no_score(processes, tmp_path, choose):
     def eventful(name):
         job = Job(processes, tmp_path / name, exit_when_idle=0, keep_checkpoints=1, max_tokens=300)
         publish(job, 1, 7, records=3)
@@ -290,7 +289,7 @@ def test_a_kill_at_any_file_operation_changes_no_score(processes, tmp_path, part
     trace = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
     touched = [line for line in trace if any(w in str(line["paths"]) for w in ("held-out", "eval", "budget", "best"))]
     assert len(touched) > 15 and status_of(calm)["state"] == "finished"
-    for line in [line for line in touched if line["thread"]][part::2]:
+    for line in choose([line for line in touched if line["thread"]], 8):
         job = eventful(f"{line['thread']}-{line['number']}")
         job.start(faults.die_at_operation(job.folder, line["thread"], line["number"])).wait(60)
         job.train()

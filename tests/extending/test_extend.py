@@ -24,6 +24,7 @@ from tests.causal import samples as causal
 from tests.models import samples as masked
 from tests.models.encoders import save_encoder
 from tests.shards import write_shard
+from tests.support import soak
 from tests.text.samples import documents, save, toy_tokenizer
 
 WORDS = ["Xylowick", "QX-7", "wyx hyq", "館腦"]
@@ -225,7 +226,7 @@ def test_refusals_and_failures_leave_nothing_behind(tmp_path, extend, monkeypatc
 @pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize(
-    "name", ["google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-base-chinese", "distilbert/distilgpt2"]
+    "name", ["google/bert_uncased_L-2_H-128_A-2", soak("google-bert/bert-base-chinese"), soak("distilbert/distilgpt2")]
 )
 @torch.no_grad()
 def test_published_models(tmp_path, extend, name):

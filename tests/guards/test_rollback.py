@@ -12,7 +12,7 @@ from tests.guards.texts import PROSE, feed, held_out_loss, in_cyrillic, junk, mo
 from tests.reports.following import obey, sentence
 from tests.shards import shard_files
 from tests.stream.runs import whole_state
-from tests.support import read_lines
+from tests.support import combinations, read_lines
 
 
 def taught(job):
@@ -41,7 +41,8 @@ def test_junk_that_is_not_screened_is_found_out_and_undone(job):
     assert sum(line["samples"] for line in job.metrics) == 640 + 480
 
 
-@pytest.mark.parametrize("continual", [None, pytest.param(True, marks=pytest.mark.slow)])
+@combinations([("mlm", None), ("causal", True)], objective=["mlm", "causal"], continual=[None, True])
+@pytest.mark.slow
 def test_a_bad_rate_is_named_and_costs_no_record_and_no_checkpoint(processes, tmp_path, objective, continual):
     job = reader(processes, tmp_path / "job", objective, continual=continual, checkpoint_every_steps=2)
     for number in range(7):
@@ -161,8 +162,9 @@ def test_going_back_leaves_no_trace_in_the_weights(processes, tmp_path, ranks):
     assert outcomes(job)["junk"] == "quarantined" and job.weights == calm.weights
 
 
-@pytest.mark.parametrize("continual", [None, True])
-@pytest.mark.parametrize("recipe", ["default", "stock", "fast"])
+@combinations(
+    [("default", None), ("default", True), ("fast", True)], recipe=["default", "stock", "fast"], continual=[None, True]
+)
 @pytest.mark.slow
 def test_a_healthy_run_that_moves_to_another_language_never_goes_back(processes, tmp_path, recipe, continual):
     job = reader(processes, tmp_path / "job", recipe=recipe, continual=continual, checkpoint_every_steps=4)
@@ -216,7 +218,7 @@ def _copy(job, processes, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", ["shard", "setting"])
-def test_every_file_operation_of_going_back_is_a_safe_place_to_die(processes, tmp_path, cause):
+def test_every_file_operation_of_going_back_is_a_safe_place_to_die(processes, tmp_path, cause, choose):
     start = poisoned(processes, tmp_path / "start")
     fault, changes = ([faults.ruinous_shard("poison")], {}) if cause == "shard" else ([], {"lr": 3})
     calm = _copy(start, processes, tmp_path / "calm")
@@ -225,7 +227,7 @@ def test_every_file_operation_of_going_back_is_a_safe_place_to_die(processes, tm
     first = next(line["number"] for line in trace if "setback" in line["paths"][0])
     assert any("quarantine" in line["paths"][-1] for line in trace[first:])
 
-    for line in trace[first - 1 :]:
+    for line in choose(trace[first - 1 :], 10):
         job = _copy(start, processes, tmp_path / str(line["number"]))
         dying = faults.die_at_operation(job.folder, "MainThread", line["number"])
         job.start(*fault, dying, exit_when_idle=0, **changes).finish(-signal.SIGKILL)

@@ -127,6 +127,7 @@ def test_outside_attention_nothing_is_multiplied_for_padding_or_for_logits_witho
     assert counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] + counts[torch.ops.aten.addmm_] == 6 * needed
 
 
+@pytest.mark.slow
 def test_new_lengths_cause_no_new_compilation(tmp_path, monkeypatch):
     save_peer(tmp_path, num_hidden_layers=3)
     torch.compiler.reset()

@@ -26,6 +26,7 @@ from tests.models.samples import (
     weights_of,
     write_vocabulary,
 )
+from tests.support import soak
 
 CHINESE = ["北京是中国的首都，也是一座历史悠久的城市。", "今天天气很好，我们一起去公园散步吧。"]
 ENGLISH = ["The capital of France is Paris, and many people visit it every year.", "She opened the door and went in."]
@@ -97,8 +98,8 @@ def test_the_runs_dropout_applies_everywhere_but_is_not_passed_on_to_fine_tuning
     ("name", "texts", "tolerance"),
     [
         ("google-bert/bert-base-chinese", CHINESE, 1e-3),
-        ("FacebookAI/roberta-base", ENGLISH, 1e-2),
-        ("FacebookAI/xlm-roberta-base", [CHINESE[0], ENGLISH[1]], 1e-2),
+        soak("FacebookAI/roberta-base", ENGLISH, 1e-2),
+        soak("FacebookAI/xlm-roberta-base", [CHINESE[0], ENGLISH[1]], 1e-2),
     ],
 )
 def test_published_models_start_at_transformers_loss_and_save_for_both(tmp_path, name, texts, tolerance):
@@ -125,7 +126,7 @@ def test_published_models_start_at_transformers_loss_and_save_for_both(tmp_path,
         assert_loads_in_both(model, save(model, tmp_path / "saved"), ids, tolerance)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.network
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_start_up_check_accepts_published_weights_in_half_precision(precision):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from mlm_pretrain.formats.sections import SECTION, sections
 from mlm_pretrain.text.tokenizer import Tokenizer
 from tests.producer.shards import ids_of, jsonl, original, spans, stems, tokens_in, tokens_of, write
-from tests.support import SHARED, needs_shared, read_lines
+from tests.support import SHARED, needs_shared, read_lines, soak
 from tests.text.samples import KINDS, chinese, documents, english, toy_tokenizer
 
 AWKWARD = [
@@ -99,7 +99,7 @@ def test_a_long_document_has_the_ids_of_the_whole_text(tmp_path, produce, kind, 
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-chinese", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+    "name", ["google-bert/bert-base-chinese", "FacebookAI/roberta-base", soak("FacebookAI/xlm-roberta-base")]
 )
 def test_ids_are_those_of_transformers(tmp_path, produce, name):
     from transformers import AutoTokenizer

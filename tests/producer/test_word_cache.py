@@ -10,6 +10,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.records.word_cache import WordCache
+from tests.support import soak
 from tests.text.samples import KINDS, documents, toy_tokenizer
 
 PARTS = [
@@ -76,7 +77,7 @@ def test_a_cache_that_overflows(monkeypatch, kind):
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-chinese", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+    "name", ["google-bert/bert-base-chinese", "FacebookAI/roberta-base", soak("FacebookAI/xlm-roberta-base")]
 )
 def test_published_tokenizers(name):
     tokenizer = Tokenizer.load(name)

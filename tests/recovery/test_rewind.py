@@ -1,6 +1,5 @@
 """`rewind`, and the older checkpoints that --continual keeps for it."""
 
-import itertools
 import json
 import os
 import shutil
@@ -114,18 +113,19 @@ def test_a_rate_that_was_raised_since_is_taken_back_on_the_way_on(processes, tmp
 
 
 @pytest.mark.slow
-def test_every_file_operation_of_a_rewind_is_a_safe_place_to_die(processes, tmp_path):
+def test_every_file_operation_of_a_rewind_is_a_safe_place_to_die(processes, tmp_path, choose):
     job = trained(processes, tmp_path / "job", keep_shards=True, max_steps=29)
     ended = whole_state(job)
     shutil.copytree(job.folder, tmp_path / "saved", symlinks=True)
-    for number in itertools.count(1):
+    rewind(job, 20, faults.trace_files(job.folder, tmp_path / "trace")).finish()
+    numbers = faults.main_thread_operations(tmp_path / "trace")
+    assert len(numbers) >= 25
+    for number in choose(numbers, 10):
         shutil.rmtree(job.folder)
         shutil.copytree(tmp_path / "saved", job.folder, symlinks=True)
-        if rewind(job, 20, faults.die_at_operation(job.folder, "MainThread", number)).wait(60) != -signal.SIGKILL:
-            break
+        rewind(job, 20, faults.die_at_operation(job.folder, "MainThread", number)).finish(-signal.SIGKILL)
         log = job.train().log
         assert whole_state(job) == ended and ("resuming at step 20" in log or "resuming at step 29" in log), number
-    assert number > 25
 
 
 def test_checkpoints_thin_out_with_age_and_last_week_is_always_there(tmp_path):

@@ -12,8 +12,7 @@ from tests.reports.following import User, obey, sentence, to_rest
 from tests.reports.runs import always, status_of
 from tests.shards import fill, write_shard
 from tests.stream.runs import pretrain, state_json, whole_state
-
-both_ways = pytest.mark.parametrize("user", ["own", pytest.param("shared", marks=pytest.mark.slow)], indirect=True)
+from tests.support import soak
 
 
 @pytest.fixture
@@ -31,7 +30,7 @@ def exported(job, text, start):
     return obey(job, sentence(text, start)).out.strip().removesuffix(".").partition(" to ")[2]
 
 
-@both_ways
+@pytest.mark.parametrize("user", ["own", pytest.param("shared", marks=pytest.mark.slow)], indirect=True)
 def test_a_run_that_was_rewound_gets_its_lost_records_back(user):
     user.train(keep_checkpoints=99)
     job, given = user.job, user.records
@@ -135,7 +134,7 @@ def test_too_little_text(processes, tmp_path):
 
 
 @pytest.mark.slow
-@both_ways
+@pytest.mark.parametrize("user", ["own", soak("shared")], indirect=True)
 def test_a_run_that_did_harm_is_made_anew(user, processes, tmp_path):
     feed(teacher := reader(processes, tmp_path / "teacher"), "text", count=960, first=1000)
     teacher.train()
@@ -160,7 +159,7 @@ def test_harm_that_the_trainer_took_back_is_no_good_news(job):
 
 
 @pytest.mark.slow
-@both_ways
+@pytest.mark.parametrize("user", [soak("own"), "shared"], indirect=True)
 def test_text_that_is_forgotten_is_mixed_in_anew(user):
     user.train(continual=False, max_steps=1000)
     assert user.verdict["kind"] == "improving"

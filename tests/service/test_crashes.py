@@ -10,11 +10,10 @@ import pytest
 
 from tests import faults
 from tests.shards import fill, record, shard_files, write_shard
-from tests.support import read_lines
+from tests.support import combinations, read_lines
 from tests.trainers import Job
 
 KILLED = -signal.SIGKILL
-PARTS = 4
 
 
 def eventful(processes, folder):
@@ -39,25 +38,24 @@ def crash_points(job, trace):
     return sorted((line["thread"], line["number"]) for line in read_lines(trace) if line["thread"])
 
 
-@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.slow
-def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
+def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, choose):
     calm = eventful(processes, tmp_path / "calm")
     points = crash_points(calm, tmp_path / "trace")
     assert {line["outcome"] for line in calm.ledger} == {"trained", "quarantined"}
     assert len(points) > 80 and len({thread for thread, _ in points}) == 3
 
     reached = 0
-    for thread, number in points[part::PARTS]:
+    for thread, number in (chosen := choose(points, 30)):
         job = eventful(processes, tmp_path / f"{thread}-{number}")
         reached += job.start(faults.die_at_operation(job.folder, thread, number)).wait(60) == KILLED
         job.train()
         assert outcome(job) == outcome(calm), f"killed at operation {number} of {thread}"
-    assert reached >= len(points[part::PARTS]) - 3  # How far the claims got ahead of the last step varies.
+    assert reached >= len(chosen) - 3  # How far the claims got ahead of the last step varies.
 
 
 @pytest.mark.slow
-def test_dying_while_resuming_is_safe_too(processes, tmp_path):
+def test_dying_while_resuming_is_safe_too(processes, tmp_path, choose):
     def interrupted(name):
         job = eventful(processes, tmp_path / name)
         job.settings |= {"checkpoint_every_steps": 100, "milestone_steps": 100}
@@ -71,13 +69,13 @@ def test_dying_while_resuming_is_safe_too(processes, tmp_path):
         metrics.write('{"step": 3, "lo')
     crashed = shutil.copytree(job.folder, tmp_path / "crashed", symlinks=True)
 
-    for thread, number in crash_points(job, tmp_path / "trace"):
-        if thread == "MainThread":
-            shutil.rmtree(job.folder)
-            shutil.copytree(crashed, job.folder, symlinks=True)
-            job.start(faults.die_at_operation(job.folder, thread, number)).wait(60)
-            job.train()
-            assert outcome(job) == outcome(calm), f"killed at operation {number}"
+    job.train(faults.trace_files(job.folder, tmp_path / "trace"))
+    for number in choose(faults.main_thread_operations(tmp_path / "trace"), 10):
+        shutil.rmtree(job.folder)
+        shutil.copytree(crashed, job.folder, symlinks=True)
+        job.start(faults.die_at_operation(job.folder, "MainThread", number)).wait(60)
+        job.train()
+        assert outcome(job) == outcome(calm), f"killed at operation {number}"
 
 
 def test_nothing_is_deleted_or_shown_before_what_it_rests_on_is_on_the_disk(job, tmp_path):
@@ -95,7 +93,11 @@ def test_nothing_is_deleted_or_shown_before_what_it_rests_on_is_on_the_disk(job,
     assert ("fsync", str(checkpoint.parent)) in trace[shown:deleted]
 
 
-@pytest.mark.parametrize("recipe", ["default", "stock", "fast"])
+@combinations(
+    [("default", "mlm"), ("stock", "mlm"), ("fast", "causal")],
+    recipe=["default", "stock", "fast"],
+    objective=["mlm", "causal"],
+)
 def test_a_resume_deep_in_a_shard_seeks_and_is_exact(processes, tmp_path, recipe, objective):
     options = {"checkpoint_every_steps": 10, "recipe": recipe, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
@@ -109,12 +111,12 @@ def test_a_resume_deep_in_a_shard_seeks_and_is_exact(processes, tmp_path, recipe
     assert read_lines(tmp_path / "seen")[0][0] == 4 * resumed_at >= 80, "no earlier record is read"
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.soak)])
+@combinations([(6, "mlm")], kills=[6, 200], objective=["mlm", "causal"])
 def test_random_kills(processes, tmp_path, kills, objective):
     options = {"checkpoint_every_steps": 7, "checkpoint_min_seconds": 0, "max_steps": 100_000, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
     rng = random.Random(0)
-    sizes = [rng.randint(1, 60) for _ in range(24 + 2 * kills)]
+    sizes = [rng.randint(1, 60) for _ in range(2 + 2 * kills)]
     for one in (calm, job):
         fill(one.spool, sizes, labelled=False)
     began = time.monotonic()

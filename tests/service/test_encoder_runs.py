@@ -61,6 +61,7 @@ def test_two_ranks_learn_what_one_does(processes, tmp_path, family, freeze):
         assert [line[key] for line in shared.metrics] == pytest.approx([line[key] for line in alone.metrics], rel=1e-3)
 
 
+@pytest.mark.soak
 @pytest.mark.network
 def test_the_published_modernbert_is_continued_on_real_text_and_reloads(processes, tmp_path):
     """The text is this project's manual."""

@@ -52,6 +52,7 @@ def test_it_ends_by_itself_on_a_better_model_and_later_takes_only_new_text(job):
     assert 0 < new_tokens(job) - tokens < tokens / 5
 
 
+@pytest.mark.slow
 def test_a_second_run_gets_the_same_text_and_timing_decides_nothing(job, tmp_path):
     write(job, "a.txt", 0, 100)
     (settings := tmp_path / "small.toml").write_text("spool = 'shared'\n[produce]\nshard_records = 20\nmax_ready = 2\n")

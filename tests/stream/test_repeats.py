@@ -42,6 +42,7 @@ def loss_of(job, link):
     ]
 
 
+@pytest.mark.parametrize("objective", ["mlm", pytest.param("causal", marks=pytest.mark.slow)])
 def test_it_repeats_while_that_helps_and_counts_each_record_once(processes, tmp_path, noted, objective):
     job = scored(processes, tmp_path, objective=objective)
     deliver(job, 0, 40)
@@ -101,6 +102,7 @@ def test_at_rest_the_model_is_as_good_as_the_best_and_no_step_is_undone(processe
     assert sum(line["samples"] for line in job.metrics) == 12 and not (job.run / "rewinds.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_stage_changes_nothing(processes, tmp_path):
     held_out = fill(tmp_path, [60], labelled=False, first=9000)[0]
     options = {"eval_data": held_out, "lr": 0.03, "checkpoint_every_steps": 3}

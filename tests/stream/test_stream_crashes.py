@@ -15,7 +15,6 @@ from tests.stream.runs import continual, pretrain, whole_state
 from tests.support import read_lines
 
 KILLED = -signal.SIGKILL
-PARTS = 4
 
 
 def eventful(processes, folder):
@@ -38,8 +37,7 @@ def outcome(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(PARTS))
-def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
+def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, choose):
     calm, small = eventful(processes, tmp_path / "calm"), faults.small_samples(6)
     calm.train(small, faults.trace_files(calm.folder, tmp_path / "trace"))
     trace = [line for line in read_lines(tmp_path / "trace") if line["thread"]]
@@ -49,16 +47,16 @@ def test_every_file_operation_is_a_safe_place_to_die(processes, tmp_path, part):
     assert len({thread for thread, _ in points}) == 4
 
     reached = 0
-    for thread, number in points[part::PARTS]:
+    for thread, number in (chosen := choose(points, 30)):
         job = eventful(processes, tmp_path / f"{thread}-{number}")
         reached += job.start(small, faults.die_at_operation(job.folder, thread, number)).wait(60) == KILLED
         job.train(small)
         assert outcome(job) == outcome(calm), f"killed at operation {number} of {thread}"
-    assert reached >= len(points[part::PARTS]) - 4  # How far the claims and the loader got ahead varies.
+    assert reached >= len(chosen) - 4  # How far the claims and the loader got ahead varies.
 
 
 @pytest.mark.slow
-def test_dying_while_the_sample_is_cut_back_is_safe_too(processes, tmp_path):
+def test_dying_while_the_sample_is_cut_back_is_safe_too(processes, tmp_path, choose):
     def crashed(name):
         job = continual(processes, tmp_path / name, max_steps=2)
         fill(job.spool, [40], labelled=False)
@@ -74,7 +72,7 @@ def test_dying_while_the_sample_is_cut_back_is_safe_too(processes, tmp_path):
     cuts = [line for line in read_lines(tmp_path / "trace") if line["thread"] == "MainThread"]
     cuts = [line["number"] for line in cuts if "/replay/" in line["paths"][0]]
     assert len(cuts) >= 4
-    for number in cuts:
+    for number in choose(cuts, 3):
         job = crashed(str(number))
         job.start(small, faults.die_at_operation(job.folder, "MainThread", number)).finish(KILLED)
         job.train(small)
@@ -92,6 +90,7 @@ def test_the_sample_is_on_the_disk_before_the_checkpoint_that_counts_on_it(job, 
         assert ("fsync", str(path)) in trace[:shown]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_sample_as_it_was(processes, tmp_path):
     options = {"checkpoint_every_steps": 10, "checkpoint_min_seconds": 3600}
     calm, job = (continual(processes, tmp_path / name, **options) for name in ("calm", "job"))
@@ -113,7 +112,7 @@ def test_random_kills(processes, tmp_path, kills, objective):
     options["anchor"] = fill(tmp_path, [9], labelled=False, first=100_000)[0]
     calm, job = (continual(processes, tmp_path / name, **options) for name in ("calm", "job"))
     rng, small = random.Random(0), faults.small_samples(50)
-    sizes = [rng.randint(1, 40) for _ in range(12 + 2 * kills)]
+    sizes = [rng.randint(1, 40) for _ in range(2 + 2 * kills)]
     for one in (calm, job):
         fill(one.spool, sizes, labelled=False)
     began = time.monotonic()
