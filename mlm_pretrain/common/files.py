@@ -24,7 +24,8 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _NO_ROOM
+    in_sqlite = getattr(error, "sqlite_errorname", None) in ("SQLITE_FULL", "SQLITE_IOERR_WRITE")  # or a used-up quota
+    return in_sqlite or (isinstance(error, OSError) and error.errno in _NO_ROOM)
 
 
 def with_retries(read: Callable[[], T]) -> T:

@@ -66,6 +66,14 @@ class CleaningSettings(Group):
         number, parts = self.part.split("/")
         return int(number), int(parts)
 
+    @property
+    def share_to_file(self) -> float:
+        return self.held_out if self.held_out_file else 0.0
+
+    @property
+    def share_to_spool(self) -> float:
+        return self.held_out - self.share_to_file
+
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings(Group):

@@ -1,1 +1,1 @@
-"""Which documents reach the spool. Each stage passes all the text on, and gives another fate to what it leaves out."""
+"""Which documents reach the spool. A stage removes no passage: it sets the `fate` of those that it drops."""

@@ -1,20 +1,24 @@
-"""--clean and --keep-out. Their stages take a batch at a time, since they work on arrays and ask the state in bulk."""
+"""The stages of cleaning, in their order. Most take a batch at a time, to work on arrays and ask the state in bulk."""
 
 import itertools
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from mlm_pretrain.config.produce import CleaningSettings
 from mlm_pretrain.formats.sections import Section
+from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.decontaminate import TEST_OVERLAP, Decontaminator
 from producer.cleaning.dedup import NEAR_DUPLICATE, Deduplicator, MinHashIndex
-from producer.cleaning.digests import DUPLICATE
+from producer.cleaning.digests import DUPLICATE, DigestSet, drop_copies, take_part
 from producer.cleaning.dropped_samples import DroppedSamples
-from producer.cleaning.holdout import Stage
+from producer.cleaning.holdout import Holdout, HoldoutSampler
+from producer.cleaning.holdout_file import HoldoutFile
 from producer.cleaning.holdout_overlap import HELD_OUT_OVERLAP, HoldoutOverlap
 from producer.cleaning.junk import BOILERPLATE, ENCODED, REPETITION, UNKNOWN, JunkFilter
-from producer.cleaning.tables import Notes, Rows
+from producer.cleaning.tables import Rows
 from producer.sources.reader import KEPT, Passage
 
 REASONS = (DUPLICATE, NEAR_DUPLICATE, REPETITION, BOILERPLATE, ENCODED, UNKNOWN, TEST_OVERLAP, HELD_OUT_OVERLAP)
@@ -23,7 +27,7 @@ _CACHE_KILOBYTES = 8000
 
 @dataclass
 class Losses:
-    """Of one batch."""
+    """What cleaning has dropped from one batch."""
 
     source: str
     read: int  # characters
@@ -36,62 +40,75 @@ class Losses:
         self.parts[reason] += is_part
         self.examples.append((reason, text))
 
+    def add_dropped(self, passages: Sequence[Passage]) -> None:
+        for before, passage in itertools.pairwise([passages[0], *passages]):
+            if passage.fate in REASONS:
+                is_part = passage.section.start > 0 and before.fate not in REASONS
+                self.add(passage.fate, passage.section.body, is_part=is_part)
 
-@dataclass
+
 class Cleaner:
-    """Without `junk`, it only keeps test texts out. `count` gets the losses of each first pass."""
+    """`count` gets the losses of each first pass. `folder` is the producer's own, for the examples of dropped text."""
 
-    db: sqlite3.Connection
-    junk: JunkFilter | None
-    kept_out: Decontaminator | None
-    holds_out: bool
-    count: Callable[[list[Losses]], None]
-    samples: DroppedSamples
+    def __init__(
+        self,
+        settings: CleaningSettings,
+        db: sqlite3.Connection,
+        folder: Path,
+        tokenizer: Tokenizer,
+        test_sets: Decontaminator | None,
+        holdout: Holdout | None,
+        count: Callable[[list[Losses]], None],
+    ) -> None:
+        self._settings, self._db, self._test_sets, self._holdout, self._count = settings, db, test_sets, holdout, count
+        self._junk = JunkFilter(tokenizer) if settings.clean else None
+        self.samples = DroppedSamples(db, folder) if settings.clean or test_sets else None
+        if self.samples:
+            db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
+        overlap = HoldoutOverlap(db) if settings.clean else None
+        self._overlap = overlap if overlap and (settings.held_out or overlap.has_any) else None
+        self._may_hold_out = self._overlap.is_unseen if self._overlap else lambda text: True
+        path = settings.held_out_file
+        self._file = HoldoutFile(path, settings.held_out, db, self._may_hold_out) if path else None
 
-    def __post_init__(self) -> None:
-        self.db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
-        leaks = HoldoutOverlap(self.db) if self.junk else None
-        self._leaks = leaks if leaks and (self.holds_out or leaks.has_any) else None
+    def forget_unsaved(self) -> None:
+        """Call this whenever reading starts from the saved position: what was read ahead of that comes again."""
+        self._index, self._verdicts = MinHashIndex(self._db), dict[str, Rows]()
+        share = self._settings.share_to_spool
+        self._sampler = self._holdout and HoldoutSampler(self._db, share, self._may_hold_out, self._holdout)
+        if self._overlap:
+            self._overlap.forget_unsaved()
 
-    def begin(self) -> None:
-        """Reading goes on from what is saved, so forget what was read ahead of that."""
-        self._originals, self._verdicts = MinHashIndex(self.db), dict[str, Rows]()
-        if self._leaks:
-            self._leaks.forget_unsaved()
+    def by_document(self, passages: Iterator[Passage], source: str, number: int) -> Iterator[Passage]:
+        """--part and --deduplicate, for one pass. What they leave out does not count towards a batch's size."""
+        passages = take_part(passages, *self._settings.part_of)
+        return drop_copies(passages, DigestSet(self._db, source, number)) if self._settings.deduplicate else passages
 
-    def may_hold_out(self, text: str) -> bool:
-        return not self._leaks or self._leaks.is_unseen(text)
-
-    def stage(self, source: str, number: int, hold_out: Stage) -> Callable[[list[Passage]], None]:
-        """For one pass. Text is held out halfway, so that no copy and no junk is, and what overlaps it goes after."""
-        verdicts = self._verdicts.setdefault(source, Rows(self.db, "verdicts", source))
-        screen = self.junk and Deduplicator(
-            self.junk, self._originals, verdicts, Rows(self.db, "taken", source, number)
-        )
+    def by_batch(self, source: str, number: int) -> Callable[[list[Passage]], None]:
+        """The other stages, for one pass. Holding out comes after deduplication, so no copy and no junk is held out."""
+        verdicts = self._verdicts.setdefault(source, Rows(self._db, "verdicts", source))
+        taken = Rows(self._db, "taken", source, number)
+        deduplicate = self._junk and Deduplicator(self._junk, self._index, verdicts, taken)
 
         def clean(passages: list[Passage]) -> None:
             notes, losses = passages[0].notes, Losses(source, sum(len(one.section.body) for one in passages))
-            if self.kept_out:
-                _cut(passages, self.kept_out.remainders([one.section for one in passages]), TEST_OVERLAP, losses)
-            if screen:
-                screen(_kept(passages), notes)
-            self._hold_out(_kept(passages), hold_out, notes, losses)
-            for before, passage in itertools.pairwise([passages[0], *passages]):
-                if passage.fate in REASONS:
-                    is_part = passage.section.start > 0 and before.fate not in REASONS
-                    losses.add(passage.fate, passage.section.body, is_part=is_part)
-            if not number:
-                notes[self.count] = losses
-            if not number or any(passage.is_new for passage in passages):
-                notes[self.samples.save] = losses.examples
+            if self._test_sets:
+                _cut(passages, self._test_sets.remainders([one.section for one in passages]), TEST_OVERLAP, losses)
+            if deduplicate:
+                deduplicate(_kept(passages), notes)
+            held = self._file.hold_out(_kept(passages)) if self._file else []
+            held += self._sampler.hold_out(source, _kept(passages)) if self._sampler else []
+            if self._overlap:
+                self._overlap.add_held_out(held, notes)
+                _cut(kept := _kept(passages), self._overlap.add_trained(kept, notes), HELD_OUT_OVERLAP, losses)
+            if self.samples:
+                losses.add_dropped(passages)
+                if not number:
+                    notes[self._count] = losses
+                if not number or any(passage.is_new for passage in passages):
+                    notes[self.samples.save] = losses.examples
 
         return clean
-
-    def _hold_out(self, passages: list[Passage], hold_out: Stage, notes: Notes, losses: Losses) -> None:
-        held = hold_out(passages)
-        if self._leaks:
-            self._leaks.hold(held, notes)
-            _cut(kept := _kept(passages), self._leaks.train(kept, notes), HELD_OUT_OVERLAP, losses)
 
 
 def _kept(passages: Iterable[Passage]) -> list[Passage]:

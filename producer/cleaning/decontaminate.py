@@ -1,4 +1,4 @@
-"""Find what overlaps the texts of a test file."""
+"""Decontamination, for --keep-out: find what overlaps the texts of a test file, by n-grams of words."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,16 +10,16 @@ from producer.cleaning.words import Array, BloomFilter, Runs, Words
 
 TEST_OVERLAP = "test_overlap"
 _SHORTEST_INSIDE, _SHORTEST_LINE = 8, 4  # words of a test text, to be found anywhere, and as a line of a document
-_LONG = 4096  # characters. A longer document is not given up for one test text.
+_LONG = 4096  # characters. A longer document loses only the sentences that overlap a test text.
 
 
 class Decontaminator:
-    """The lines of a text count as texts too, since many a test file has one on each."""
+    """Each line of a test text counts as a test text too, since many a test file has one on each line."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         parts, self._bloom, lengths = [], BloomFilter(), {PHRASE}
         for words in map(Words, _groups(texts)):
-            first, end = _joined([words.lines(), _wholes(words)])
+            first, end = _joined([words.lines(), _whole_texts(words)])
             short = end - first < PHRASE
             parts += [words.hashes(*words.runs(PHRASE)), words.hashes(first[short], end[short])]
             lengths.update((end - first)[short].tolist())
@@ -28,24 +28,25 @@ class Decontaminator:
         self._lengths = [length for length in lengths if length >= _SHORTEST_INSIDE]
 
     def remainders(self, sections: Sequence[Section]) -> dict[int, Section | None]:
-        """What is left of each that overlaps a test text, by its index."""
+        """For each section that overlaps a test text, by its index: what is left of it, or None."""
         words = Words([section.body for section in sections])
-        inside = _joined([self._among(words, *words.runs(length)) for length in self._lengths])
+        inside = _joined([self._in_test_texts(words, *words.runs(length)) for length in self._lengths])
         first, end = words.lines()
         telling = (end - first >= _SHORTEST_LINE) & (end - first < _SHORTEST_INSIDE)
-        lines, wholes = self._among(words, first[telling], end[telling]), self._among(words, *_wholes(words))
+        lines = self._in_test_texts(words, first[telling], end[telling])
+        wholes = self._in_test_texts(words, *_whole_texts(words))
         touched = spans(words, _joined([inside, lines]))
         texts = words.text_of[np.append(inside[0], wholes[0])]
         lost = dict.fromkeys(texts[np.diff(words.character_edges)[texts] <= _LONG].tolist())
         return {index: without(sections[index], touched[index]) for index in touched.keys() - lost} | lost
 
-    def _among(self, words: Words, first: Array, end: Array) -> Runs:
+    def _in_test_texts(self, words: Words, first: Array, end: Array) -> Runs:
         found = self._bloom.candidates(hashes := words.hashes(first, end))
         found = found[self._hashes.searchsorted(hashes[found], "right") > self._hashes.searchsorted(hashes[found])]
         return first[found], end[found]
 
 
-def _wholes(words: Words) -> Runs:
+def _whole_texts(words: Words) -> Runs:
     filled = np.flatnonzero(words.counts)
     return words.edges[filled], words.edges[filled + 1]
 

@@ -1,4 +1,4 @@
-"""Drop copies and junk.
+"""Deduplication for --clean: drop exact copies, near copies and junk.
 
 A document is judged once, by whichever pass over its source comes to it first. Later passes look the verdict up by its
 digest, so they drop the same documents, and take each of the others once more.
@@ -18,11 +18,11 @@ from producer.cleaning.words import Words
 from producer.sources.reader import Passage
 
 NEAR_DUPLICATE = "near_duplicate"
-SHORTEST = 32  # bytes, without spaces. A heading, a query or a line of code comes again by right.
+SHORTEST = 32  # bytes, without spaces. A heading, a query or a line of code may rightly come again.
 
 
 class MinHashIndex:
-    """The documents that any source has kept."""
+    """The fingerprints of the documents that any source has kept."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.bands, self.sketches = Rows(db, "bands"), Rows(db, "sketches")
@@ -34,10 +34,10 @@ class MinHashIndex:
 
 @dataclass
 class Deduplicator:
-    """For one pass over one source."""
+    """For one pass over one source. `verdicts` are shared by all its passes, and `taken` is what this pass has kept."""
 
     junk: JunkFilter
-    originals: MinHashIndex
+    index: MinHashIndex
     verdicts: Rows
     taken: Rows
 
@@ -55,29 +55,27 @@ class Deduplicator:
                 takes[key] = None
         self.taken.add(takes, notes)
 
-    def _judge(self, passages: Mapping[int, Passage], beside: set[int], notes: Notes) -> dict[int, str | None]:
-        """`beside` them, the batch has documents that were judged before."""
+    def _judge(self, passages: Mapping[int, Passage], judged: set[int], notes: Notes) -> dict[int, str | None]:
+        """The reason to drop each new document, or None. `judged` has the keys of the batch's other documents."""
         keys, words = list(passages), Words([passage.section.body for passage in passages.values()])
         reasons = {keys[place]: reason for place, reason in self.junk.reasons(words).items()}
         prints = {key: one for key, one in zip(keys, fingerprints(words), strict=True) if key not in reasons}
         recut = {key for key, passage in passages.items() if passage.has_grown or not passage.is_new}
-        copies = self._copies(prints, recut, beside).items()
+        copies = self._copies(prints, recut, judged).items()
         # A file that two sources list is wanted in both.
         reasons |= {key: reason for key, reason in copies if not (reason == DUPLICATE and passages[key].is_shared)}
         left = np.array([key not in reasons for key in keys])
         reasons |= {keys[place]: BOILERPLATE for place in made_of_common_lines(words, left)}
-        self.originals.add({key: one for key, one in prints.items() if key not in reasons}, notes)
+        self.index.add({key: one for key, one in prints.items() if key not in reasons}, notes)
         self.verdicts.add(verdicts := {key: reasons.get(key) for key in keys}, notes)
         return verdicts
 
-    def _copies(self, prints: Mapping[int, Fingerprint], recut: set[int], beside: set[int]) -> dict[int, str]:
-        """A document that has grown is `recut` by a later pass, and must not yield to a form of itself that is gone."""
-        listed = self.originals.bands.find(
-            band for one in prints.values() for band in one.bands + one.forms_of_original
-        )
+    def _copies(self, prints: Mapping[int, Fingerprint], recut: set[int], judged: set[int]) -> dict[int, str]:
+        """Which documents are copies. One that has grown is `recut`, and is no copy of its own earlier version."""
+        listed = self.index.bands.find(band for one in prints.values() for band in one.bands + one.forms_of_original)
         candidates = set(listed.values())
-        sketches = self.originals.sketches.find(candidates)
-        gone = self.verdicts.find(candidates).keys() - self.taken.find(candidates) - beside if recut else set()
+        sketches = self.index.sketches.find(candidates)
+        gone = self.verdicts.find(candidates).keys() - self.taken.find(candidates) - judged if recut else set()
         reasons = {}
         for key, one in prints.items():
             found = {listed[form] for form in one.forms_of_original if form in listed}

@@ -1,4 +1,4 @@
-"""Know a text by its digest, so that copies of a document share their fate wherever they stand."""
+"""Digests of texts, for --deduplicate and --part. Exact copies of a document have one digest, and so one fate."""
 
 import hashlib
 import sqlite3
@@ -24,7 +24,7 @@ class DigestSet:
 
     def __init__(self, db: sqlite3.Connection, source: str, number: int) -> None:
         self._db, self._scope = db, (source, number)
-        self.unsaved: set[bytes] = set()  # of text that is still on its way
+        self.unsaved: set[bytes] = set()  # of text that was read ahead of the saved position
 
     def __contains__(self, key: bytes) -> bool:
         query = "SELECT 1 FROM seen WHERE source = ? AND pass = ? AND digest = ?"
@@ -47,7 +47,7 @@ def drop_copies(text: Iterable[Passage], seen: DigestSet) -> Iterator[Passage]:
 
 
 def take_part(text: Iterable[Passage], number: int, parts: int) -> Iterator[Passage]:
-    """Leave the other parts to other producers. None of them gets a copy of what this one has."""
+    """Leave the other parts to other producers. Parts go by digest, so all copies of a text are in one part."""
     for passage in text:
         if parts > 1 and int.from_bytes(digest(passage.section.text)[:8]) % parts != number - 1:
             passage.fate = "other_parts"

@@ -14,7 +14,7 @@ _EACH, _LONGEST = 20, 2000  # documents, and characters of one
 
 
 class DroppedSamples:
-    """Those with the lowest digests, which is a fair draw from all runs, however they were interrupted."""
+    """Keeps the documents with the lowest digests: a fair draw from all runs, however they were interrupted."""
 
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         self._db, self.path = db, folder / "dropped.jsonl"
@@ -29,7 +29,7 @@ class DroppedSamples:
             rows.keep_first(_EACH)
 
     def write(self) -> None:
-        """Make the file say what the state has."""
+        """Write dropped.jsonl from the state, if it has changed."""
         rows = self._db.execute("SELECT source, value FROM samples ORDER BY source, key")
         lines = [json.dumps({"reason": reason, "text": text}, ensure_ascii=False) + "\n" for reason, text in rows]
         data = "".join(lines).encode()

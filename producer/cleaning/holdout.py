@@ -1,10 +1,11 @@
-"""Choose a small sample of new text, of a size that hardly grows with the corpus, and keep it out of every pass."""
+"""Hold out a small sample of new text, whose size hardly grows with the corpus, and keep it out of every pass."""
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlm_pretrain.formats.sections import Section
 from producer.cleaning.digests import DigestSet, digest, key_of
@@ -13,63 +14,68 @@ from producer.cleaning.tables import FOR_EVER, Rows
 from producer.sources.inputs import label
 from producer.sources.reader import KEPT, Passage
 
-SET_BYTES = 1 << 16  # Once it has this much, the sample gains as much again each time that the text grows e-fold.
+SET_BYTES = 1 << 16  # Beyond this size, the sample gains as much again each time that the text grows e-fold.
 _SCOPE, _LINES = ("set aside", FOR_EVER), ("lines set aside", FOR_EVER)  # Where the state lists the sample.
 _PASSED_OVER = ("passed over", FOR_EVER)
 _SHORTEST_LINE = 48  # bytes
 # A corpus of a few long documents would give a sample of only one or two. So a long one gives only its end.
 _LONG_BYTES, _LEAST_PIECE = 4096, 1 / 16
 _CANDIDATES = 20  # times as much text as a large sample needs
-_LEAST_QUOTA, _LEAST_TEXT = 400, 8000  # bytes. The sample waits until it is owed the one, or its share of the other.
+_LEAST_QUOTA, _LEAST_TEXT = 400, 8000  # bytes. Sampling starts at this quota, or after this much text.
 _SLACK = 0.2  # of a sample, by which it may miss its size rather than cut a document
 _BREAKS = [re.compile(pattern) for pattern in (r"\n", r"[。！？]|[.!?]\s", r"\s")]
 
-Stage = Callable[[Sequence[Passage]], list[str]]  # Takes what is held out from a batch, and returns that.
-
 
 class Quota(NamedTuple):
-    """Of one source, in bytes."""
+    """How much one source owes to the held-out sample, in bytes."""
 
     read: int = 0  # of new text, in this delivery
-    owed: float = 0.0  # to the sample
+    owed: float = 0.0
 
     def carried_over(self) -> "Quota":
-        """Small deliveries add up to a sample, but none pays much for those before it."""
+        """For the next delivery. Small deliveries add up to a sample, but none makes up much for earlier ones."""
         return Quota(0, min(max(self.owed, 0), _LEAST_QUOTA))
 
 
-class Held(NamedTuple):
+@dataclass
+class Holdout:
+    """The held-out text on its way to a set. It is saved with the position, and the state stores these names."""
+
+    old_until: float = 0.0  # A file that has not changed since then may have been trained.
+    quotas: dict[str, Quota] = field(default_factory=dict)  # by the source's key; as lists when they are loaded
+    texts: list[str] = field(default_factory=list)  # held out since the last shard
+    files: list[str] = field(default_factory=list)  # that those texts came from
+    parts: list[dict[str, list[str]]] = field(default_factory=list)  # the texts and files that went with earlier shards
+    closed: dict[str, Any] | None = None  # the set that is yet to be published
+    sets: int = 0
+    delivery_sets: int = 0
+
+
+class _Piece(NamedTuple):
     text: str
     file: str
+    lines: set[bytes]  # the digests of its lines
 
 
 class HoldoutSampler:
     """Fills each source's quota with the new documents of a batch that have the lowest digests, and that `is_fit`.
 
-    Copies share a fate: those of a chosen document are set aside too, and those of one that was passed over never are.
-    `keep` gets the sample, and `save_quota` what becomes of `quotas`, as each batch is saved.
+    Copies share a fate: those of a chosen document are held out too, and those of one that was passed over never are.
+    `holdout` gets the sample and the quotas only when their batch is saved.
     """
 
-    def __init__(
-        self,
-        db: sqlite3.Connection,
-        share: float,
-        is_fit: Callable[[str], bool],
-        quotas: Mapping[str, Quota],
-        keep: Callable[[list[Held]], None],
-        save_quota: Callable[[str, list[Quota]], None],
-    ) -> None:
-        self._share, self._is_fit, self._quotas = share, is_fit, dict(quotas)
-        self._keep, self._save_quota = keep, save_quota
+    def __init__(self, db: sqlite3.Connection, share: float, is_fit: Callable[[str], bool], holdout: Holdout) -> None:
+        self._share, self._is_fit, self._holdout = share, is_fit, holdout
+        self._quotas = dict(holdout.quotas)  # These run ahead with the reading.
         self._chosen, self._lines, self._passed_over = (
             DigestSet(db, *scope) for scope in (_SCOPE, _LINES, _PASSED_OVER)
         )
         self._cuts = Rows(db, "cuts", number=FOR_EVER)
         keys = db.execute("SELECT digest FROM seen WHERE source = ? AND pass = ?", _SCOPE)
-        self._highest = max((key[8:] for (key,) in keys), default=b"")  # It spares most texts the query.
+        self._highest = max((key[8:] for (key,) in keys), default=b"")  # A higher digest needs no query.
 
-    def set_aside(self, source: str, passages: Sequence[Passage]) -> list[str]:
-        """A `Stage`, for any pass over the source."""
+    def hold_out(self, source: str, passages: Sequence[Passage]) -> list[str]:
+        """Take the held-out text out of a batch of any pass over the source, and return it."""
         keyed = [(digest(passage.section.text), passage) for passage in passages if passage.section.body]
         # The beginning of a document that has grown is trained already.
         if self._share and (new := [(key, one) for key, one in keyed if one.is_new and not one.has_grown]):
@@ -113,14 +119,18 @@ class HoldoutSampler:
         piece = _piece(passage.section, cut)
         self._chosen.unsaved.add(key)
         self._highest = max(self._highest, key[8:])
-        self._lines.unsaved.update(filter(None, map(_key_of_line, piece.split("\n"))))
-        passage.notes |= {self._chosen.save: key, self._save: Held(piece, label(passage.path))}
+        self._lines.unsaved |= (lines := set(filter(None, map(_key_of_line, piece.split("\n")))))
+        passage.notes |= {self._chosen.save: key, self._save: _Piece(piece, label(passage.path), lines)}
         if cut != _usual_cut(passage.section):
             self._cuts.add({key_of(passage.section.text): cut}, passage.notes)
 
-    def _save(self, sample: list[Held]) -> None:
-        self._lines.save([key for held in sample for line in held.text.split("\n") if (key := _key_of_line(line))])
-        self._keep(sample)
+    def _save(self, pieces: list[_Piece]) -> None:
+        self._lines.save([key for piece in pieces for key in piece.lines])
+        self._holdout.texts += [piece.text for piece in pieces]
+        self._holdout.files = sorted({*self._holdout.files, *(piece.file for piece in pieces)})
+
+    def _save_quota(self, source: str, quotas: list[Quota]) -> None:
+        self._holdout.quotas[source] = quotas[-1]
 
     def _take(self, passage: Passage) -> str:
         section, key = passage.section, key_of(passage.section.text)
@@ -146,7 +156,7 @@ def has_sample(db: sqlite3.Connection) -> bool:
 
 
 def choose_lines_of(db: sqlite3.Connection, sections: Iterable[Section]) -> None:
-    """Of those that were set aside, each line is to stay out as a document of its own, however short it is."""
+    """For a file that was read by paragraphs and is now read by lines: hold out each line of a held-out paragraph."""
     chosen, cuts = DigestSet(db, *_SCOPE), Rows(db, "cuts", number=FOR_EVER)
     for section in sections:
         if digest(section.text) in chosen:
@@ -156,7 +166,7 @@ def choose_lines_of(db: sqlite3.Connection, sections: Iterable[Section]) -> None
 
 
 def _key_of_line(line: str) -> bytes | None:
-    """A short line is in many texts by chance."""
+    """None for a short line, which is in many texts by chance."""
     return digest(line.strip()) if _size(line.strip()) >= _SHORTEST_LINE else None
 
 
@@ -173,7 +183,7 @@ def _share_to_take(size: int) -> float:
 
 
 def _usual_cut(section: Section) -> int:
-    """The state lists only the cuts that differ from this, so it must never change."""
+    """Where a document's held-out end begins. The state lists only other cuts, so this rule must never change."""
     return _cut(section, _share_to_take(_size(section.body)))
 
 

@@ -1,4 +1,4 @@
-"""Keep a share of the documents out of the spool, and add them to a file instead."""
+"""--held-out-file: keep a share of the documents out of the spool, and add them to a file instead."""
 
 import fcntl
 import json
@@ -28,7 +28,7 @@ def is_within(key: bytes, share: float) -> bool:
 
 
 class HoldoutFile:
-    """Gains each document once. The file itself says which it has, so restarts and other producers do no harm."""
+    """The file gets each document once. It is read at each start, so restarts and other producers do no harm."""
 
     def __init__(self, path: Path, share: float, db: sqlite3.Connection, is_fit: Callable[[str], bool]) -> None:
         self._path, self._share, self._seen, self._is_fit = path, share, DigestSet(db, *_SCOPE), is_fit

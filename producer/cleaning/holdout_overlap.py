@@ -1,4 +1,4 @@
-"""Keep held-out text and trained text apart, whichever comes first."""
+"""Keep phrases of held-out text out of training, and trained phrases out of the held-out sets."""
 
 import itertools
 import sqlite3
@@ -17,7 +17,7 @@ _MOST_OFTEN = 4  # A held-out phrase that a batch has more often is a formula, a
 
 
 class HoldoutOverlap:
-    """Every held-out phrase is listed. There are too many trained ones, so only those that open a sentence are."""
+    """The state lists every held-out phrase. Of the many trained phrases, it lists those that open a sentence."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._held, self._trained = (Rows(db, name, number=FOR_EVER) for name in ("held_phrases", "trained_phrases"))
@@ -32,16 +32,16 @@ class HoldoutOverlap:
         self._trained.unsaved.clear()
 
     def is_unseen(self, text: str) -> bool:
-        """Whether it is fit to be held out."""
+        """Whether the text may be held out: none of its phrases is trained already."""
         trained = self._trained.find(_phrases_of([text]).tolist())
         return len(self._held.find(trained)) == len(trained)
 
-    def hold(self, texts: Sequence[str], notes: Notes) -> None:
+    def add_held_out(self, texts: Sequence[str], notes: Notes) -> None:
         self._bloom.add(hashes := _phrases_of(texts))
         self._held.add(dict.fromkeys(set(keys := hashes.tolist()).difference(self._held.find(keys))), notes)
 
-    def train(self, passages: Sequence[Passage], notes: Notes) -> dict[int, Section | None]:
-        """What is left of each that overlaps held-out text, by its index."""
+    def add_trained(self, passages: Sequence[Passage], notes: Notes) -> dict[int, Section | None]:
+        """List the phrases of these passages. For each that overlaps held-out text, return what is left, or None."""
         words = Words([passage.section.body for passage in passages])
         first, end = _phrases(words)
         hashes = words.hashes(first, end)

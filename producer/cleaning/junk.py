@@ -1,4 +1,4 @@
-"""Find documents that are mostly not language. Each limit is far from real text: to drop that is worse."""
+"""Quality filters for documents that are mostly not language. The limits are lax, as dropping real text is worse."""
 
 import re
 import zlib
@@ -6,11 +6,11 @@ import zlib
 import numpy as np
 
 from mlm_pretrain.text.tokenizer import Tokenizer
+from producer.cleaning.overlap import PHRASE
 from producer.cleaning.words import DIGIT, GARBLED, HEX_LETTER, Array, BloomFilter, CharacterTable, Words
 
 REPETITION, BOILERPLATE, ENCODED, UNKNOWN = "repetition", "boilerplate", "encoded_bytes", "unknown_tokens"
 
-_PHRASE = 12  # words
 _STOCK = """
     home, about, about us, contact, contact us, log in, login, log out, logout, sign in, sign up, register, my account,
     search, menu, main menu, site map, sitemap, faq, help, careers, advertise, advertisement, blog, news, rss, cart,
@@ -37,7 +37,7 @@ class JunkFilter:
         self._stock_words.add((words := Words(phrases)).hashes(*words.runs(1)))
 
     def reasons(self, words: Words) -> dict[int, str]:
-        """By the index of each text that is junk. Of several reasons, the last one here says most."""
+        """Why each junk text is junk, by its index. Where several reasons hold, the last one in this list is given."""
         found = {
             UNKNOWN: self._mostly_unknown(words),
             BOILERPLATE: self._mostly_stock_phrases(words),
@@ -79,11 +79,11 @@ def made_of_common_lines(words: Words, counted: Array) -> list[int]:
 
 
 def _repeated_phrases(words: Words) -> list[int]:
-    first, end = words.runs(_PHRASE)
+    first, end = words.runs(PHRASE)
     phrases = np.sort(words.text_of[first] << 40 | words.hashes(first, end) >> 23)
     again = np.bincount(phrases[1:][phrases[1:] == phrases[:-1]] >> 40, minlength=len(words.texts))
-    limit = np.where(words.is_structured, 0.9, 0.6) * (words.counts - _PHRASE + 1)
-    return _where((words.counts >= 2 * _PHRASE) & (again > limit))
+    limit = np.where(words.is_structured, 0.9, 0.6) * (words.counts - PHRASE + 1)
+    return _where((words.counts >= 2 * PHRASE) & (again > limit))
 
 
 def _repeated_characters(words: Words) -> list[int]:

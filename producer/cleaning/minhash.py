@@ -1,8 +1,8 @@
-"""What a document has in common with its near copies. Fingerprints are stored, so how they are made must not change.
+"""MinHash fingerprints, to find near copies. They are stored, so how they are made must not change.
 
-A document of some length has a MinHash sketch. A few bands of that lead to candidates, and all of it then decides, so
-it costs six rows of the index, where bands that decided alone would have to be several times as many. In a short one a
-signature outweighs the text, so that is also known by its letters, with and without its last sentences.
+A few LSH bands of a document's sketch find candidates, and the whole sketch then decides. That costs six rows of the
+index, where bands that decided alone would have to be several times as many. In a short document an added signature
+outweighs the text, so it also has forms: hashes of its letters, with and without its last sentences.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from producer.cleaning.words import DIGIT, Array, Words
 
 _ALIKE = 0.65  # the share of their runs of words that two documents have in common
 _RUN, _VALUES, _BANDS, _BAND = 5, 64, 6, 3
-# Words. In fewer, one that differs may be the whole point. So may a number in a line of a log.
+# The words that a sketch needs. In a shorter text, one changed word may be the whole point, as may a number in a log.
 _FEWEST, _FEWEST_WITH_NUMBERS = 20, 80
 _SHORT = 120  # words
 _SIGNATURE = 80  # bytes
@@ -26,7 +26,7 @@ _BEFORE_SIGNATURE = re.compile(r"""\n|.(?=（)|[。！？][”’」』）]*|[.!
 
 
 def _odd_numbers(count: int, dtype: str) -> Array:
-    """The same with any version of NumPy."""
+    """Fixed pseudo-random numbers, which unlike NumPy's are the same in any version."""
     return np.frombuffer(hashlib.shake_128(dtype.encode()).digest(8 * count), dtype)[:count] | 1
 
 
@@ -36,8 +36,8 @@ _PERMUTATIONS, _BAND_WEIGHTS = _odd_numbers(_VALUES, "<u4"), _odd_numbers(_BANDS
 class Fingerprint(NamedTuple):
     sketch: str  # a character for each value
     bands: list[int]
-    forms: list[int]  # An original is listed under these too,
-    forms_of_original: list[int]  # and one that is listed under any of these is this one's, whatever the sketches say.
+    forms: list[int]  # The index lists a kept document under these, and under its bands.
+    forms_of_original: list[int]  # This is a copy of a document listed under any of these, whatever its sketch.
 
     def resembles(self, sketch: str) -> bool:
         return sum(map(operator.eq, sketch, self.sketch)) >= _ALIKE * _VALUES
@@ -53,7 +53,7 @@ def fingerprints(words: Words) -> list[Fingerprint]:
     for text, count, whole, has_sketch in zip(words.texts, words.counts.tolist(), wholes, sketched, strict=True):
         sketch, own_bands = next(sketches) if has_sketch else ("", [])
         forms, of_original = _forms(text) if count < _SHORT else ([], [])
-        letters = [whole] * (count >= _SHORT // 2)  # Spaces inside words change its runs, and not this.
+        letters = [whole] * (count >= _SHORT // 2)  # Spaces inside words change a sketch, but not this hash.
         found.append(Fingerprint(sketch, own_bands, forms + letters, of_original + letters))
     return found
 
@@ -68,7 +68,7 @@ def _least_hashes(words: Words, wanted: Array) -> Array:
 
 
 def _forms(text: str) -> tuple[list[int], list[int]]:
-    """A whole text matches another's whole or its stem. Two stems are no match: each has an ending of its own."""
+    """A stem is a text without its last sentences. A whole text matches a whole or a stem, but two stems do not."""
     tail = len(text.encode()[-_SIGNATURE:].decode(errors="ignore"))
     ends = _BEFORE_SIGNATURE.finditer(text, max(len(text) - tail - 1, len(text) // 4), len(text) - 1)
     whole, stems = _key_of_letters(text), {_key_of_letters(text[: found.end()]) for found in ends}

@@ -13,7 +13,7 @@ _SENTENCE_END = re.compile(r"\n|[。！？]|[.!?](?=\s)|\Z")
 
 
 def spans(words: Words, runs: Runs) -> dict[int, Array]:
-    """By the index of its text, where each run's first and last words begin in that."""
+    """For each text that has any of the runs, by its index: the offsets of each run's first and last word."""
     order = runs[0].argsort()
     first, end = runs[0][order], runs[1][order]
     texts, edges = np.unique(text_of := words.text_of[first], return_index=True)
@@ -22,7 +22,7 @@ def spans(words: Words, runs: Runs) -> dict[int, Array]:
 
 
 def without(section: Section, places: Array) -> Section | None:
-    """The section without the sentences and lines that these spans touch, unless those are half of it."""
+    """The section without the sentences and lines that these spans touch, or None if those are half of it."""
     text, start, end = section
     body = section.body
     ends = [found.end() for found in _SENTENCE_END.finditer(body)]

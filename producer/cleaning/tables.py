@@ -21,9 +21,9 @@ _OF_ROWS = (
     "samples",  # under each reason, a few documents
 )
 TABLES = {"seen": SEEN, **dict.fromkeys(_OF_ROWS, _ROWS)}
-FOR_EVER = -1  # The rows of other passes last until --again.
+FOR_EVER = -1  # In place of a pass's number, for rows that even --again keeps.
 
-Notes = dict[Callable[[list[Any]], None], Any]  # as a passage has them
+Notes = dict[Callable[[list[Any]], None], Any]  # as `Passage.notes`
 
 
 class Rows:
@@ -31,7 +31,7 @@ class Rows:
 
     def __init__(self, db: sqlite3.Connection, table: str, source: str = "", number: int = 0) -> None:
         self._db, self._table, self._scope = db, table, (source, number)
-        self.unsaved: list[Mapping[int, Any]] = []  # of each batch that is still on its way
+        self.unsaved: list[Mapping[int, Any]] = []  # of each batch that was read ahead of the saved position
 
     def find(self, keys: Iterable[int]) -> dict[int, Any]:
         asked = set(keys)
@@ -43,7 +43,7 @@ class Rows:
         return found
 
     def add(self, items: Mapping[int, Any], notes: Notes) -> None:
-        """They are found from now on, and saved with the batch that has these notes."""
+        """`find` sees the items at once. They reach the state with the batch that has these notes."""
         self.unsaved.append(items)
         notes[self.save] = items
 
@@ -65,5 +65,5 @@ class Rows:
 
 
 def _in_order(keys: Iterable[int]) -> list[int]:
-    """So that neighbours share the pages that they need."""
+    """SQLite is faster with sorted keys, since neighbours share a page."""
     return np.sort(np.fromiter(keys, np.int64)).tolist()

@@ -24,7 +24,7 @@ _BASE, _MIXER = 0x9E3779B97F4A7C15, np.uint64(0xD6E8FEB86659FD93)
 
 
 class CharacterTable:
-    """What `describe` says of each character, which must not be 0. It is asked once for each."""
+    """A lazy table of `describe` by code point. `describe` is asked once for each character, and must not give 0."""
 
     def __init__(self, describe: Callable[[str], int], dtype: type = np.uint8) -> None:
         self._describe = describe
@@ -40,7 +40,7 @@ class CharacterTable:
 
 
 def is_garbled(character: str) -> bool:
-    """The range is what the later bytes of UTF-8 become in a Western code page, but for the marks that prose has."""
+    """Mojibake: what UTF-8's continuation bytes become in a Western code page, but for the marks that prose has."""
     return ("\x80" <= character <= "\xbf" and character not in "·«»°£¿¡") or character == "\ufffd"
 
 
@@ -91,31 +91,31 @@ class Words:
         self.edges = self.starts.searchsorted(self.character_edges)
         self.counts = np.diff(self.edges)
         self.text_of = np.repeat(np.arange(len(texts)), self.counts)  # each word
-        # A polynomial of the letters. The part between two words, shifted back, is the same wherever they stand.
+        # A rolling polynomial hash: a difference of two sums, shifted back, is the same wherever the words stand.
         sums, bits = np.zeros(len(letters) + 1, np.uint64), max(len(letters).bit_length(), 19)
         np.cumsum(described[letters] // _KINDS * _powers(_BASE, bits)[: len(letters)], out=sums[1:])
         self._sums = sums[self._letter_edges]
         self._shifts = _powers(pow(_BASE, -1, 2**64), bits)[self._letter_edges]
 
     def hashes(self, first: Array, end: Array) -> Array:
-        """Of the words from each `first` up to its `end`, in 63 bits."""
+        """A hash of 63 bits for each run of words from `first` up to `end`."""
         values = (self._sums[end] - self._sums[first]) * self._shifts[first]
         return (((values ^ values >> np.uint64(32)) * _MIXER) >> np.uint64(1)).view(np.int64)
 
     def runs(self, length: int | Array) -> Runs:
-        """Each run of that length that lies within one text."""
+        """The n-grams: each run of `length` words that lies within one text."""
         end = np.arange(len(self.starts)) + length
         first = np.flatnonzero(end <= np.repeat(self.edges[1:], self.counts))
         return first, end[first]
 
     def lines(self) -> Runs:
-        """Those that have any words."""
+        """The lines that have any words."""
         edges = np.append(0, self.starts.searchsorted(np.flatnonzero(self.codes == ord("\n"))))
         filled = np.flatnonzero(np.diff(edges))
         return edges[filled], edges[filled + 1]
 
     def opens_sentence(self) -> Array:
-        """Whether each word does."""
+        """Whether each word is the first of a sentence."""
         marks = np.flatnonzero(self.kinds == MARK)
         codes, before_space = self.codes[marks], self.kinds[marks + 1] == SPACE
         ends = marks[np.isin(codes, [*map(ord, "。！？")]) | (np.isin(codes, [*map(ord, ".!?")]) & before_space)]
@@ -144,7 +144,7 @@ class Words:
 
 
 class BloomFilter:
-    """A Bloom filter, of one size however much it is given: it knows for sure only what it has not had."""
+    """A set of hashes with a fixed size. It has false positives, but no false negatives."""
 
     def __init__(self, bits: int = 23) -> None:
         self._bits, self._marks = bits, np.zeros(1 << bits, bool)
@@ -153,7 +153,7 @@ class BloomFilter:
         self._marks[self._places(hashes, 1)] = self._marks[self._places(hashes, 2)] = True
 
     def candidates(self, hashes: Array) -> Array:
-        """The indices of those that it may have had."""
+        """The indices of the hashes that may have been added."""
         found = np.flatnonzero(self._marks[self._places(hashes, 1)])
         return found[self._marks[self._places(hashes[found], 2)]]
 

@@ -1,4 +1,4 @@
-"""Wait while the spool should not be given more."""
+"""Pause while the spool or its disk is full, or the trainer quarantines every shard."""
 
 import shutil
 import threading
@@ -18,8 +18,8 @@ _GIGABYTE = 10**9
 
 
 class _Obstacle(NamedTuple):
-    cause: str  # It is said once.
-    details: str  # They may change while it lasts.
+    cause: str  # It is logged once for each pause.
+    details: str  # These may change during the pause.
     kind: Literal["disk", "quarantine"] | None = None  # for a trainer that started this producer, and cannot clear it
 
 

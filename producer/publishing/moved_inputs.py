@@ -115,17 +115,17 @@ def _moves(known_files: Sequence[_KnownFile], sources: Sequence[Source]) -> Iter
 def _were_moved(
     known_files: Sequence[_KnownFile], sources: dict[str, Source], old_root: Path, new_root: Path, with_spool: bool
 ) -> bool:
-    """Most must be. Two corpora may have the same README, and logs may have been rotated since."""
+    """Whether most known files are at the new place. Two corpora may share a README, and logs may be rotated."""
     votes: list[bool] = []
     for known in known_files:
         if len(votes) < _COMPARED and known.source in sources and known.path.is_relative_to(old_root):
             path, stays = new_root / known.path.relative_to(old_root), os.path.exists(known.path)
             if stays or os.path.exists(path):
-                votes.append(_holds(sources[known.source], path, known, may_have_grown=with_spool or not stays))
+                votes.append(_is_same_file(sources[known.source], path, known, may_have_grown=with_spool or not stays))
     return 2 * sum(votes) > len(votes)
 
 
-def _holds(source: Source, path: Path, known: _KnownFile, *, may_have_grown: bool) -> bool:
+def _is_same_file(source: Source, path: Path, known: _KnownFile, *, may_have_grown: bool) -> bool:
     with suppress(Unreadable, OSError):
         now, then = Signature.of(path.stat()), known.signature
         if may_have_grown or now.size == then.size:

@@ -18,19 +18,26 @@ from mlm_pretrain.spool.writer import ShardWriter, publish
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing.backpressure import QUARANTINE_STREAK, Backpressure
 from producer.publishing.holdout_sets import HoldoutSets
-from producer.publishing.state import State, is_disk_full
+from producer.publishing.state import State
 from producer.publishing.stats import Stats
 from producer.records.batching import Record
 from producer.records.mixing import Feed
 from producer.sources.inputs import Source, label
 
 STAGED = "staged"
-SAVE_SECONDS = 10.0  # that work may be in memory alone
+SAVE_SECONDS = 10.0  # at most, between saves of the position and the open shard
 SHARD_SECONDS = 15.0  # at least, between the partly filled shards of an input that is never quiet
 _MANIFEST_BYTES = 1024
-_OF_THOSE_FOR_FILES = 400
+_FILE_NAME_BYTES = 400  # of the manifest's bytes
 _MAX_INDEX_LINE = 36
 _DISK_CHECK_RECORDS = 1000
+
+
+def manifest_of(sources: Sequence[Source], objective: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What the manifests of all a producer's shards and held-out sets have in common."""
+    origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in sources)
+    of_tokenizer = {"tokenizer_fingerprint": tokenizer.fingerprint, "lowercase": tokenizer.lowercase}
+    return {"objective": objective, **of_tokenizer, "source": origin[:120]}
 
 
 @dataclass
@@ -38,20 +45,21 @@ class Publisher:
     """`watch` says that more text may come, so that having found none yet is no fault."""
 
     settings: PublishingSettings
+    sources: Sequence[Source]
+    manifest: dict[str, Any]
     state: State
+    sets: HoldoutSets
     stats: Stats
-    held_out: HoldoutSets
-    objective: str
-    tokenizer: Tokenizer
     watch: bool
     stop: threading.Event
     _writer: ShardWriter | None = None
 
     def __post_init__(self) -> None:
-        # Files that are not watched can be read again, so timing need decide nothing about their shards.
-        self.is_live = self.watch or any(source.live_pipes for source in self.stats.sources)
+        # Live text may be gone by the next start. Other files can be read again, so timing never ends their shards.
+        self.is_live = self.watch or any(source.live_pipes for source in self.sources)
         self._backpressure = Backpressure(self.settings, self.stop, self._save_if_due)
         self._published, self._save_at = time.monotonic(), math.inf
+        self._staging = self.state.folder / STAGED
 
     @property
     def has_unsaved(self) -> bool:
@@ -60,6 +68,7 @@ class Publisher:
     def resume(self, feeds: Sequence[Feed]) -> None:
         """Open the shard that was open at the last save."""
         self._feeds, by_key = feeds, {feed.source.key: feed for feed in feeds}
+        self._positions = {feed.source: feed.position for feed in feeds}
         for key, *row in self.state.execute("SELECT * FROM open_shard ORDER BY rowid"):
             feed = by_key.get(key, feeds[0])
             feed.position.has_text = True
@@ -70,7 +79,7 @@ class Publisher:
             self._unsaved.clear()
 
     def add(self, records: Iterable[tuple[Feed, Record]], *, until_stop: bool = True) -> None:
-        """Each feed moves past its record at the moment that this is in a shard."""
+        """Put the records into shards. A feed moves past its record only once that is in a shard."""
         for feed, record in records:
             if self._writer and not self._has_room(self._writer, record):
                 self.flush()
@@ -109,18 +118,19 @@ class Publisher:
                 self.state.executemany("INSERT INTO open_shard VALUES (?, ?, ?, ?)", rows)
                 self.state.set("open shard", [sorted(self._named), sorted(self._passes)])
                 self._unsaved.clear()
-            self.state.save(self.stats.positions)
+            self.state.save(self._positions)
+            self.sets.save()
             self.state.commit()
             self.stats.commit(None)
         self._save_at = math.inf
 
     def flush(self, *, delivered: bool = False) -> None:
         """Publish the open shard, if there is one, and commit the position. If `delivered`, no more text is at hand."""
-        writer, state, positions = self._writer, self.state, self.stats.positions
+        writer, state, positions = self._writer, self.state, self._positions
         if writer:
             recent = state.get("shards", [])
             self._backpressure.wait_for_trainer(recent)
-            writer.finish(**self._manifest(), **self._origins(writer), passes=len(self._passes))
+            writer.finish(**self.manifest, **self._origins(writer), passes=len(self._passes))
             remembered = min(self.settings.max_ready, 1000) + QUARANTINE_STREAK
             state.set("shards", [*recent, writer.stem.name][-remembered:])
             state.set("shard_count", state.get("shard_count", 0) + 1)
@@ -128,9 +138,8 @@ class Publisher:
             self._published = time.monotonic()
         if self._has_text():
             state.save(positions)
-            self.held_out.close_if_due(
-                delivered=delivered, repeating=all(one.pass_number for one in positions.values())
-            )
+            self.sets.close_if_due(delivered=delivered, repeating=all(one.pass_number for one in positions.values()))
+            self.sets.save()
         else:
             state.rollback()  # With no text found, the next run must read everything again, to say again what is wrong.
         state.commit()  # From here on the shard exists: a restart would publish it.
@@ -148,8 +157,9 @@ class Publisher:
     def recover(self) -> None:
         """Publish what the state has recorded, if it is still staged, and delete anything else."""
         self.state.rollback()
+        self.sets.load()
         self._publish(*self.state.get("shards", [None])[-1:])
-        files.remove(self.state.folder / STAGED)
+        files.remove(self._staging)
 
     def _save_soon(self) -> None:
         self._save_at = min(self._save_at, time.monotonic() + SAVE_SECONDS)
@@ -159,7 +169,7 @@ class Publisher:
             self.save()
 
     def _has_text(self) -> bool:
-        return self.watch or any(position.has_text for position in self.stats.positions.values())
+        return self.watch or any(position.has_text for position in self._positions.values())
 
     def _write(self, source: Source, record: Record) -> ShardWriter:
         writer = self._writer = self._writer or self._new_shard(record.data)
@@ -171,30 +181,25 @@ class Publisher:
 
     def _publish(self, stem: str | None) -> None:
         try:
-            self.held_out.publish(self.state.folder / STAGED, self.settings.spool, **self._manifest())
+            self.sets.publish(self._staging, self.manifest)
         except Exception as error:
-            if not is_disk_full(error):
+            if not files.is_disk_full(error):
                 raise
             self.state.rollback()
             log.warning("the disk is full, so a held-out set waits for the next shard, or the next start")
         if stem:
-            publish(self.state.folder / STAGED / stem, self.settings.spool / stem)
-
-    def _manifest(self) -> dict[str, Any]:
-        origin = ", ".join(source.name or " ".join(map(label, source.inputs)) for source in self.stats.sources)
-        of_tokenizer = {"tokenizer_fingerprint": self.tokenizer.fingerprint, "lowercase": self.tokenizer.lowercase}
-        return {"objective": self.objective, **of_tokenizer, "source": origin[:120]}
+            publish(self._staging / stem, self.settings.spool / stem)
 
     def _origins(self, writer: ShardWriter) -> dict[str, Any]:
         """The files that a shard's batches were read from, as many as there is room for."""
-        room = self._room(writer.size, writer.records) + _OF_THOSE_FOR_FILES
+        room = self._room(writer.size, writer.records) + _FILE_NAME_BYTES
         names = sorted(self._named)[:MAX_FILES]
         sizes = itertools.accumulate(len(json.dumps(name)) + 8 for name in names)
         names = [name for name, size in zip(names, sizes, strict=True) if size <= room]
         return {"files": names} | ({"more_files": more} if (more := len(self._named) - len(names)) else {})
 
     def _room(self, size: int, records: int) -> float:
-        """What a shard's four files together leave of the cap."""
+        """The bytes that a shard's four files together leave of --shard-megabytes."""
         return self.settings.shard_megabytes * 1e6 - size - 2 * _MAX_INDEX_LINE * records - _MANIFEST_BYTES
 
     def _has_room(self, writer: ShardWriter, record: Record) -> bool:
@@ -207,10 +212,10 @@ class Publisher:
         if not self._fits(0, 0, first):
             cap = self.settings.shard_megabytes
             raise UserError(f"--shard-megabytes {cap:g} has no room for one record. Raise it.")
-        files.make_folder(self.state.folder / STAGED)
+        files.make_folder(self._staging)
         self._unsaved: list[tuple[str, int, int, int, int]] = []  # source, offset, size, tokens, unknown
         self._named, self._passes = set[str](), set[int]()
         self._files: dict[Source, list[str]] = {}  # of each source's latest batch
         # The stock trainer needs `train` and no dot. The random part keeps stems apart after --again.
         stem = f"train_{self.state.folder.name}_{self.state.get('shard_count', 0):06d}_{secrets.token_hex(3)}"
-        return ShardWriter(self.state.folder / STAGED / stem)
+        return ShardWriter(self._staging / stem)

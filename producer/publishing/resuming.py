@@ -1,12 +1,13 @@
-"""Find a producer's state by its name, and go on from it: after an earlier run, and after a full disk."""
+"""Find a producer's state by its name, and check that it fits the settings of this run."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
 import os
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,24 +16,22 @@ from typing import Any, NamedTuple
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
-from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.holdout import choose_lines_of, has_sample
 from producer.publishing import moved_inputs
-from producer.publishing.publisher import Publisher
-from producer.publishing.state import State, is_disk_full, last_used, stored_fact
+from producer.publishing.state import State, last_used, stored_fact
 from producer.sources.contents import Contents
-from producer.sources.inputs import Source, label
+from producer.sources.inputs import Source
 from producer.sources.marks import reopen_fruitless
 
 PRODUCERS = ".producers"
-RETRY_SECONDS = 10.0
+REJECTED = "rejected.txt"  # in a producer's folder
 # These cannot change while a producer goes on from where it was.
 _FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")
 
 
 class Identity(NamedTuple):
-    name: str  # that the producer's state is kept under
+    name: str  # of the folder with the producer's state
     fixed: dict[str, Any]  # the settings that it must keep
     tokenizer: Tokenizer
 
@@ -43,8 +42,7 @@ def identify(
     """Where the user leaves the case or the length open, a producer that has begun keeps what it began with."""
     given = {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, "objective": objective}
     # A share that goes to the spool may come and go, since it is only ever of new text.
-    to_file = config.held_out if config.held_out_file else 0.0
-    given |= {key: getattr(config, key) for key in _FIXED} | {"held_out": to_file}
+    given |= {key: getattr(config, key) for key in _FIXED} | {"held_out": config.share_to_file}
     cases, lengths = [tokenizer.lowercase], [config.max_length or USUAL_LENGTH]
     if config.lowercase == "auto":
         cases.append(not tokenizer.lowercase)
@@ -100,17 +98,17 @@ def own_state(spool: Path, name: str, only_pipes: bool) -> Iterator[State]:
         yield stack.enter_context(closing(State(folder)))
 
 
-def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
-    """Finish what a crash left, and say whether an earlier run goes on. If it does, `settings` must be its own."""
-    state, stats, name = publisher.state, publisher.stats, publisher.state.folder.name
-    publisher.recover()
-    stats.rejections.overflow = state.folder / "rejected.txt"
+def begin(
+    state: State, sources: Sequence[Source], settings: dict[str, Any], again: bool, stop: threading.Event
+) -> bool:
+    """Say whether an earlier run goes on. If it does, `settings` must be its own."""
     if again:
         if state.get("began by paragraphs", False) and has_sample(state):
-            for source in stats.sources:
-                choose_lines_of(state, Contents(source, publisher.stop).paragraphs_of_files_by_line())
+            for source in sources:
+                choose_lines_of(state, Contents(source, stop).paragraphs_of_files_by_line())
         state.forget_everything()
-        files.remove(stats.rejections.overflow)
+        files.remove(state.folder / REJECTED)
+    name = state.folder.name
     for key, value in state.get("settings", settings).items():
         if settings[key] != value:
             raise UserError(
@@ -118,45 +116,18 @@ def begin(publisher: Publisher, settings: dict[str, Any], again: bool) -> bool:
                 "Change it back, or start over with --again."
             )
     state.set("settings", settings)
-    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in stats.sources]) != readings:
+    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in sources]) != readings:
         reopen_fruitless(state)
     state.set("readings", readings)
-    state.set("inputs", [*map(str, stats.sources[0].inputs)])
+    state.set("inputs", [*map(str, sources[0].inputs)])
     state.set("began", began := state.get("began", state.last_used or time.time()))
-    for source in stats.sources:
+    for source in sources:
         source.began = began
     state.commit()
-    resumed = any(position.batches for position in state.positions(stats.sources).values())
-    if not any(source.pipes for source in stats.sources):
+    resumed = any(position.batches for position in state.positions(sources).values())
+    if not any(source.pipes for source in sources):
         if resumed:
             log.info("going on from the last run on these inputs, with only what is new. --again starts over.")
         elif not again and len(os.listdir(state.folder.parent)) > 1:
             log.info("starting from the beginning: this spool's other producers had other inputs or settings")
     return resumed
-
-
-def persist(attempt: Callable[[], None], publisher: Publisher) -> None:
-    """Each attempt goes on from the committed state. Whatever ends one early, the work since the last save is lost."""
-    pipes = [label(pipe) for source in publisher.stats.sources for pipe in source.pipes]
-    while True:
-        try:
-            with ExitStack() as stack:
-                publisher.recover()  # The disk may have been too full even for that.
-                stack.callback(publisher.recover)
-                stack.callback(publisher.close)
-                return attempt()
-        except Stopped:
-            if pipes:
-                log.info("stopped. The same command publishes what is left, and takes all of %s as new.", pipes[0])
-            else:
-                log.info("stopped. The same command resumes.")
-            raise
-        except Exception as error:
-            if not is_disk_full(error):
-                raise
-            if pipes:
-                raise UserError(f"the disk is full, and {pipes[0]} cannot be read again. Make room.") from None
-            message = "paused: the disk is full (%s). Trying again in %g seconds."
-            log.warning(message, error, RETRY_SECONDS, extra={"obstacle": "disk"})
-        if publisher.stop.wait(RETRY_SECONDS):
-            raise Stopped

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from mlm_pretrain.common import UserError, files, require_format
+from mlm_pretrain.common import UserError, require_format
 from producer.cleaning.tables import TABLES
 from producer.records.batching import Record
 from producer.records.mixing import Position
@@ -29,13 +29,8 @@ _TABLES = {
 }
 
 
-def is_disk_full(error: Exception) -> bool:
-    code = getattr(error, "sqlite_errorcode", None)  # To SQLite, a quota that is used up is a write that failed.
-    return files.is_disk_full(error) or code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-
-
 def peek(folder: Path) -> closing[sqlite3.Connection]:
-    """Without taking the state over. Whatever is wrong with it is for `State` to say."""
+    """Open a state without locking or migrating it. If it is damaged, `State` will say so."""
     uri = (folder / _FILE).absolute().as_uri() + "?mode=rw"  # which makes no file, but can undo what a crash left
     return closing(sqlite3.connect(uri, uri=True))
 
@@ -87,7 +82,7 @@ class State(sqlite3.Connection):
         self.execute("REPLACE INTO facts VALUES (?, ?)", (key, json.dumps(value)))
 
     def forget_everything(self) -> None:
-        """But for what belongs to no pass: text that was held out stays so."""
+        """For --again. Rows that belong to no pass stay, so text that was held out is still held out."""
         for name in _TABLES:
             self.execute(f"DELETE FROM {name}" + " WHERE pass >= 0" * (name in _OF_STAGES))
         self.set("format_version", FORMAT_VERSION)
@@ -97,7 +92,7 @@ class State(sqlite3.Connection):
             self.execute(f"DELETE FROM {name} WHERE source = ? AND pass = ?", (source.key, number))
 
     def recall_passes(self, source: Source, made: int) -> None:
-        """Repeats are forgotten once they are made. Have each of the first so many stand where the first pass does."""
+        """A finished repeat leaves no marks. Give the `made` passes the first's marks, so that none is made again."""
         for table, columns in (("files", "path, inode, mark"), ("marks", "text, cursor, done")):
             of_pass = f"FROM {table} WHERE source = :source AND pass = "
             self.executemany(

@@ -1,7 +1,7 @@
 """Count what was read and published, and tell the user."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -22,31 +22,29 @@ from producer.sources.reader import KEPT
 from producer.sources.rejections import Rejections
 
 MANY_UNKNOWN = 0.01
-_READ, _LOST = "read", "lost"
+# With a source's key, or a reason, these make the keys that count characters.
+_READ, _LOST, _DROPPED = "read", "lost", "dropped"
 
 
 class Stats:
     """This run's totals. Work counts only once it is committed, so the totals of a stopped run are true."""
 
-    def __init__(self, sources: Sequence[Source], passes: Passes) -> None:
-        self.sources, self._passes = sources, passes
+    def __init__(self, sources: Sequence[Source], passes: Passes, rejections: Rejections) -> None:
+        self._sources, self._passes, self._rejections = sources, passes, rejections
         self.tokenizer: Tokenizer | None = None  # once it is loaded
-        self.rejections = Rejections()
         self.samples: DroppedSamples | None = None  # if anything cleans
         self.positions = {source: Position() for source in sources}
-        self.totals: Counter[str | Source] = Counter()  # A source counts its tokens.
-        self._open: Counter[str | Source] = Counter()
-        self._in_shard: Counter[str | Source] = Counter()  # It counts only once the shard is published.
-        self._characters, self._open_characters = Counter[str](), Counter[str]()  # read, and dropped for each reason
-        self._unknown: Counter[str] = Counter()
-        self._thinned: set[Source] = set()  # that were warned of
+        self.totals: Counter[Hashable] = Counter()  # As a key, a source counts its tokens.
+        self._open: Counter[Hashable] = Counter()  # since the last commit
+        self._in_shard: Counter[Hashable] = Counter()  # Records count only once their shard is published.
+        self._unknown: Counter[str] = Counter()  # the commonest causes of unknown tokens
         self._passes_read = dict.fromkeys(sources, 0.0)
-        self._warned = self._warned_of_losses = False
+        self._warned_of: set[Hashable] = set()
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = tqdm(total=1.0, bar_format=layout, disable=None, leave=False)
 
     def add_batch(self, source: Source, batch: Batch, result: Result) -> None:
-        self._open.update({KEPT: batch.fates[KEPT]} if batch.end.pass_number else batch.fates)  # The rest count once.
+        self._open.update({KEPT: batch.fates[KEPT]} if batch.end.pass_number else batch.fates)  # Drops count once.
         self._unknown = Counter(dict((self._unknown + result.unknown).most_common(200)))
         self._passes_read[source] = batch.end.pass_number + batch.end.progress
         self._bar.n = self._progress()
@@ -57,9 +55,8 @@ class Stats:
     def add_losses(self, batches: list[Losses]) -> None:
         for losses in batches:
             self._open.update(losses.parts)
-            self._open_characters.update({_READ: losses.read, **losses.characters})
-            self._open_characters[f"{_READ} {losses.source}"] += losses.read
-            self._open_characters[f"{_LOST} {losses.source}"] += losses.characters.total()
+            self._open.update({(_DROPPED, reason): count for reason, count in losses.characters.items()})
+            self._open.update({(_READ, losses.source): losses.read, (_LOST, losses.source): losses.characters.total()})
 
     def add_record(self, source: Source, record: Record) -> None:
         self._in_shard.update({"records": 1, "tokens": record.tokens, "unknown": record.unknown, source: record.tokens})
@@ -71,9 +68,7 @@ class Stats:
             progress = "" if self._passes == "forever" else f" ({self._progress():.0%} read)"
             log.info("published %s: %s%s", shard, counted(self._open["records"], "record"), progress)
         self.totals += self._open
-        self._characters += self._open_characters
         self._open.clear()
-        self._open_characters.clear()
         self._warn_of_unknown()
         if self.samples:
             self.samples.write()
@@ -83,7 +78,6 @@ class Stats:
     def rollback(self) -> None:
         self._in_shard.clear()
         self._open.clear()
-        self._open_characters.clear()
 
     def close(self) -> None:
         self._bar.close()
@@ -92,13 +86,13 @@ class Stats:
         totals = self.totals
         summary: dict[str, Any] = {key: totals[key] for key in ("documents", "tokens", "records", "shards", "held_out")}
         summary["unknown_rate"] = totals["unknown"] / max(1, totals["tokens"])
-        summary["rejected"] = dict(self.rejections.counts + Counter({reason: totals[reason] for reason in REASONS}))
+        summary["rejected"] = dict(self._rejections.counts + Counter({reason: totals[reason] for reason in REASONS}))
         if self.samples:
             summary["dropped_share"] = self._dropped_share()
             summary["dropped_sample"] = str(self.samples.path) if self.samples.path.exists() else None
         summary["steps_per_pass"], summary["step_size"] = self._steps_per_pass(), FULL_STEP
-        if len(self.sources) > 1:
-            summary["sources"] = [self._describe(source) for source in self.sources]
+        if len(self._sources) > 1:
+            summary["sources"] = [self._describe(source) for source in self._sources]
         return summary
 
     def _steps_per_pass(self) -> float | None:
@@ -119,9 +113,8 @@ class Stats:
 
     def _warn_of_unknown(self) -> None:
         rate = self.totals["unknown"] / max(1, self.totals["tokens"])
-        if self._warned or rate <= MANY_UNKNOWN:
+        if rate <= MANY_UNKNOWN or not self._is_first_warning("unknown tokens"):
             return
-        self._warned = True
         examples = ", ".join(repr(text) for text, _ in self._unknown.most_common(8))
         remedy = _remedy_for(self._unknown, self.tokenizer)
         log.warning(
@@ -129,27 +122,29 @@ class Stats:
         )
 
     def _dropped_share(self) -> float:
-        return sum(self._characters[reason] for reason in REASONS) / max(1, self._characters[_READ])
+        lost, read = (sum(self.totals[key, source.key] for source in self._sources) for key in (_LOST, _READ))
+        return lost / max(1, read)
+
+    def _is_first_warning(self, topic: Hashable) -> bool:
+        is_first = topic not in self._warned_of
+        self._warned_of.add(topic)
+        return is_first
 
     def _warn_of_losses(self, samples: DroppedSamples) -> None:
-        if self._warned_of_losses or self._dropped_share() <= 0.5:
+        if self._dropped_share() <= 0.5 or not self._is_first_warning("losses"):
             return
-        self._warned_of_losses, reason = True, max(REASONS, key=self._characters.__getitem__)
-        remedy = {
-            UNKNOWN: "choose a --model for this language, or give --no-clean",
-            TEST_OVERLAP: "check --keep-out",
-        }
+        reason = max(REASONS, key=lambda reason: self.totals[_DROPPED, reason])
+        remedy = {UNKNOWN: "choose a --model for this language, or give --no-clean", TEST_OVERLAP: "check --keep-out"}
         log.warning(
             "dropped most of the text so far (%.0f%%), chiefly as %s. %s has examples. If they are good text, %s.",
             *(100 * self._dropped_share(), reason, samples.path, remedy.get(reason, "give --no-clean")),
         )
 
     def _warn_of_thinned_sources(self) -> None:
-        """One whose text another source has too may be left with a few documents, and the same weight."""
-        for source in self.sources if len(self.sources) > 1 else ():
-            lost, read = (self._characters[f"{key} {source.key}"] for key in (_LOST, _READ))
-            if lost > read / 2 and source not in self._thinned:
-                self._thinned.add(source)
+        """A source whose text another has too may be left with a few documents, and the same weight."""
+        for source in self._sources if len(self._sources) > 1 else ():
+            lost, read = (self.totals[key, source.key] for key in (_LOST, _READ))
+            if lost > read / 2 and self._is_first_warning(source):
                 log.warning(
                     "the source %s has lost %.0f%% of its text so far, and the rest repeats to meet its weight. "
                     "Lower that, take its copies out of the other sources, or give --no-clean.",

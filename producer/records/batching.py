@@ -41,9 +41,9 @@ class Batch:
 
 
 def batched(
-    text: Iterable[Passage], bookmark: Callable[[], Bookmark], select: Callable[[list[Passage]], object]
+    text: Iterable[Passage], bookmark: Callable[[], Bookmark], clean: Callable[[list[Passage]], object]
 ) -> Iterator[Batch]:
-    """The batches of one pass. The last may be empty. `select` gets each one's passages, and may change them."""
+    """The batches of one pass. The last may be empty. `clean` gets each batch's passages, and may change them."""
     size, text = BATCH, iter(text)
 
     def one_batch() -> Iterator[Passage]:
@@ -58,7 +58,7 @@ def batched(
             if size >= BATCH:
                 break
         if waiting:
-            select(waiting)
+            clean(waiting)
         yield from waiting
 
     while size >= BATCH:

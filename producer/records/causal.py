@@ -13,12 +13,12 @@ from producer.records.tokenizing import TextTokenizer
 
 
 class CausalRecords:
-    """A worker's part. It cannot cut, since it does not know how much the batch before this one left over."""
+    """Runs in a worker. It leaves the ids uncut, since it does not know how many the batch before left over."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenize, self._eos_id = TextTokenizer(tokenizer, None), tokenizer.eos_id
 
-    def __call__(self, sections: Sequence[Section], seed: Sequence[int]) -> Result:
+    def __call__(self, sections: Sequence[Section], seed: Sequence[int], masked: bool = False) -> Result:
         ids, _, lengths, unknown = self._tokenize(sections)
         closing = [
             end

@@ -1,4 +1,4 @@
-"""Masked records: whole sentences between separators, shuffled within a batch. A worker's part, with no state."""
+"""Masked records: whole sentences between separators, shuffled within a batch. Runs in a worker, with no state."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,20 +20,21 @@ from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 class MaskedRecords:
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter, max_length: int, settings: RecordSettings) -> None:
         self._tokenizer, self._max_length, self._mask = tokenizer, max_length, settings.mask
-        self._tokenize = TextTokenizer(tokenizer, None if settings.mask == "token" else segmenter)
+        self._tokenize = TextTokenizer(tokenizer, segmenter)
         self._masker = Masker(tokenizer, settings.mask_rate)
 
-    def __call__(self, sections: Sequence[Section], seed: Sequence[int]) -> Result:
-        rng = np.random.default_rng(seed)
+    def __call__(self, sections: Sequence[Section], seed: Sequence[int], masked: bool = True) -> Result:
+        rng, mask = np.random.default_rng(seed), self._mask if masked else "none"
         ordered = sorted(sections)  # So that the records do not depend on how the documents were spread over files.
-        tokens = self._tokenize([ordered[index] for index in rng.permutation(len(ordered)).tolist()])
+        shuffled = [ordered[index] for index in rng.permutation(len(ordered)).tolist()]
+        tokens = self._tokenize(shuffled, segmented=mask != "token")
         word_starts = tokens.levels > INSIDE_WORD
         records = pack(tokens, self._max_length)
         order = rng.permutation(len(records))
-        return Result([self._finish(records[n], tokens.ids, word_starts, rng) for n in order], tokens.unknown)
+        return Result([self._finish(records[n], tokens.ids, word_starts, mask, rng) for n in order], tokens.unknown)
 
     def _finish(
-        self, spans: list[Span], all_ids: NDArray[Any], all_starts: NDArray[Any], rng: np.random.Generator
+        self, spans: list[Span], all_ids: NDArray[Any], all_starts: NDArray[Any], mask: str, rng: np.random.Generator
     ) -> Record:
         count = sum(end - start for start, end in spans)
         ids = np.full(count + len(spans) + 1, self._tokenizer.sep_id)
@@ -43,15 +44,15 @@ class MaskedRecords:
             ids[at : at + end - start] = all_ids[start:end]
             starts[at + 1 : at + end - start] = all_starts[start + 1 : end]
             at += end - start + 1
-        if self._mask == "none":
+        if mask == "none":
             record = {"input_ids": ids.tolist(), "word_starts": starts.tolist()}
         else:
-            masked, labels = self._masker(ids, starts if self._mask == "whole-word" else None, rng)
+            masked, labels = self._masker(ids, starts if mask == "whole-word" else None, rng)
             padding = self._max_length - len(ids)  # The stock trainer stacks labels as they are.
             record = {
                 "input_ids": masked.tolist() + [self._tokenizer.pad_id] * padding,
                 "masked_lm_labels": labels.tolist() + [0] * padding,
             }
-            if self._mask == "whole-word":  # for the fresh masks of replay
+            if mask == "whole-word":  # for the fresh masks of replay
                 record["word_starts"] = starts.tolist() + [0] * padding
         return Record(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))

@@ -17,7 +17,7 @@ from producer.sources.reader import KEPT, Reader
 class Position:
     """Where a source stands, over all runs."""
 
-    batches: int = 0  # taken up so far, which seeds the next
+    batches: int = 0  # how many were taken up so far; the count seeds the next batch
     pass_number: int = 0  # of the pending records
     repeat: int = 0  # the pass that repeating has come to
     clock: float = 0.0  # tokens given, divided by the weight
@@ -25,7 +25,7 @@ class Position:
     pass_tokens: int = 0
     measured: bool = False  # The first pass has ended, so its tokens are known.
     tail: list[int] = field(default_factory=list)  # causal tokens that do not fill a record yet
-    due: int = 0  # the next records that hold something of the passes that were asked for
+    due: int = 0  # how many of the next records hold text of the passes that --passes asks for
     files: list[str] = field(default_factory=list)  # that the pending records were made of
     pending: list[Record] = field(default_factory=list)  # made, and in no shard yet; the next one is last
 
@@ -44,7 +44,7 @@ class Feed:
 
     def __post_init__(self) -> None:
         self.source = self.reader.source
-        # The passes that are owed take up whatever is new. Repeats come after them, for as long as they are wanted.
+        # The owed passes, those of --passes, read whatever is new. Repeats follow while the mixture needs them.
         self._owed = 0 if self.passes == "forever" else self.passes
         self._repeats = self.passes == "forever" or self.source.weight < 1
         self.ahead: deque[Batch] = deque()  # read, and not yet taken up
@@ -110,7 +110,7 @@ class Feed:
             self._take_up(batch)
 
     def take_up_first_pass(self) -> None:
-        """Read on to its end."""
+        """Read on to the end of the first pass."""
         while (batch := self._upcoming()) and not batch.end.pass_number:
             self._take_up(batch)
 
@@ -175,7 +175,7 @@ def mixed(feeds: Sequence[Feed], watch: bool, final: bool) -> Iterator[tuple[Fee
                     f"the source {idle.source.name} has no text, so its weight cannot be met. Check its inputs. "
                     "With --clean, they may be all junk, or copies of another source's."
                 )
-            idle.position.clock = max(idle.position.clock, feed.position.clock)  # It must not catch up in a burst.
+            idle.position.clock = max(idle.position.clock, feed.position.clock)  # Or it would catch up in a burst.
         yield feed, record
     if final:
         yield from ((feed, record) for feed in feeds if (record := feed.last_record()))

@@ -6,14 +6,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.formats.sections import SECTION, Section
 from mlm_pretrain.text.tokenizer import Tokenizer
-from producer.cleaning.words import CharacterTable
+from producer.cleaning.words import Array, CharacterTable
 from producer.records.segmenting import Segmenter
 from producer.records.word_cache import WordCache
 
@@ -54,23 +54,23 @@ class TextTokenizer:
             vocabulary = tokenizer.plain.get_vocab().items()
             self._continues[[number for token, number in vocabulary if token.startswith(prefix)]] = True
 
-    def __call__(self, sections: Sequence[Section]) -> Tokens:
-        ids, levels, lengths, unknown = zip(*map(self._tokenize, _groups(sections)), strict=True)
+    def __call__(self, sections: Sequence[Section], segmented: bool = True) -> Tokens:
+        """Unless the text is `segmented`, each Chinese character is a word."""
+        ids, levels, lengths, unknown = zip(*(self._tokenize(one, segmented) for one in _groups(sections)), strict=True)
         for more in unknown[1:]:
             unknown[0].update(more)
         return Tokens(np.concatenate(ids), np.concatenate(levels), [*itertools.chain(*lengths)], unknown[0])
 
-    def _tokenize(self, sections: Sequence[Section]) -> Tokens:
+    def _tokenize(self, sections: Sequence[Section], segmented: bool) -> Tokens:
         # Offsets are into all the texts together, so that each step is one call however short they are.
         text = _JOINER.join(section.text for section in sections) + _JOINER
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        kinds = self._kinds_of(codes)
         edges = np.cumsum([0, *(len(section.text) + len(_JOINER) for section in sections)])
         if (han := self._words.character_ids.take(codes, mode="clip")).any():
             ids, starts = self._encode_around(han, codes, edges)
         else:
             ids, starts = self._encode(text, edges)
-        levels = self._levels(text, codes, kinds, ids, starts)
+        levels = self._levels(text, codes, ids, starts, segmented)
         unknown = self._unknown(text, ids, starts)
 
         counts = np.diff(starts.searchsorted(edges))
@@ -80,7 +80,7 @@ class TextTokenizer:
             ids, levels, counts = ids[own], levels[own], np.diff(starts[own].searchsorted(edges))
         return Tokens(ids, levels, counts.tolist(), unknown)
 
-    def _unknown(self, text: str, ids: NDArray[Any], starts: NDArray[Any]) -> Counter[str]:
+    def _unknown(self, text: str, ids: Array, starts: Array) -> Counter[str]:
         places, found = np.flatnonzero(ids == self._unk_id), Counter[str]()
         step = len(places) // _UNKNOWN_SAMPLE + 1
         for index in places[::step]:
@@ -90,27 +90,24 @@ class TextTokenizer:
                 found[cause] += step
         return found
 
-    def _encode(self, text: str, edges: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _encode(self, text: str, edges: Array) -> tuple[Array, Array]:
         """The ids of the texts between `edges`, and where each token starts."""
         texts = [text[start : end - len(_JOINER)] for start, end in itertools.pairwise(edges.tolist())]
         ids, starts, counts = self._words.encode(texts)
         return ids, starts + np.repeat(edges[:-1], counts)
 
-    def _encode_around(
-        self, han: NDArray[Any], codes: NDArray[Any], edges: NDArray[Any]
-    ) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _encode_around(self, han: Array, codes: Array, edges: Array) -> tuple[Array, Array]:
         """BERT puts spaces around a Chinese character, so a table gives its id, and the rest sees only a space."""
         ids, starts = self._encode(np.where(han, np.uint32(ord(" ")), codes).tobytes().decode("utf-32-le"), edges)
         places = np.flatnonzero(han)
         order = np.argsort(starts := np.concatenate([starts, places]), kind="stable")
         return np.concatenate([ids, han[places]])[order], starts[order]
 
-    def _levels(
-        self, text: str, codes: NDArray[Any], kinds: NDArray[Any], ids: NDArray[Any], starts: NDArray[Any]
-    ) -> NDArray[np.uint8]:
+    def _levels(self, text: str, codes: Array, ids: Array, starts: Array, segmented: bool) -> NDArray[np.uint8]:
+        kinds = self._kinds_of(codes)
         inside = self._continues[ids] | ((kinds[starts] == _LETTER) & (kinds[starts - 1] == _LETTER))
         inside[1:] |= starts[1:] == starts[:-1]  # Byte-level tokens that share a character.
-        if self._segmenter and (han := kinds == _HAN).any():
+        if segmented and self._segmenter and (han := kinds == _HAN).any():
             inside |= self._segmenter.inside_words(codes, han)[starts]
 
         levels = np.full(len(ids) + 1, WORD, dtype=np.uint8)

@@ -49,7 +49,7 @@ def fit_to_model(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tok
 
 
 def _config_of_model(settings: TokenizerSettings, tokenizer: Tokenizer) -> dict[str, Any]:
-    """As the trainer would find it: that of --model, or else of the model that has the tokenizer."""
+    """The config that the trainer would find: that of --model, or else of the model that has the tokenizer."""
     if settings.model and (size := as_size(settings.model)):
         return {"model_type": size[1]}
     with suppress(UserError, OSError, ValueError, TypeError):  # There need not be any model.
@@ -81,7 +81,7 @@ def _train(folder: Path, size: int, lowercase: bool, texts: Iterable[str]) -> No
 
 def sample(sources: Sequence[Source], seed: int, held_out: float, stop: threading.Event) -> Iterator[str]:
     """Text to train a tokenizer on. Nothing is read unless one is trained."""
-    rejections = Rejections(gives_advice=False)  # The first pass will.
+    rejections = Rejections(gives_advice=False)  # The first pass gives the advice.
     if not (texts := [text for source in sources for text in _sample(source, seed, held_out, rejections, stop)]):
         raise rejections.no_text()
     yield from texts

@@ -23,7 +23,7 @@ Work = Callable[[Sequence[Section], Sequence[int]], Result]  # from a batch's te
 
 class Workers(NamedTuple):
     start: Callable[[Sequence[Section], Sequence[int]], Callable[[], Result]]  # Returns what waits for the result.
-    prefetch: int  # How many batches must be under way to keep them all busy.
+    prefetch: int  # How many batches must be under way to keep all the workers busy.
 
     def started(
         self, batches: Iterable[Batch], seed: Sequence[int], count: int, ahead: deque[Batch]
@@ -41,7 +41,7 @@ class Workers(NamedTuple):
 
 
 @contextmanager
-def working(work: Work, count: int | None) -> Iterator[Workers]:
+def working(work: Work, count: int | None, prefetch: int | None = None) -> Iterator[Workers]:
     """Enter this before taking any lock, which a forked worker would go on holding.
 
     The standard pools are not used because their workers outlive a parent that is killed, and their parent can hang
@@ -50,7 +50,7 @@ def working(work: Work, count: int | None) -> Iterator[Workers]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = count or max(1, min(4, cores // 2))
     if count == 1:
-        yield Workers(lambda sections, seed: functools.partial(work, sections, seed), 1)
+        yield Workers(lambda sections, seed: functools.partial(work, sections, seed), prefetch or 1)
         return
     context = multiprocessing.get_context("fork")  # So that the tokenizer is loaded once.
     idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
@@ -63,11 +63,11 @@ def working(work: Work, count: int | None) -> Iterator[Workers]:
         processes[-1].start()
         far.close()
     threads = ThreadPoolExecutor(count)
-    # A worker waits while its thread here does, and that needs the GIL for each piece of a batch in the pipe.
+    # A worker's thread here needs the GIL for each piece of a batch in the pipe, and the worker idles meanwhile.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(interval / 20)
     try:
-        yield Workers(lambda sections, seed: threads.submit(_ask, idle, sections, seed).result, 2 * count)
+        yield Workers(lambda sections, seed: threads.submit(_ask, idle, sections, seed).result, prefetch or 2 * count)
     finally:
         sys.setswitchinterval(interval)
         for process in processes:
