@@ -62,12 +62,15 @@ def install(venv: Path, extras: list[str]) -> None:
     project = f".[{','.join(extras)}]" if extras else "."
     log = venv / "install.log"
     with log.open("w") as output:
-        command = [str(python), "-m", "pip", "install", "-c", str(venv / "constraints.txt"), "-e", project]
+        command = [python, "-m", "pip", "install", "--no-compile", "-c", venv / "constraints.txt", "-e", project]
         if subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output).returncode:
             say("\n".join(log.read_text(errors="replace").splitlines()[-15:]))
             refuse(
                 f"pip could not install the packages; {log} has its output. With no network, see docs/installing.md."
             )
+        # pip compiles on one core, and the libraries' own tests too. A file that does not compile is no failure.
+        command = [python, "-Pm", "compileall", "-q", "-j0", "-x", "site-packages/.*/tests/", venv / "lib"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
 def write_stamp(stamp: Path, content: object) -> None:
