@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.producer.shards import ALL_TEXT, jsonl, write
 from tests.producer.test_formats import parquet
+from tests.support import soak
 from tests.text.samples import documents
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")]
@@ -33,7 +34,8 @@ def peak(tmp_path, processes):
 
 
 @pytest.mark.parametrize(
-    ("name", "save"), [("a.jsonl", jsonl), ("a.json", json.dumps), ("a.parquet", lambda texts: parquet(text=texts))]
+    ("name", "save"),
+    [("a.jsonl", jsonl), soak("a.json", json.dumps), soak("a.parquet", lambda texts: parquet(text=texts))],
 )
 def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, peak, name, save):
     texts = documents(60_000)
@@ -43,10 +45,11 @@ def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, peak, name, save):
     assert large < small + 10
 
 
-def test_one_line_of_200_megabytes(tmp_path, peak):
+@pytest.mark.parametrize("times", [12, soak(51)])
+def test_one_line_of_many_megabytes(tmp_path, peak, times):
     block = ("a" * 99 + " ") * 10_000
     small_summary, small = peak(write(tmp_path / "small.txt", block * 4))
-    summary, large = peak(write(tmp_path / "large.txt", block * 204))
-    assert (tmp_path / "large.txt").stat().st_size > 200e6
-    assert (summary["documents"], summary["tokens"]) == (1, small_summary["tokens"] * 51)
+    summary, large = peak(write(tmp_path / "large.txt", block * 4 * times))
+    assert (tmp_path / "large.txt").stat().st_size == 4e6 * times
+    assert (summary["documents"], summary["tokens"]) == (1, small_summary["tokens"] * times)
     assert large < small + 10

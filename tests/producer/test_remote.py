@@ -14,7 +14,7 @@ import pytest
 
 from tests.producer import stores
 from tests.producer.shards import jsonl, read_records, stems, tokens_in, tokens_of, write
-from tests.support import PRODUCER
+from tests.support import PRODUCER, soak
 from tests.text.samples import documents
 
 # The program, which may look up no other host.
@@ -46,7 +46,7 @@ def parquet(texts):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("kind", ["s3", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gs", "hf"))])
+@pytest.mark.parametrize("kind", ["s3", soak("gs"), pytest.param("hf", marks=pytest.mark.slow)])
 def test_a_folder_is_read_in_place_and_once_through_a_kill(tmp_path, store, start, kind):
     texts, spool, folder = [documents(300, seed) for seed in range(4)], tmp_path / "spool", f"{stores.ROOTS[kind]}/data"
     store.files |= {

@@ -30,7 +30,8 @@ GROWING = {
 }
 
 
-@pytest.mark.parametrize("mixture", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mixture", [False, True])
 def test_a_kill_after_any_durable_operation_changes_nothing(tmp_path, processes, tokenizer_folders, mixture):
     texts = documents(36, sentences=(1, 3))
     write(tmp_path / "a" / "a.jsonl.gz", gzip.compress(jsonl(texts[:14] + texts[:5]).encode()))

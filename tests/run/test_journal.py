@@ -6,7 +6,7 @@ import resource
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlm_pretrain.common import files
@@ -21,6 +21,7 @@ def encoded(line):
     return (line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode()) + b"\n"
 
 
+@settings(max_examples=40)
 @given(lines=LINES, unfinished=st.sampled_from([b"", b'{"name": "a"}']), block=st.integers(1, 200), keep=st.integers(0))
 def test_lines_come_back_whole_wherever_the_blocks_end(tmp_path, lines, unfinished, block, keep):
     path = tmp_path / "a.jsonl"

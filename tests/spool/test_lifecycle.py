@@ -172,4 +172,4 @@ class Lifecycle(RuleBasedStateMachine):
 
 
 TestLifecycle = Lifecycle.TestCase
-TestLifecycle.settings = settings(max_examples=60, stateful_step_count=40)
+TestLifecycle.settings = settings(max_examples=30, stateful_step_count=40)

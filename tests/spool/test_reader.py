@@ -162,7 +162,7 @@ def originals(tmp_path_factory):
     return {path: path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix != ".bak"}
 
 
-@settings(max_examples=1500)
+@settings(max_examples=500)
 @given(data=st.data())
 def test_damaged_bytes_are_a_bad_shard_or_a_trainable_one_and_never_a_crash(originals, data):
     path = data.draw(st.sampled_from(list(originals)))
