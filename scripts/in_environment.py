@@ -54,7 +54,7 @@ def create(venv: Path) -> None:
 
 
 def install(venv: Path, extras: list[str]) -> None:
-    python = venv / "bin/python"
+    python = str(venv / "bin/python")
     pins = (ROOT / "constraints.txt").read_text().splitlines()
     if not subprocess.run([python, "-Pc", "import torch"], stderr=subprocess.DEVNULL).returncode:
         pins = [pin for pin in pins if not pin.startswith("torch==")]
@@ -62,14 +62,14 @@ def install(venv: Path, extras: list[str]) -> None:
     project = f".[{','.join(extras)}]" if extras else "."
     log = venv / "install.log"
     with log.open("w") as output:
-        command = [python, "-m", "pip", "install", "--no-compile", "-c", venv / "constraints.txt", "-e", project]
+        command = [python, "-m", "pip", "install", "--no-compile", "-c", str(venv / "constraints.txt"), "-e", project]
         if subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output).returncode:
             say("\n".join(log.read_text(errors="replace").splitlines()[-15:]))
             refuse(
                 f"pip could not install the packages; {log} has its output. With no network, see docs/installing.md."
             )
         # pip compiles on one core, and the libraries' own tests too. A file that does not compile is no failure.
-        command = [python, "-Pm", "compileall", "-q", "-j0", "-x", "site-packages/.*/tests/", venv / "lib"]
+        command = [python, "-Pm", "compileall", "-q", "-j0", "-x", "site-packages/.*/tests/", str(venv / "lib")]
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
