@@ -72,7 +72,7 @@ def test_a_folder_is_read_in_place_and_once_through_a_kill(tmp_path, store, star
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", stores.ROOTS)
+@pytest.mark.parametrize("kind", [soak("s3"), "gs", soak("hf")])
 def test_globs_and_files_in_a_config_and_a_file_that_cannot_be_fetched_yet(tmp_path, store, start, kind):
     texts, root = {name: documents(5, seed) for seed, name in enumerate("abcd")}, stores.ROOTS[kind]
     names = {"a": "train-0.jsonl", "b": "train-1.jsonl", "c": "more/c.jsonl", "d": "test-0.jsonl"}
