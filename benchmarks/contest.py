@@ -87,14 +87,14 @@ def score(folder, paths, length=512):
     """A model's loss on each text or spool, with the masks that `eval` makes."""
     import torch
 
-    from mlm_pretrain.evaluation.held_out import load_sets
-    from mlm_pretrain.evaluation.scoring import evaluate_model
-    from mlm_pretrain.inputs.corpus import CorpusReader
+    from mlm_pretrain.evaluation.held_out import held_out_records
     from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.objectives import build_objective
+    from mlm_pretrain.objectives.scoring import evaluate_on
 
-    model = load_model(str(folder))
-    sets = load_sets(list(map(str, paths)), CorpusReader(model.tokenizer, model.expected, length))
-    return [evaluate_model(model, one.records, torch.device("cpu"))["loss"] for one in sets]
+    objective = build_objective(load_model(str(folder)))
+    sets = [held_out_records(Path(path), objective, length) for path in paths]
+    return [evaluate_on(torch.device("cpu"), objective, one)["loss"] for one in sets]
 
 
 def spread(values, digits=0):

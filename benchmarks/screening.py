@@ -18,7 +18,7 @@ from pathlib import Path
 from contest import ALL_OF_IT, flags, print_table
 from junk import CHARACTERS, SET_ASIDE, kinds
 
-from mlm_pretrain.guards.junk_screen import judge_shard
+from mlm_pretrain.guards.junk_screen import JunkScreen
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ def cases(options):
 def verdicts(options, folder):
     tokenizer, rows, stopped = Tokenizer.load(options.tokenizer), [], defaultdict(list)
     for name, group, text, producers in cases(options):
-        reasons = [judge_shard(one, tokenizer) for one in produce(text, folder / name, producers, options.max_length)]
+        reasons = [JunkScreen(tokenizer)(one) for one in produce(text, folder / name, producers, options.max_length)]
         stopped[group] += map(bool, reasons)
         why = next((reason.partition(": ")[2].partition(". ")[0] for reason in reasons if reason), "")
         rows.append([name, group, f"{sum(map(bool, reasons))} of {len(reasons)}", why])

@@ -80,7 +80,7 @@ def write_data(folder, records, shortest, longest=LONGEST):
     for length in rng.integers(shortest, longest + 1, records):
         text = rng.integers(len(SPECIAL_TOKENS), VOCABULARY, length - 2)
         record = masker([tokenizer.cls_id, *text, tokenizer.sep_id], None, rng)
-        ids, labels = (np.pad(values, (0, longest - length)).tolist() for values in record)
+        ids, labels = (np.pad(values, (0, longest - length)).tolist() for values in record[:2])
         writer.add(encode({"input_ids": ids, "masked_lm_labels": labels}))
     writer.finish(objective="mlm", tokenizer_fingerprint=tokenizer.fingerprint)
 

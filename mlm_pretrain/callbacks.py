@@ -1,34 +1,28 @@
-"""When to check the model, evaluate, take a checkpoint and report. The work itself is elsewhere."""
+"""When to check for divergence, evaluate, sample and take a checkpoint. The work itself is elsewhere."""
 
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bert4torch.callbacks import Callback
-from tqdm import tqdm
 
-from mlm_pretrain.common import formatting, log
+from mlm_pretrain.common import log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
 from mlm_pretrain.dataset import Batches, Step
 from mlm_pretrain.evaluation.evaluator import Evaluator
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
-from mlm_pretrain.guards.divergence import DivergenceMonitor, margin
+from mlm_pretrain.guards.divergence import DivergenceMonitor
 from mlm_pretrain.loop import Trainer
-from mlm_pretrain.monitoring.activity import Activity
-from mlm_pretrain.progress_log import TensorBoardWriter
-from mlm_pretrain.reports.totals import mean_loss
+from mlm_pretrain.progress_log import Logs, Reporting
 from mlm_pretrain.reports.verdict import closing_words
+from mlm_pretrain.run.metric import loss_margin
 from mlm_pretrain.run.progress import ShardSlice
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter
 
-Logs = dict[str, Any]
-
-_LINE_SECONDS = 30.0
-_CHECK_RECORDS = 4096  # between two looks at a model that gives no cause for one
+_CHECK_RECORDS = 4096  # between two checks for divergence, if nothing gives cause for one
 
 
 class HookCheck(Callback):
@@ -45,7 +39,7 @@ class HookCheck(Callback):
 
 
 class DivergenceCheck(Callback):
-    """Looks at the model now and then, so that a ruin is found soon and few shards fall under suspicion."""
+    """Checks the model now and then, so that a divergence is found soon and few shards fall under suspicion."""
 
     def __init__(self, trainer: Trainer, monitor: DivergenceMonitor) -> None:
         super().__init__()
@@ -54,7 +48,7 @@ class DivergenceCheck(Callback):
 
     def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
         for step in steps:
-            self._monitor.see(step.new, step.shard_slices)
+            self._monitor.before_step(step.new, step.shard_slices)
             yield step
 
     def on_dataloader_end(self, logs: Logs | None = None) -> None:
@@ -65,9 +59,9 @@ class DivergenceCheck(Callback):
         planned = (step >= 16 and step.bit_count() == 1) or step % math.ceil(_CHECK_RECORDS / self._step_size) == 0
         between_shards = self._retired and (step - self._checked_step) * self._step_size >= _CHECK_RECORDS / 8
         self._checked_loss = self._checked_loss or loss
-        jumped = loss is not None and abs(loss - self._checked_loss) > margin(logs["labels"])
+        jumped = loss is not None and abs(loss - self._checked_loss) > loss_margin(logs["labels"])
         if planned or between_shards or jumped:
-            self._monitor.check(step, learning=planned)
+            self._monitor.check(step, planned=planned)
             self._checked_step, self._checked_loss = step, loss
         self._retired = False
 
@@ -76,21 +70,24 @@ class Evaluating(Callback):
     """Scores the held-out sets when one is new, every so many steps, and when the trainer comes to rest."""
 
     def __init__(
-        self, trainer: Trainer, evaluator: Evaluator, every_steps: int, on_line: Callable[[Logs], None], in_order: bool
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator,
+        on_line: Callable[[Logs], None],
+        *,
+        every_steps: int,
+        at_rest: bool,
+        in_order: bool,
+        for_patience: bool,
     ) -> None:
-        """With `in_order`, a set is taken when its text is reached, however far ahead the producer is."""
+        """With `in_order`, a published set is taken when its text is reached, however far ahead the producer is."""
         super().__init__()
-        self._in_order = in_order
-        self._trainer, self._evaluator, self._every_steps, self._on_line = trainer, evaluator, every_steps, on_line
-
-    def is_at_its_best(self) -> bool:
-        return self._trainer.history.scores.best_step == self._trainer.progress.step
+        self._trainer, self._evaluator, self._on_line = trainer, evaluator, on_line
+        self._every_steps, self._at_rest, self._in_order, self._must_warn = every_steps, at_rest, in_order, for_patience
 
     def before_step(self, shard_slices: Sequence[ShardSlice]) -> bool:
         """Whether a new set was scored."""
-        begun = [
-            shard_slice.name for shard_slice in shard_slices if shard_slice.claim not in self._trainer.progress.open
-        ]
+        begun = [shard.name for shard in shard_slices if not self._trainer.progress.steps_into(shard.claim)]
         is_new = self._evaluator.has_new_set(begun if self._in_order else None)
         if not self._trainer.progress.step:
             self._evaluator.published.drop_those_of_earlier_runs()
@@ -98,17 +95,20 @@ class Evaluating(Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         is_new = self._evaluator.has_new_set([] if self._in_order else None)
-        if is_new or self._is_due():  # A stop may have cut it short.
+        if is_new or self._is_due():  # A stop may have cut this step's evaluation short.
             self._evaluate({})
 
     def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
+        if self._must_warn and not self._trainer.history.scores.sets:
+            log.warning("--patience has nothing to go by yet. Give the producer --held-out 0.05, or --eval-data.")
+            self._must_warn = False
         if self._trainer.took_last_repeat:
             self._evaluate(logs, near_best=True)
         elif self._is_due() or logs["step"] == self._trainer.schedule.last_step:
             self._evaluate(logs)
 
     def on_idle(self) -> None:
-        if self._evaluator.has_new_set() or self._evaluator.published.current or self._trainer.optimizing.continual:
+        if self._evaluator.has_new_set() or self._evaluator.published.current or self._at_rest:
             self._evaluate({})
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -155,7 +155,7 @@ class Sampling(Callback):
 
 
 class Checkpointing(Callback):
-    """It saves `trainer.last_finite`: a checkpoint within a streak of skipped steps would have their shards deleted."""
+    """Takes checkpoints of `trainer.last_finite`, or the shards of a streak of skipped steps would be deleted."""
 
     def __init__(
         self,
@@ -163,12 +163,11 @@ class Checkpointing(Callback):
         writer: CheckpointWriter,
         settings: CheckpointSettings,
         saved_step: int | None,
-        is_best: Callable[[], bool],
         monitor: DivergenceMonitor,
     ) -> None:
         super().__init__()
         self._monitor = monitor
-        self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, is_best
+        self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, trainer.is_at_its_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
         self._retired = self._owed = False
@@ -213,63 +212,12 @@ class Checkpointing(Callback):
     def _save(self) -> None:
         progress = self._trainer.last_finite
         if progress.step != self._saved_step:
-            monitor = self._monitor.vouch(self._trainer.progress.step, progress.step, on_trial=self._is_on_trial())
-            self._writer.save(progress, monitor)
+            state = self._monitor.check_for_checkpoint(
+                self._trainer.progress.step, progress.step, on_trial=self._is_on_trial()
+            )
+            self._writer.save(progress, state)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._retired = self._owed = False
-
-
-class Reporting(Callback):
-    """A progress bar on a terminal or a line every half minute in a log; the activity; and TensorBoard's events."""
-
-    def __init__(self, trainer: Trainer, activity: Activity, *, tensorboard: bool) -> None:
-        super().__init__()
-        done, self._last_step = trainer.progress.step, lambda: trainer.schedule.last_step
-        self._activity = activity
-        self._tensorboard = TensorBoardWriter(trainer.run.tensorboard, done) if tensorboard else None
-        self._bar = tqdm(initial=done, total=self._last_step(), unit="step", dynamic_ncols=True, disable=None)
-        self._unreported: list[Logs] = []
-        self._reported_at = -math.inf
-
-    def on_idle(self) -> None:
-        self._activity.note("waiting")
-        self._report()
-
-    def on_batch_begin(self, global_step: int, local_step: int, logs: Logs | None = None) -> None:
-        self._activity.note("training")
-
-    def on_train_step_end(self, logs: Logs) -> None:
-        if self._tensorboard:
-            self._tensorboard.add("train", logs)
-
-    def on_evaluation(self, line: Logs) -> None:
-        if self._tensorboard:
-            self._tensorboard.add(f"eval/{line['name']}", line)
-
-    def on_batch_end(self, global_step: int, local_step: int, logs: Logs) -> None:
-        if sys.stderr.isatty():
-            self._bar.total = self._last_step()
-            self._bar.set_postfix_str(_summary([logs]), refresh=False)
-            self._bar.update()
-            return
-        self._unreported.append(logs)
-        if time.monotonic() - self._reported_at >= _LINE_SECONDS:
-            self._report()
-
-    def close(self) -> None:
-        self._bar.close()
-        self._report()
-        if self._tensorboard:
-            self._tensorboard.close()
-
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        self._report()
-
-    def _report(self) -> None:
-        if steps := self._unreported:
-            of = "" if self._last_step() is None else f" of {self._last_step()}"
-            log.info("step %d%s: %s", steps[-1]["step"], of, _summary(steps))
-            self._unreported, self._reported_at = [], time.monotonic()
 
 
 @dataclass
@@ -298,7 +246,7 @@ class BetweenSteps:
             self.checkpointing.save_if_best()
 
     def on_stall(self) -> None:
-        """Without a score, which would make the run depend on how long it waits."""
+        """While data that is due does not come. Scoring now would make the run depend on how long it waits."""
         self.reporting.on_idle()
         self.checkpointing.on_idle()
 
@@ -312,8 +260,3 @@ class BetweenSteps:
             self.writer.settle()
             if step and (self.settings["watch"] or not self.settings["inputs"]):  # or the last words follow at once
                 log.info("at rest at step %d. %s", step, closing_words(history, self.settings))
-
-
-def _summary(steps: list[Logs]) -> str:
-    speed = sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-    return f"loss {formatting.loss(mean_loss(steps))}, lr {steps[-1]['lr']:.2e}, {speed:,.0f} tokens/s"

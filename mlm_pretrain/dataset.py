@@ -1,4 +1,4 @@
-"""A shard as a torch Dataset, and shards as an endless, resumable stream of steps."""
+"""Claimed shards as an endless, resumable stream of steps."""
 
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 import numpy as np
-from torch.utils.data import Dataset
 
 from mlm_pretrain.common import counted, formatting, log
 from mlm_pretrain.common.flat import PackedRows
@@ -21,8 +20,7 @@ from mlm_pretrain.stream.backlog import Backlog
 from mlm_pretrain.stream.decoding import Decoder, claim_random
 from mlm_pretrain.stream.repeats import Repeat, Repeats
 from mlm_pretrain.stream.replay import ReplayMixer
-from mlm_pretrain.text.objectives import Labeller
-from mlm_pretrain.text.records import Ids, PlainRecord, Record
+from mlm_pretrain.text.records import Ids, MakeExample, PlainRecord, Record, count_labels
 
 Batches = TypeVar("Batches")
 
@@ -31,18 +29,12 @@ _IDLE_SECONDS = 1.0  # A shorter wait is not worth a checkpoint, or a line in th
 _STALL_SECONDS, _REMINDER_SECONDS = 30.0, 3600.0
 
 
-class ShardDataset(Dataset[Record]):
-    """A claim's records, shuffled and labelled. Both follow from the seed and the claim's number: a resume seeks."""
+class ShardDataset:
+    """A claim's examples, shuffled. They and their order follow from the seed and the claim's number."""
 
     def __init__(self, claim: Claim, decoder: WorkerProcess[Decoder], seed: int) -> None:
         self.claim, self._decoder, self._seed = claim, decoder, seed
         decoder.call(Decoder.open, claim.number, claim.shard)
-
-    def __len__(self) -> int:
-        return self.claim.size
-
-    def __getitem__(self, index: int) -> Record:
-        return self.read([index])[0][0]
 
     def read(self, places: Sequence[int]) -> tuple[list[Record], list[PlainRecord]]:
         return self._decoder.call(Decoder.read, self.claim.number, {place: int(self._order[place]) for place in places})
@@ -65,7 +57,7 @@ class Step(Generic[Batches]):
     shard_slices: list[ShardSlice]
     counts: dict[str, int]  # as its line of the metrics has them
     is_short: bool
-    replay: BufferExtent | None  # the sample, with this step's records in it
+    replay: BufferExtent | None  # the replay buffer, with this step's records in it
     delivery: Delivery | None  # after this step
     is_last_repeat: bool
 
@@ -83,14 +75,14 @@ class StepStream(Generic[Batches]):
         self,
         backlog: Backlog,
         mixer: ReplayMixer,
-        labeller: Labeller,
+        make_example: MakeExample,
         prepare: Callable[[Sequence[Record], int], Batches],
         settings: SpoolSettings,
         position: int,
         seed: int,
     ) -> None:
         self._backlog, self._mixer, self._prepare = backlog, mixer, prepare
-        self._decoder = WorkerProcess(Decoder(labeller, seed, keep_plain=mixer.is_on))
+        self._decoder = WorkerProcess(Decoder(make_example, seed, keep_plain=mixer.is_on))
         self._settings, self._position, self._seed = settings, position, seed
         self._datasets: dict[int, ShardDataset] = {}
         self._repeats: Repeats | None = None
@@ -99,8 +91,8 @@ class StepStream(Generic[Batches]):
         self,
         stopping: Callable[[], bool],
         on_idle: Callable[[], None],
-        on_stall: Callable[[], None] = lambda: None,
-        repeats: Repeats | None = None,
+        on_stall: Callable[[], None],
+        repeats: Repeats | None,
     ) -> Generator[Step[Batches], None, None]:
         """Ends when `stopping()`, or after --exit-when-idle.
 
@@ -108,7 +100,7 @@ class StepStream(Generic[Batches]):
         """
         self._repeats = repeats
         with closing(self._decoder), ThreadPoolExecutor(1, thread_name_prefix="loader") as loader:
-            # A step is planned only while the loader is idle, since loading moves the position and fills the sample.
+            # A step is planned only while the loader is idle, since loading moves the position and fills the buffer.
             ahead = None
             while ahead or ((load := self._wait(stopping, on_idle, on_stall)) and (ahead := loader.submit(load))):
                 step = ahead.result()
@@ -179,7 +171,7 @@ class StepStream(Generic[Batches]):
         for claim, places in plan:
             dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._decoder, self._seed)
             taken, unmasked = dataset.read(places)
-            if retires := places.stop == len(dataset):
+            if retires := places.stop == claim.size:
                 dataset.close()
             else:
                 self._datasets[claim.number] = dataset
@@ -190,12 +182,12 @@ class StepStream(Generic[Batches]):
         is_short = len(new) < self._room()
         if self._repeats:
             self._repeats.note_new(len(new))
-        old = self._mixer.beside(plain, self._position, self._label)
+        old = self._mixer.old_examples(plain, self._position, self._examples)
         return self._step(new, old, shard_slices, is_short=is_short)
 
     def _repeat(self, repeat: Repeat) -> Step[Batches]:
         assert self._repeats and self._repeats.delivery
-        again, old = self._mixer.repeat(self._repeats.delivery.before, self._position, self._label)
+        again, old = self._mixer.repeat(self._repeats.delivery.before, self._position, self._examples)
         self._repeats.note_repeat(len(again) + len(old), repeat)
         return self._step(again, old, [], is_last_repeat=repeat == "last")
 
@@ -219,10 +211,10 @@ class StepStream(Generic[Batches]):
         delivery = self._repeats.delivery if self._repeats else None
         return Step(batches, first, shard_slices, counts, is_short, self._mixer.extent, delivery, is_last_repeat)
 
-    def _label(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
-        return self._decoder.call(Decoder.label, PackedRows(records), rng)
+    def _examples(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
+        return self._decoder.call(Decoder.examples, PackedRows(records), rng)
 
 
 def _sizes(records: Sequence[Record]) -> tuple[int, int]:
     """The tokens and the labels."""
-    return sum(len(record.ids) for record in records), sum(len(record.labelled) for record in records)
+    return sum(len(record.ids) for record in records), count_labels(records)

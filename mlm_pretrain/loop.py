@@ -10,7 +10,7 @@ from typing import Any
 from bert4torch.callbacks import Callback, CallbackList
 
 from mlm_pretrain.common import UserError, log
-from mlm_pretrain.config.train import SET_LENGTH, OptimizingSettings
+from mlm_pretrain.config.train import SET_LENGTH
 from mlm_pretrain.dataset import Step
 from mlm_pretrain.run import finish
 from mlm_pretrain.run.budget import Budget
@@ -32,26 +32,26 @@ class Trainer:
     def __init__(
         self,
         learner: Learner,
-        optimizing: OptimizingSettings,
         run: RunFolder,
         history: History,
         progress: Progress,
         budget: Budget,
         stop_requested: Callable[[], bool],
+        config: object,
     ) -> None:
         self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
-        self.config: object = None  # All the run's settings, for users' callbacks alone.
+        self.config = config  # All the run's settings, for users' callbacks alone.
         self.progress = progress
         self.last_finite = progress  # the same, but from before any streak of skipped steps that is going on
-        self.schedule = Schedule(optimizing)
-        self.learner, self.optimizing, self.run, self.history = learner, optimizing, run, history
+        self.schedule = Schedule(learner.optimizing)
+        self.learner, self.optimizing, self.run, self.history = learner, learner.optimizing, run, history
         self.budget, self._stop_requested = budget, stop_requested
         self._last_metrics = next(history.metrics.backwards(), None)
         self._skipped, self._busy_seconds = 0, 0.0
         self.took_short_step = self.took_last_repeat = self.is_rising = False
 
     def is_finished(self) -> bool:
-        request = finish.accept(self.run, self.progress.step, continual=self.optimizing.continual)
+        request = finish.accept(self.run, self.progress.step, ema=self.learner.ema is not None)
         ends = filter(None, (request, self.budget.finish(self.progress.step)))
         self.schedule = Schedule(self.optimizing, min(ends, key=sum, default=None))
         return self.schedule.is_over(self.progress.step)
@@ -61,8 +61,14 @@ class Trainer:
             self.stop_training = True
         return self.stop_training
 
+    def is_ending(self) -> bool:
+        return self.is_stopping() or self.is_finished()
+
+    def is_at_its_best(self) -> bool:
+        return self.history.scores.best_step == self.progress.step
+
     def fit(self, steps: Iterator[Step[Any]], callbacks: Sequence[Callback]) -> None:
-        hooks, per_epoch = self._wire(callbacks), self.optimizing.steps_per_epoch
+        hooks, per_epoch = self._callback_list(callbacks), self.optimizing.steps_per_epoch
         logs: dict[str, Any] = {}
         hooks.on_train_begin()
         clock = time.perf_counter()
@@ -95,15 +101,14 @@ class Trainer:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """Work between two steps, which is no wait for data."""
+        """Around work between two steps, so that it does not count as waiting for data."""
         began = time.perf_counter()
         yield
         self._busy_seconds += time.perf_counter() - began
 
     def _begins_shard(self, step: Step[Any]) -> bool:
-        """Its second step counts too, since its first may have had only a record or two of it."""
-        begun = {claim for claim, trained in self.progress.open.items() if trained.first_step < self.progress.step}
-        return any(shard_slice.claim not in begun for shard_slice in step.shard_slices)
+        """A shard's second step counts too, since its first may have had only a record or two of it."""
+        return any(self.progress.steps_into(shard.claim) <= 1 for shard in step.shard_slices)
 
     def _next_rate(self, done: int, counts: Mapping[str, int]) -> float:
         schedule, last = self.schedule, self._last_metrics
@@ -114,7 +119,7 @@ class Trainer:
         self.is_rising = rate < planned
         return rate * schedule.factor(_records(counts))
 
-    def _wire(self, callbacks: Sequence[Callback]) -> CallbackList:
+    def _callback_list(self, callbacks: Sequence[Callback]) -> CallbackList:
         hooks, per_epoch = CallbackList(callbacks), self.optimizing.steps_per_epoch
         params = {
             "epochs": -(-(self.optimizing.max_steps or SET_LENGTH) // per_epoch),
@@ -160,6 +165,7 @@ def _metrics(
         "lr": rate,
         "grad_norm": result.grad_norm if result.finite else None,
         **step.counts,
+        **({} if result.skipped else result.terms),
         "tokens_per_second": round(step.counts["tokens"] / seconds, 1),
         "seconds": round(seconds, 6),
         "wait_seconds": round(waited, 6),

@@ -1,52 +1,96 @@
-"""What the log says of a run as it starts."""
+"""A trainer's start: load the newest checkpoint or make a new model, and settle the run's settings."""
 
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
-from mlm_pretrain.common import counted, log
-from mlm_pretrain.config.recipes import RECIPES
-from mlm_pretrain.run.checkpoints import Checkpoint
-from mlm_pretrain.spool.claims import Claims
-from mlm_pretrain.spool.supply import Claim
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.common import UserError, files, hub, log
+from mlm_pretrain.config import recipes
+from mlm_pretrain.config.features import Features
+from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings, TrainConfig
+from mlm_pretrain.models.loading import load_model, start_model
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.models.snapshot import Snapshot
+from mlm_pretrain.objectives import build_objective, load_extras, objective_class
+from mlm_pretrain.objectives.base import Objective, ObjectiveSettings
+from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
+from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.settings import Settings
+from mlm_pretrain.stream.replay import divide_step
+from mlm_pretrain.training.checkpoint_writer import restore_learner
+from mlm_pretrain.training.step import Learner, LearnerSettings
 
-
-def announce(model: str, out: Path, learner: Learner, checkpoint: Checkpoint | None, claims: Claims) -> None:
-    millions = sum(parameter.numel() for parameter in learner.model.network.parameters()) / 1e6
-    log.info("%s (%.1f million parameters) on %s", model, millions, learner.describe())
-    settings = learner.optimizing
-    steps = f"{settings.max_steps or 'any number of'} steps"
-    log.info(
-        "%s %s: %s of %s records, peak rate %g after %d steps of warm-up",
-        f"resuming at step {checkpoint.progress.step} of" if checkpoint else "starting",
-        *(out, steps, settings.step_in_words, settings.lr, settings.warmup_steps),
-    )
-    if settings.max_steps and (settings.warmup_steps or 0) >= settings.max_steps:
-        log.warning("the run ends within its warm-up, so the rate never peaks or decays. Lower --warmup-steps.")
-    for other in claims.others():
-        if held := other.numbers():
-            advice = "is running" if other.is_live() else f"has stopped. {other.how_to_release()}"
-            log.info("another run holds %s of this spool: %s %s", counted(len(held), "shard"), other.owner(), advice)
+MakeLearner = Callable[[Objective, LearnerSettings], Learner]
 
 
-def claim_warnings(rate: float | None, lowercase: bool) -> Callable[[Claim], None]:
-    """Say once each that shards ignore a mask rate which is not the usual one, and that their case is not the run's."""
-    rate_unsaid, case_unsaid = rate != RECIPES["default"].mask_rate, True
+def pick_up(
+    given: TrainConfig, run: RunFolder, settings: Settings, make_learner: MakeLearner
+) -> tuple[Learner, TrainConfig, Checkpoint | None]:
+    """The learner as the newest checkpoint left it, or a new one; and the settings with nothing left open."""
+    if given.objective:
+        objective_class(given.objective)  # A misspelt name is refused before anything is cleared or downloaded.
+    settings.check_spool(given.spool)
+    checkpoints = Checkpoints(run)
+    checkpoint = checkpoints.recover()
+    if settings.stored and not (checkpoint and checkpoint.progress.step) and not settings.fits(given):
+        log.info("%s has trained nothing yet, so it starts afresh with the new settings", given.out)
+        own_shards = (run.holding, run.spool) if given.inputs and settings.stored.get("inputs") else ()
+        for path in (run.evaluations, run.held_out, run.budget, *own_shards):
+            files.remove(path)
+        checkpoints.clear()
+        checkpoint = None
+    with hub.keeping_commits(given.spool, settings.commits() if checkpoint else {}):
+        objective, config = _load(given, settings, checkpoint)
 
-    def on_claim(claim: Claim) -> None:
-        nonlocal rate_unsaid, case_unsaid
-        if case_unsaid and claim.shard.manifest.lowercase not in (None, lowercase):
-            case_unsaid = False
-            log.warning(
-                "the producer of %s %s, but this run's tokenizer %s, so its checkpoints will read text otherwise than "
-                "they were trained. Give both programs the same --lowercase or --no-lowercase.",
-                *(claim.name, *(("kept capitals", "lowercases") if lowercase else ("lowercased", "keeps capitals"))),
-            )
-        if rate_unsaid and claim.contents.labelled_records:
-            rate_unsaid = False
-            log.warning(
-                "the mask rate of %g has no effect on %s, which is already masked. Produce shards with --mask none.",
-                *(rate, claim.name),
-            )
+    features = Features.of(vars(config))
+    if not checkpoint:
+        checkpoints.forget_first()
+    is_wanted = features.keep_first_model and settings.stored["pretrained"] and not checkpoints.has_first()
+    if is_wanted and (first := _first_model_again(config) if checkpoint else objective.model):
+        checkpoints.keep_first(Snapshot.of(first).write)
 
-    return on_claim
+    optimizing, hardware = config.only(OptimizingSettings), config.only(DeviceSettings)
+    learner = make_learner(objective, LearnerSettings(optimizing, hardware, config.max_length, features.skip_spikes))
+    if features.ema:
+        learner.keep_ema()
+    if checkpoint:
+        restore_learner(learner, checkpoint.folder)
+    return learner, config, checkpoint
+
+
+def first_model(config: TrainConfig) -> Model:
+    return start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
+
+
+def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Objective, TrainConfig]:
+    """Every refusal comes before the settings are stored."""
+    if checkpoint:
+        asked, config = config.grad_accum, settings.resume(config)
+        if config.grad_accum != asked:
+            log.info("the run keeps its step of %s records. --grad-accum auto is for new runs.", config.step_in_words)
+    model = load_model(checkpoint.folder, recipes.dropout_for(config)) if checkpoint else first_model(config)
+    pretrained = settings.stored["pretrained"] if checkpoint else model.pretrained
+    if config.lowercase == "auto":
+        config = replace(config, lowercase=None if model.tokenizer.has_capitals else True)
+    elif config.lowercase:
+        model.tokenizer.warn_if_cased()
+    replay = Features.of(vars(config)).replay
+    divide_step(config.step_size_at(0), replay, anchor=bool(config.anchor))  # It refuses a step without a new record.
+    config = replace(config, objective=config.objective or model.kind.name, replay=replay)
+    config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
+    objective = build_objective(model, config.only(ObjectiveSettings))
+    if checkpoint:
+        load_extras(objective, checkpoint.folder)
+    settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
+    return objective, config
+
+
+def _first_model_again(config: TrainConfig) -> Model | None:
+    """For a run that has trained without keeping its first model, and so has only that model's source to go by."""
+    try:
+        model = first_model(config)
+    except UserError as error:
+        log.warning("the first model cannot be had any more, so `export --blend` will not work: %s", error)
+        return None
+    if not hub.commit_of(source := str(config.weights or config.model)):
+        log.info("taking %s, as it is now, for the first model of `export --blend`", source)
+    return model

@@ -203,7 +203,7 @@ def impatient_heartbeat():
 @_later
 def freeze_from_step(number, prefixes):
     """As a callback would, and so on rank 0 alone."""
-    from mlm_pretrain.callbacks import Reporting
+    from mlm_pretrain.progress_log import Reporting
 
     def freeze(self, global_step, local_step, logs=None):
         for name, parameter in self.model.named_parameters():

@@ -19,8 +19,9 @@ def ours(*names):
     return tuple(f"mlm_pretrain.{name}" for name in names)
 
 
-STORY = ours("api", "service", "startup", "callbacks", "progress_log", "loop", "dataset")
-PARTS = ours("extending", "finetuning", "serving", "distributed", "evaluation", "training", "models", "hardware")
+STORY = ours("api", "service", "assembly", "startup", "callbacks", "progress_log", "loop", "dataset")
+PARTS = ours("extending", "finetuning", "serving", "distributed", "evaluation", "training", "objectives")
+PARTS += ours("models", "hardware")
 LIGHT = ours("reports", "guards", "recovery", "stream", "inputs", "monitoring", "run")
 LIGHT += ours("spool", "text", "formats", "config", "common")
 LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
@@ -41,7 +42,7 @@ FORBIDDEN = {
     "producer": (*HEAVY, *LAYERS[:-5]),
     **dict.fromkeys(LIGHT, HEAVY),
     **dict.fromkeys(STORY, ours("finetuning", "serving")),
-    **dict.fromkeys(ours("distributed", "evaluation", "training"), ("transformers",)),
+    **dict.fromkeys(ours("distributed", "evaluation", "training", "objectives"), ("transformers",)),
     "mlm_pretrain.distributed": ("transformers", *ours("spool")),
     "mlm_pretrain.models": ("transformers", *ours("spool", "run")),
     "mlm_pretrain.models.export": ("transformers", "bert4torch"),  # It copies from a run.
@@ -81,7 +82,7 @@ def test_the_producers_stages_import_only_earlier_ones():
 
 def test_the_spool_takes_from_text_only_what_a_record_is():
     taken = set().union(*(NAMED[name] for name in TREES if within(name, ours("spool"))))
-    assert {name for name in taken if within(name, ours("text"))} == set(ours("text.objectives", "text.records"))
+    assert {name for name in taken if within(name, ours("text"))} == set(ours("text.model_kinds", "text.records"))
 
 
 def test_there_is_no_cycle():
@@ -113,6 +114,19 @@ def test_every_module_is_in_the_story_or_in_a_folder_of_the_layout():
 def test_few_modules_know_all_the_settings():
     knowing = [name for name, tree in TREES.items() if "TrainConfig" in ast.unparse(tree)]
     assert 0 < len(knowing) <= 10, knowing
+
+
+def test_only_the_settings_ask_for_continual():
+    def asks(node):
+        return "continual" in (getattr(node, "attr", None), getattr(node, "id", None), getattr(node, "value", None))
+
+    asking = {name for name, tree in TREES.items() if any(map(asks, ast.walk(tree)))}
+    assert asking == set(ours("config.train", "config.recipes", "config.features", "run.settings"))
+
+
+def test_no_module_knows_a_particular_objective():
+    files = set(ours("objectives.mlm", "objectives.causal", "objectives.token_prediction"))
+    assert [name for name in TREES.keys() - files if NAMED[name] & files] == []
 
 
 def test_a_family_is_its_file_and_its_line():

@@ -12,6 +12,7 @@ from mlm_pretrain.common import REFUSED, UserError, files
 from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.common.program import show
 from mlm_pretrain.config import commands, serving
+from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.finetune import Finetune
 from mlm_pretrain.config.train import ModelSettings, TrainConfig
 from mlm_pretrain.run import finish
@@ -29,17 +30,14 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
-    from mlm_pretrain.evaluation.held_out import load_sets
-    from mlm_pretrain.evaluation.scoring import describe, evaluate_model
+    from mlm_pretrain.evaluation.held_out import held_out_records
     from mlm_pretrain.hardware.device import choose_device
-    from mlm_pretrain.inputs.corpus import CorpusReader
     from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.objectives import build_objective
+    from mlm_pretrain.objectives.scoring import describe, evaluate_on
 
-    device, model = choose_device(arguments.device), load_model(arguments.model)
-    (held_out,) = load_sets(
-        [f"data={arguments.data}"], CorpusReader(model.tokenizer, model.expected, arguments.max_length)
-    )
-    scores = evaluate_model(model, held_out.records, device)
+    device, objective = choose_device(arguments.device), build_objective(load_model(arguments.model))
+    scores = evaluate_on(device, objective, held_out_records(arguments.data, objective, arguments.max_length))
     _print(scores, describe(scores), as_json=arguments.json)
 
 
@@ -58,7 +56,7 @@ def _finish(arguments: commands.Finish) -> None:
     if run.finish.exists():
         raise UserError(f"{arguments.out} has already been asked to finish. To withdraw that, remove {run.finish}.")
     finish.request(run, arguments.steps)
-    at_once = arguments.steps is None and (read_json(run.settings) or {}).get("continual")
+    at_once = arguments.steps is None and Features.of(read_json(run.settings) or {}).ema
     action = "end" if at_once else "start its final decay"
     show(f"{arguments.out} will {action} {'at its next step' if run.is_live() else 'when it resumes'}.")
 

@@ -144,11 +144,11 @@ def _train(folder: Path) -> int:
 
 def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
     """Reload the checkpoint, and say whether it has learned more than how frequent each token is."""
-    from mlm_pretrain.evaluation.held_out import load_sets
-    from mlm_pretrain.evaluation.scoring import evaluate_model
+    from mlm_pretrain.evaluation.held_out import held_out_records
     from mlm_pretrain.hardware.device import choose_device
-    from mlm_pretrain.inputs.corpus import CorpusReader
     from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.objectives import build_objective
+    from mlm_pretrain.objectives.scoring import evaluate_on
     from mlm_pretrain.serving.fill_mask import Bert4torchFiller
 
     model = load_model(str(folder / "run/latest"))
@@ -157,11 +157,11 @@ def _show(folder: Path, texts: list[str], tokenizer: Tokenizer) -> bool:
         (guesses,) = Bert4torchFiller(model).fill(text, top_k=3)
         print(f"  {text:<58}{', '.join(f'{guess.token_str} ({guess.score:.0%})' for guess in guesses)}")
 
-    (held_out,) = load_sets([str(folder / "held-out.jsonl")], CorpusReader(model.tokenizer, model.expected, _LENGTH))
-    loss = evaluate_model(model, held_out.records, choose_device("cpu"))["loss"]
+    records = held_out_records(folder / "held-out.jsonl", objective := build_objective(model), _LENGTH)
+    loss = evaluate_on(choose_device("cpu"), objective, records)["loss"]
     seen = [token for one in tokenizer.backend.encode_batch(texts, add_special_tokens=False) for token in one.ids]
     counts = np.bincount(seen, minlength=tokenizer.vocab_size) + 1
-    labels = np.concatenate([record.labels[record.labelled] for record in held_out.records])
+    labels = np.concatenate([record.labels[record.labelled] for record in records])
     baseline = -np.log(counts[labels] / counts.sum()).mean()
     print(f"\nHeld-out loss of the model:               {loss:.3f}")
     print(f"Held-out loss of token frequencies alone: {baseline:.3f}")

@@ -13,20 +13,19 @@ from torch import Tensor
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.flat import PackedRows
-from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
-from mlm_pretrain.distributed.all_reduce import GradientAllReduce
+from mlm_pretrain.distributed.collectives import AllGather, AnotherRankFailed, GradientAllReduce
 from mlm_pretrain.distributed.control_channel import ControlChannel
 from mlm_pretrain.hardware.memory import release_failed_attempt
-from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import Snapshot
-from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.step import Learner, PreparedStep, StepResult
+from mlm_pretrain.objectives.base import Objective, ObjectiveSettings
+from mlm_pretrain.run.checkpoints import EXTRAS
+from mlm_pretrain.text.records import Record, count_labels
+from mlm_pretrain.training.step import Learner, LearnerSettings, PreparedStep, StepResult
 
 
 class Start(NamedTuple):
-    optimizing: OptimizingSettings
-    hardware: DeviceSettings
-    max_length: int
+    settings: LearnerSettings
+    objective: ObjectiveSettings
     model: Snapshot  # So the other machines need neither a shared folder nor the model hub.
 
 
@@ -55,7 +54,7 @@ class RankGroups(NamedTuple):
 
 
 class SharedRefusal(UserError):
-    """Every rank has raised it."""
+    """An error that every rank has raised."""
 
 
 @contextmanager
@@ -74,18 +73,11 @@ def together() -> Iterator[None]:
 
 
 class RankLearner(Learner):
-    def __init__(
-        self,
-        model: Model,
-        optimizing: OptimizingSettings,
-        hardware: DeviceSettings,
-        groups: RankGroups,
-        max_length: int,
-    ) -> None:
-        super().__init__(model, optimizing, hardware, groups.device, max_length)
+    def __init__(self, objective: Objective, settings: LearnerSettings, groups: RankGroups) -> None:
+        super().__init__(objective, settings, groups.device)
         self._groups = groups
-        self._pieces = self._gradients.in_order_of_completion(model.layers if model.architecture.tuned else [])
-        self._is_whole = True  # this rank's part of the last step
+        self._pieces = self.buffer.in_order_of_completion(self.model.layers if self.model.architecture.tuned else [])
+        self._has_failed = False  # this rank's part of the last attempt at a step
         self._refusal: str | None = None  # The exception itself would keep the activations in memory.
 
     def prepare_slice(self, part: RankSlice) -> PreparedStep:
@@ -94,15 +86,21 @@ class RankLearner(Learner):
         return prepared._replace(labels=part.step_labels, records=part.step_records, share=share)
 
     def accumulate(self, prepared: PreparedStep) -> None:
-        all_reduce, self._is_whole = GradientAllReduce(self._pieces, self._groups.gradients), False
+        all_reduce, gather = GradientAllReduce(self._pieces, self._groups.gradients), AllGather(self.device)
+        self._has_failed = True
         try:
             with self._explaining_memory():
-                self._is_whole = self._attempt(prepared, all_reduce.send_next)
+                among_ranks = {"on_layer_done": all_reduce.send_next, "gather": gather, "rank": dist.get_rank()}
+                self._has_failed = not self._attempt(prepared, **among_ranks)
         except UserError as error:
             self._refusal = str(error)
-        if not self._is_whole:  # The others are waiting in the reduction, and a NaN tells them.
+        except AnotherRankFailed:
+            self._has_failed = False
+        if self.objective.spans_step:
+            gather.close()
+        if self._has_failed:  # The other ranks are waiting in the all-reduce, and a NaN tells them.
             release_failed_attempt()
-            self._gradients.losses.fill_(torch.nan)
+            self.buffer.losses.fill_(torch.nan)
         all_reduce.finish()
 
     def step(self, prepared: PreparedStep, lr: float, begins_shard: bool = False) -> StepResult:
@@ -111,7 +109,7 @@ class RankLearner(Learner):
                 if self._refusal:
                     raise UserError(self._refusal)
             finer = [""] * dist.get_world_size()
-            dist.all_gather_object(finer, "" if self._is_whole else str(self._plan))
+            dist.all_gather_object(finer, str(self._plan) if self._has_failed else "")
             if not any(finer):
                 break
             for rank, plan in enumerate(finer):
@@ -125,25 +123,19 @@ class RankLearner(Learner):
 
 
 class Leader(RankLearner):
-    """Rank 0's. To the loop it is an ordinary Learner; it has the other ranks do whatever it is asked to.
+    """Rank 0's learner. To the loop it is an ordinary one, and it has the other ranks do whatever it is asked to.
 
-    It does not wait for the mail, and holds a step's slices back until the step before has begun, so that a `Go` is
-    never behind later data.
+    It does not wait for its messages to arrive. It holds a step's slices back until the step before has begun, so
+    that a `TakeStep` is never queued behind later data.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        optimizing: OptimizingSettings,
-        hardware: DeviceSettings,
-        groups: RankGroups,
-        max_length: int,
-    ) -> None:
+    def __init__(self, objective: Objective, settings: LearnerSettings, groups: RankGroups) -> None:
         self._ahead: deque[list[RankSlice]] = deque()  # The others' slices of steps to come. Only the first are posted.
         self._posting = threading.Lock()
-        groups.channel.broadcast(Start(optimizing, hardware, max_length, Snapshot.of(model)))
+        snapshot = Snapshot.of(objective.model, {EXTRAS: objective.extras.state_dict()})
+        groups.channel.broadcast(Start(settings, objective.settings, snapshot))
         with together():
-            super().__init__(model, optimizing, hardware, groups, max_length)
+            super().__init__(objective, settings, groups)
 
     def describe(self) -> str:
         ranks, size = dist.get_world_size(), self.optimizing.step_size
@@ -175,7 +167,7 @@ class Leader(RankLearner):
 
 
 def slices(records: Sequence[Record], position: int, ranks: int) -> list[RankSlice]:
-    """Consecutive ones, as equal as can be. Rank 0, which has other work, gets a smaller one."""
-    labels = sum(len(record.labelled) for record in records)
+    """Consecutive slices of a step, as equal as can be. Rank 0, which has other work, gets a smaller one."""
+    labels = count_labels(records)
     edges = itertools.pairwise(len(records) * rank // ranks for rank in range(ranks + 1))
     return [RankSlice(PackedRows(records[start:end]), position, start, len(records), labels) for start, end in edges]

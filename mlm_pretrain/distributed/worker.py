@@ -19,7 +19,7 @@ import torch.distributed as dist
 from mlm_pretrain.common import REFUSED, UserError
 from mlm_pretrain.common.program import refuse, run_program
 from mlm_pretrain.config import recipes
-from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
+from mlm_pretrain.config.train import DeviceSettings
 from mlm_pretrain.distributed.control_channel import ControlChannel
 from mlm_pretrain.distributed.launcher import Launcher
 from mlm_pretrain.distributed.learners import (
@@ -34,9 +34,9 @@ from mlm_pretrain.distributed.learners import (
     together,
 )
 from mlm_pretrain.hardware.device import choose_device, choose_precision
-from mlm_pretrain.models.loading import load_model
-from mlm_pretrain.models.model import Model
-from mlm_pretrain.training.step import Learner, PreparedStep
+from mlm_pretrain.objectives import load_objective
+from mlm_pretrain.objectives.base import Objective
+from mlm_pretrain.training.step import Learner, LearnerSettings, PreparedStep
 
 _MEETING = timedelta(minutes=30)  # for ranks to start, and to build their models
 _WEAKEST_FIRST = ("fp32", "fp16", "bf16")  # A card that has one has those before it.
@@ -97,21 +97,14 @@ def _agree_on_precision(device: torch.device) -> str:
     return min(choices, key=_WEAKEST_FIRST.index)
 
 
-def _leader(
-    groups: RankGroups,
-    agreed: Any,
-    model: Model,
-    optimizing: OptimizingSettings,
-    hardware: DeviceSettings,
-    max_length: int,
-) -> Leader:
-    if hardware.precision == "auto":
-        hardware = replace(hardware, precision=agreed)
-    return Leader(model, optimizing, hardware, groups=groups, max_length=max_length)
+def _leader(groups: RankGroups, agreed: Any, objective: Objective, settings: LearnerSettings) -> Leader:
+    if settings.hardware.precision == "auto":
+        settings = settings._replace(hardware=replace(settings.hardware, precision=agreed))
+    return Leader(objective, settings, groups)
 
 
 class _Follower:
-    """A thread takes the mail, and prepares each slice while the step before it is computed."""
+    """A rank other than 0. A thread receives messages, and prepares each slice during the step before it."""
 
     _learner: RankLearner
 
@@ -121,24 +114,25 @@ class _Follower:
         self._prepared: deque[PreparedStep] = deque()
 
     def follow(self, launcher: Launcher) -> int:
-        threading.Thread(target=self._receive, name="mail", daemon=True).start()
+        threading.Thread(target=self._receive, name="receiver", daemon=True).start()
         while not isinstance(order := self._orders.get(), End):
             try:
                 self._obey(order)
             except SharedRefusal:  # Rank 0 has the same one, and will end the job.
                 pass
-            except UserError as error:  # This rank's alone, as when memory runs out in the update. The others miss it.
+            except UserError as error:  # Only this rank has it, as when memory runs out in the update.
                 launcher.report(refuse(f"rank {dist.get_rank()}: {error}"))
                 os._exit(REFUSED)
         return order.status
 
     def _obey(self, order: object) -> None:
         match order:
-            case Start(optimizing, hardware, max_length, snapshot):
+            case Start(settings, objective_settings, snapshot):
                 with together(), tempfile.TemporaryDirectory() as folder:
                     snapshot.write(Path(folder))
-                    model = load_model(folder, recipes.dropout_for(optimizing))
-                    self._learner = RankLearner(model, optimizing, hardware, self._groups, max_length)
+                    dropout = recipes.dropout_for(settings.optimizing)
+                    objective = load_objective(Path(folder), objective_settings, dropout)
+                    self._learner = RankLearner(objective, settings, self._groups)
             case Restore(tensors):
                 self._learner.load_state_tensors(tensors)
             case (TakeStep(lr, begins_shard, frozen), PreparedStep() as prepared):

@@ -1,22 +1,15 @@
-"""Held-out records, from shards or from text, with masks that never change."""
+"""Held-out sets, from shards or from text, with examples that never change."""
 
-import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.train import split_name
 from mlm_pretrain.inputs.corpus import CorpusReader
-from mlm_pretrain.spool.reader import StoredRecord
-from mlm_pretrain.text.objectives import OBJECTIVES, Labeller
-from mlm_pretrain.text.records import Record
-
-MASK_RATE = 0.15  # whatever the run trains with, so that runs can be compared
-_STEADY_LABELS = 1000
+from mlm_pretrain.objectives.base import Objective
+from mlm_pretrain.text.records import Record, count_labels
 
 
 class HeldOut(NamedTuple):
@@ -26,40 +19,29 @@ class HeldOut(NamedTuple):
     from_spool: bool = False
 
 
-def load_sets(given: Sequence[str], reader: CorpusReader) -> list[HeldOut]:
-    """Each of `given` is PATH or NAME=PATH."""
+def load_sets(given: Sequence[str], objective: Objective, reader: CorpusReader) -> list[HeldOut]:
+    """The sets of --eval-data, each of which is PATH or NAME=PATH."""
     sets: list[HeldOut] = []
     for name, path in map(split_name, given):
         if any(name == other.name for other in sets):
             raise UserError(f"two sets of --eval-data are named {name!r}. Name them yourself, as NAME=PATH.")
-        sets.append(load_set(name, path, reader))
+        sets.append(load_set(name, path, objective, reader))
     return sets
 
 
-def load_set(name: str, path: Path, reader: CorpusReader, *, steady: bool = False) -> HeldOut:
-    """`steady` gives a small set further masks."""
-    objective = OBJECTIVES[reader.expected.objective]
-    labeller = objective.labeller(reader.tokenizer, MASK_RATE)
-    stored = list(reader.read("--eval-data", path))
-    records = [_labelled(one, labeller) for one in stored]
-    if not any(len(record.labelled) for record in records):
+def load_set(name: str, path: Path, objective: Objective, reader: CorpusReader, *, enlarge: bool = False) -> HeldOut:
+    records = objective.held_out_examples(list(reader.read("--eval-data", path)), enlarge=enlarge)
+    if not count_labels(records):
         raise UserError(f"{path} has nothing to predict: no record of it has a label. Give more text.")
-    if steady and not objective.bare_records:
-        records += _masked_again(stored, labeller, sum(len(record.labelled) for record in records))
-    records.sort(key=lambda record: (len(record.ids), _checksum(*record)))  # One order, and little padding.
-    return HeldOut(name, records, f"{_checksum(*(column for record in records for column in record)):08x}")
+    records.sort(key=lambda record: (len(record.ids), _checksum([record])))  # One order, and little padding.
+    return HeldOut(name, records, f"{_checksum(records):08x}")
 
 
-def _labelled(stored: StoredRecord, label: Labeller) -> Record:
-    ids, labels, word_starts = stored
-    return label(ids, word_starts, np.random.default_rng(_checksum(ids))) if labels is None else Record(ids, labels)
+def held_out_records(path: Path, objective: Objective, max_length: int) -> list[Record]:
+    """For scoring a model outside a run."""
+    reader = CorpusReader(objective.model.tokenizer, objective.model.expected, max_length)
+    return load_set(path.name, path, objective, reader).records
 
 
-def _masked_again(stored: list[StoredRecord], label: Labeller, labels: int) -> list[Record]:
-    """A little text has too few labels to steer a run by. With more masks, each token becomes one about once."""
-    more = range(1, min(math.ceil(_STEADY_LABELS / labels), round(1 / MASK_RATE)))
-    return [label(*one.plain(), np.random.default_rng([_checksum(one.ids), n])) for n in more for one in stored]
-
-
-def _checksum(*columns: np.ndarray) -> int:
-    return zlib.crc32(b"".join(column.tobytes() for column in columns))
+def _checksum(records: Iterable[Record]) -> int:
+    return zlib.crc32(b"".join(record.ids.tobytes() + record.labels.tobytes() for record in records))

@@ -12,7 +12,7 @@ from mlm_pretrain.common import BadShard, UserError, files, formatting, log
 from mlm_pretrain.evaluation.held_out import HeldOut, load_set
 from mlm_pretrain.guards.junk_sets import JunkFinder
 from mlm_pretrain.inputs.corpus import CorpusReader
-from mlm_pretrain.models.model import Model
+from mlm_pretrain.objectives.base import Objective
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.inspection import find_stems
 
@@ -28,9 +28,10 @@ class PublishedSets:
     """
 
     def __init__(
-        self, spool: Path, folder: Path, model: Model, junk: JunkFinder, forget: Callable[[str], None]
+        self, spool: Path, folder: Path, objective: Objective, junk: JunkFinder, forget: Callable[[str], None]
     ) -> None:
         self._spool, self._folder, self._junk, self._forget = spool, folder, junk, forget
+        self._objective, model = objective, objective.model
         self._reader = CorpusReader(model.tokenizer, model.expected, model.max_length)
         self._copies = {int(copy.name[:6]): copy for copy in sorted(folder.glob("[0-9]" * 6 + "-*"))}
         self._known = {copy.name[7:] for copy in self._copies.values()}
@@ -129,8 +130,8 @@ class PublishedSets:
     def _load(self, stem: str, copy: Path) -> HeldOut | None:
         try:
             # A set that names no files is an earlier release's, whose scores so far would not fit further masks.
-            steady = "files" in format.Manifest.read(copy / stem).origin
-            return load_set(stem, copy, self._reader, steady=steady)._replace(from_spool=True)
+            enlarge = "files" in format.Manifest.read(copy / stem).origin
+            return load_set(stem, copy, self._objective, self._reader, enlarge=enlarge)._replace(from_spool=True)
         except (UserError, BadShard) as error:
             log.warning("the held-out set %s is left out: %s", formatting.printable(stem), error)
             return None

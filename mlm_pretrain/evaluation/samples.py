@@ -7,13 +7,13 @@ import torch
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.decoder import next_logits
 from mlm_pretrain.models.model import Model
-from mlm_pretrain.text.objectives import CAUSAL
+from mlm_pretrain.text.model_kinds import CAUSAL
 
 NEW_TOKENS, TOP_K = 64, 50
 
 
 def encode_prompt(model: Model, text: str) -> list[int]:
-    if model.objective is not CAUSAL:
+    if model.kind is not CAUSAL:
         raise UserError("--sample-prompt needs a causal model, and this is a masked one. Leave it out; see fill-mask.")
     try:
         text.encode()

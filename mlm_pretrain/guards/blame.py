@@ -1,38 +1,21 @@
-"""Whom to blame for a ruined model. The decision is written first, so that a start after a crash carries it out."""
+"""Which shards to blame for a divergence. The decision is only written here, and recovery/resume.py carries it out."""
 
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
 
-from mlm_pretrain.common import formatting
 from mlm_pretrain.config.fields import flag
+from mlm_pretrain.guards.divergence import Divergence
 from mlm_pretrain.recovery.suggested_commands import SuggestedCommands
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims
 
-_PROBATION_STEPS = 1000  # A run that gets this far beyond a ruin has shown that the suspects did it.
-
-
-@dataclass(eq=False)
-class Divergence(Exception):
-    step: int
-    best: float  # the loss on the probe
-    loss: float
-    suspects: Mapping[int, str]  # the claims since the model was last seen to be good, each with its identity
-    junk: Mapping[int, str]  # the claims since the checkpoint that are not language, and why
-    raised: Mapping[str, float | None]  # the settings that are higher than the checkpoint's, with what they were
-    healthy_step: int | None  # the checkpoint from before any sign of it
-
-    def __str__(self) -> str:
-        losses = f"rose from {formatting.figure(self.best)} to {formatting.figure(self.loss)}"
-        return f"the model went bad by step {self.step}: its loss on records that it knew {losses}"
+_PROBATION_STEPS = 1000  # A run that gets this far beyond a divergence has shown that the suspects did it.
 
 
 def blame(run: RunFolder, claims: Claims, divergence: Divergence, good_step: int) -> str | None:
     """Decide which shards go into quarantine, or come out. If none is to blame, return why the run must end.
 
-    Junk is guilty. Of other suspects, one is left out at a time, and is innocent if the ruin comes again without it.
+    Junk is guilty. Other suspects are left out one at a time, and are innocent if the model diverges again.
     """
     trial = (read_json(run.blame) or {}).get("trial")
     if trial and divergence.step > trial["step"] + _PROBATION_STEPS:
@@ -43,7 +26,7 @@ def blame(run: RunFolder, claims: Claims, divergence: Divergence, good_step: int
         return None
 
     suspects, acquitted = dict(sorted(divergence.suspects.items())), []
-    if trial and trial["accused"] in suspects.values():  # Somebody has moved it back.
+    if trial and trial["accused"] in suspects.values():  # The user has moved it back from quarantine.
         suspects = {number: shard for number, shard in suspects.items() if shard == trial["accused"]}
     elif trial:
         suspects = {number: shard for number, shard in suspects.items() if shard in trial["others"]}

@@ -1,4 +1,4 @@
-"""Whether records are language.
+"""The junk screen: whether records are language.
 
 No model is asked, since loss cannot tell junk from a new domain. So a verdict follows from the records and the
 tokenizer alone: it is the same for a new model and a trained one, and after a resume. When in doubt, they pass.
@@ -30,30 +30,25 @@ _WORD = re.compile(r"[^\W_\u0900-\U0010ffff]+|[^\W_]")
 
 
 class JunkScreen:
-    """`judge_shard`, in a form that can be sent to another process."""
+    """Judges a shard by a sample of all its parts. It can be sent to another process."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     def __call__(self, shard: Shard) -> str | None:
-        return judge_shard(shard, self._tokenizer)
+        """Why a shard is junk. None if it passes, or is back from quarantine."""
+        return None if shard.manifest.screened else judge(_sample(shard), self._tokenizer)
+
+    def is_surely_language(self, shard: Shard) -> bool:
+        """This asks for more than passing the screen, which a small shard of anything does."""
+        records, tokenizer = _sample(shard), self._tokenizer
+        words = [_WORD.findall(tokenizer.backend.decode(row).lower()) for row in _unframed(records, tokenizer)]
+        return sum(map(len, words)) >= 2000 and _word_order(words)[0] > _WORD_ORDER and not judge(records, tokenizer)
 
     def __reduce__(self) -> tuple[type["JunkScreen"], tuple[Tokenizer]]:
         tokenizer = copy.copy(self._tokenizer)
         vars(tokenizer).pop("plain", None)  # A pickle would lose its way with special tokens, so it is made again.
         return JunkScreen, (tokenizer,)
-
-
-def judge_shard(shard: Shard, tokenizer: Tokenizer) -> str | None:
-    """Why a shard is junk, from a sample of all its parts. None if it passes, or is back from quarantine."""
-    return None if shard.manifest.screened else judge(_sample(shard), tokenizer)
-
-
-def is_surely_language(shard: Shard, tokenizer: Tokenizer) -> bool:
-    """It is not enough to pass, as a small shard of anything does."""
-    records = _sample(shard)
-    words = [_WORD.findall(tokenizer.backend.decode(row).lower()) for row in _unframed(records, tokenizer)]
-    return sum(map(len, words)) >= 2000 and _word_order(words)[0] > _WORD_ORDER and not judge(records, tokenizer)
 
 
 def judge(records: Sequence[Ids], tokenizer: Tokenizer) -> str | None:

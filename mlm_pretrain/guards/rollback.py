@@ -1,7 +1,8 @@
 """Roll a run back to its last checkpoint when its model has diverged, or end it if no shard is to blame."""
 
 from mlm_pretrain.common import log
-from mlm_pretrain.guards.blame import Divergence, blame
+from mlm_pretrain.guards.blame import blame
+from mlm_pretrain.guards.divergence import Divergence
 from mlm_pretrain.monitoring.activity import Diverged
 from mlm_pretrain.monitoring.notify import Notifier
 from mlm_pretrain.recovery import resume

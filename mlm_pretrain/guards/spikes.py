@@ -1,14 +1,12 @@
-"""Whether a gradient is far outside the recent ones."""
+"""Gradient spikes: whether a gradient's norm is far above the recent ones."""
 
 import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
 
-STATE = "recent_norms"
-
 _RECENT, _FEWEST, _MOST_IN_A_ROW = 128, 20, 2
-_DEVIATIONS, _FACTOR = 6, 5  # It must be beyond both, since steady norms deviate by next to nothing.
+_DEVIATIONS, _FACTOR = 6, 5  # A spike must be beyond both, since steady norms deviate by next to nothing.
 
 
 class SpikeDetector:

@@ -13,8 +13,8 @@ from typing import Any
 from mlm_pretrain.common import BadShard, UserError, files
 from mlm_pretrain.inputs.producer_process import ProducerProcess
 from mlm_pretrain.spool.inspection import find_stems
-from mlm_pretrain.spool.reader import Cancelled, Shard, StoredRecord
-from mlm_pretrain.text.records import Expected
+from mlm_pretrain.spool.reader import Cancelled, Shard
+from mlm_pretrain.text.records import Expected, StoredRecord
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 # All of the text counts, so none is cleaned away or held out. The shards are only for this process to read.

@@ -17,10 +17,11 @@ from mlm_pretrain.models.architecture import Architecture, Tensors, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.weights import some
-from mlm_pretrain.text.objectives import MLM, Objective
+from mlm_pretrain.text.model_kinds import MLM, ModelKind
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers")
 _UNFIT = ("reformer",)  # It takes only records whose length is a multiple of its chunks'.
+_STUB_LENGTH = 8  # tokens, which even a network that pools them can take
 _CHANGEABLE = ("vocab_size", "max_position_embeddings", "pad_token_id", "tie_word_embeddings")
 _OUTDATED = ("torch_dtype", "_name_or_path", "transformers_version")  # once it is trained here
 
@@ -51,15 +52,33 @@ class TransformersForward(Forward):
         self.network, self.dtype, self.head = network, dtype, network.get_output_embeddings()
 
     def __call__(self, batch: Batch) -> Tensor:
-        layout = batch.token_layout
-        ids = layout.pad(batch.ids).masked_fill(~layout.real, self.network.config.pad_token_id)
+        shape = batch.token_layout.real.shape
 
         def labelled_only(_: object, inputs: tuple[Tensor]) -> Tensor | None:
-            return batch.at_labels(inputs[0])[None] if inputs[0].shape[:2] == ids.shape else None
+            return batch.at_labels(inputs[0])[None] if inputs[0].shape[:2] == shape else None
 
-        with self._autocast(ids), self.head.register_forward_pre_hook(labelled_only) if self.head else nullcontext():
-            logits = self.network(input_ids=ids, attention_mask=layout.real.long(), return_dict=True).logits
-        return batch.at_labels(logits) if logits.shape[:2] == ids.shape else logits[0]  # Some use only its weight.
+        with self.head.register_forward_pre_hook(labelled_only) if self.head else nullcontext():
+            logits = self._run(self.network, batch).logits
+        return batch.at_labels(logits) if logits.shape[:2] == shape else logits[0]  # Some heads use only its weight.
+
+    def encode(self, batch: Batch) -> Tensor:
+        return batch.at_labels(self._run(self.network.base_model, batch).last_hidden_state)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """transformers has no common name for a head, so the network runs on a stub, with `states` put in after it."""
+
+        def put_states(_: object, inputs: object, output: Any) -> None:
+            output.last_hidden_state = states[None]
+
+        stub = torch.zeros(1, _STUB_LENGTH, dtype=torch.long, device=states.device)
+        with self._autocast(states), self.network.base_model.register_forward_hook(put_states):
+            return self.network(input_ids=stub, return_dict=True).logits[0]
+
+    def _run(self, module: Network, batch: Batch) -> Any:
+        layout = batch.token_layout
+        ids = layout.pad(batch.ids).masked_fill(~layout.real, self.network.config.pad_token_id)
+        with self._autocast(ids):
+            return module(input_ids=ids, attention_mask=layout.real.long(), return_dict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +116,7 @@ class Adapted(Architecture):
         return cls(model_type=kind, stated=stated, **values)
 
     @property
-    def objective(self) -> Objective:
+    def kind(self) -> ModelKind:
         return MLM
 
     def for_transformers(self) -> Values:

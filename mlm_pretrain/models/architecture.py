@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned.forward import TunedForward
-from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, Objective
+from mlm_pretrain.text.model_kinds import BY_MODEL_TYPE, MLM, ModelKind
 from mlm_pretrain.text.records import Ids
 
 Values = dict[str, Any]
@@ -42,7 +42,7 @@ class Architecture:
     tie_word_embeddings: bool = True
 
     @property
-    def objective(self) -> Objective:
+    def kind(self) -> ModelKind:
         return BY_MODEL_TYPE[self.model_type]
 
     # Its config
@@ -82,7 +82,7 @@ class Architecture:
     def files(self, network: Network) -> dict[str, Values]:
         """The JSON files of a checkpoint, besides transformers' config and the tokenizer's."""
         # bert4torch knows the decoders' names, and has to transpose GPT-2's itself.
-        mapping = {"mapping": self._saved_names(network)} if self.objective is MLM else {}
+        mapping = {"mapping": self._saved_names(network)} if self.kind is MLM else {}
         return {"bert4torch_config.json": self.for_bert4torch() | mapping}
 
     # Its network

@@ -11,7 +11,7 @@ from mlm_pretrain.text.records import Ids, Record
 
 
 class Layout(NamedTuple):
-    """How the rows of a packed tensor divide among records, and where they stand in a padded one."""
+    """How the rows of a packed tensor divide among sequences, and where they stand in a padded one."""
 
     lengths: list[int]  # rows per record
     bounds: Tensor  # [records + 1], int32: where each record starts, and the end
@@ -51,20 +51,23 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, records: Sequence[Record], positions_of: Callable[[Ids], Ids]) -> Self:
-        """Pack records, each of which has at least one label."""
-        labels, own = np.concatenate([record.labels for record in records]), [record.labelled for record in records]
-        starts = np.cumsum([0, *(len(record.ids) for record in records[:-1])])
-        labelled = np.concatenate([places + start for places, start in zip(own, starts, strict=True)])
-        arrays = (
-            np.concatenate([record.ids for record in records]),
-            np.concatenate([positions_of(record.ids) for record in records]),
-            labelled,
-            labels[labelled],
-        )
-        ids, positions, where, targets = map(torch.from_numpy, arrays)
-        token_layout = Layout.of([len(record.ids) for record in records])
-        label_layout = Layout.of([len(places) for places in own])
-        return cls(ids, positions, where, targets, token_layout, label_layout)
+        """Pack examples, each of whose sequences has at least one label."""
+        sequences, places, tokens = [], [], 0
+        for record in records:
+            sequences += [record.ids] if record.splits is None else np.split(record.ids, record.splits)
+            places.append(record.labelled + tokens)
+            tokens += len(record.ids)
+        labelled, lengths = np.concatenate(places), [len(ids) for ids in sequences]
+        labels = np.concatenate([record.labels for record in records])[labelled]
+        positions = np.concatenate([positions_of(ids) for ids in sequences])
+        label_counts = np.diff(labelled.searchsorted(np.cumsum([0, *lengths]))).tolist()
+        tensors = map(torch.from_numpy, (np.concatenate(sequences), positions, labelled, labels))
+        return cls._make((*tensors, Layout.of(lengths), Layout.of(label_counts)))
+
+    def at_every_token(self) -> "Batch":
+        """For `Forward.encode`, whose last layer otherwise skips the tokens that have no label."""
+        every = torch.arange(len(self.ids), device=self.ids.device)
+        return self._replace(labelled=every, labels=self.ids, label_layout=self.token_layout)
 
     def at_labels(self, padded: Tensor) -> Tensor:
         """[records, longest, ...] to [labels, ...]."""

@@ -30,14 +30,14 @@ class DecoderForward(Forward):
     output = "lm_head"
 
     def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows, labels in in_pieces(self.hidden(batch), batch.labels, self.network.vocab_size):
+        for rows, labels in in_pieces(self.encode(batch), batch.labels, self.network.vocab_size):
             yield self.head(rows), labels
 
     def losses(self, batch: Batch) -> Tensor:
         def of_piece(rows: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(self.logits(rows).float(), labels, reduction="none")
 
-        pieces = in_pieces(self.hidden(batch), batch.labels, self.network.vocab_size)
+        pieces = in_pieces(self.encode(batch), batch.labels, self.network.vocab_size)
         return torch.cat([checkpoint(of_piece, *piece, use_reentrant=False) for piece in pieces])
 
 
@@ -51,7 +51,7 @@ class ReferenceDecoder(DecoderForward):
         with self._autocast(batch.ids):
             return batch.at_labels(self.network([batch.token_layout.pad(batch.ids)]))
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def encode(self, batch: Batch) -> Tensor:
         with self._autocast(batch.ids):
             return batch.at_labels(_below_head(self.network, batch.token_layout.pad(batch.ids))[0])
 
@@ -67,7 +67,7 @@ class TunedDecoder(TunedForward, DecoderForward):
             return {"variable-length": partial(flash_attention, causal=True), "causal": causal_attention}
         return {"causal": cpu.causal_attention if device.type == "cpu" else causal_attention}
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def encode(self, batch: Batch) -> Tensor:
         network, tables = self.network, self.network.embeddings
         hidden, places = self._place(look_up(tables.word_embeddings, batch.ids), batch.positions)
         hidden = self._through(network.decoderLayer, self._layer, self._drop(hidden, tables.dropout.p), places, batch)

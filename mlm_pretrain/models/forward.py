@@ -1,4 +1,4 @@
-"""A forward pass: the way from a batch to the logits at its labelled positions, and on to the loss."""
+"""A forward pass: from a batch to its hidden states, and through the head to logits and their cross-entropy."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -25,15 +25,17 @@ class Forward:
         self.head: torch.nn.Linear = getattr(network, self.output)
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.logits(self.hidden(batch))
+        """The logits at the labelled positions."""
+        return self.logits(self.encode(batch))
 
-    def hidden(self, batch: Batch) -> Tensor:
-        """What the head is given, at the labelled positions."""
+    def encode(self, batch: Batch) -> Tensor:
+        """[labels, width]: the last hidden states at the labelled positions. See also `Batch.at_every_token`."""
         raise NotImplementedError
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        with self._autocast(hidden):
-            return self.head(hidden)
+    def logits(self, states: Tensor) -> Tensor:
+        """The language-model head, on states from `encode`."""
+        with self._autocast(states):
+            return self.head(states)
 
     def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """The logits and their labels, in one piece or several."""
@@ -48,8 +50,11 @@ class Forward:
         return True
 
     def in_one_step(self) -> AbstractContextManager[None]:
-        """Around calls of `backpropagate` between which no weight changes."""
+        """Around backward passes between which no weight changes."""
         return nullcontext()
+
+    def after_backward(self) -> None:
+        """Pass on any gradient that the last backward pass left with copies of the parameters."""
 
     def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
         """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss.

@@ -15,7 +15,7 @@ from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.configs import CONFIG_FILES, find_config, of_size, read_config
 from mlm_pretrain.models.model import Model, build_network, seeded
-from mlm_pretrain.text import objectives
+from mlm_pretrain.text import model_kinds
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 # It may list more tokens that end an answer than the tokenizer knows of.
@@ -31,7 +31,7 @@ def start_model(settings: ModelSettings, dropout: float | None = None, seed: int
         architecture, tokenizer = _shape_of_size(settings, *size)
     else:
         architecture, tokenizer = _shape_in(settings, path := hub.locate(name, CONFIG_FILES))
-    objectives.require(settings.objective, architecture.objective, name)
+    model_kinds.require(settings.objective, architecture.kind, name)
     if settings.weights:
         return _with_weights(str(settings.weights), settings.weights, architecture, tokenizer, dropout, seed)
     if path and path.is_dir() and not settings.from_scratch:
@@ -126,5 +126,5 @@ def _with_weights(
 
 
 def _check_vocabulary(name: str, architecture: Architecture, tokenizer: Tokenizer) -> None:
-    architecture.objective.check(tokenizer)
+    architecture.kind.check(tokenizer)
     weights.check_embeddings(name, architecture.vocab_size, tokenizer)

@@ -11,7 +11,7 @@ from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Network
-from mlm_pretrain.text.objectives import Objective
+from mlm_pretrain.text.model_kinds import ModelKind
 from mlm_pretrain.text.records import Expected, Record
 from mlm_pretrain.text.tokenizer import Tokenizer
 
@@ -25,8 +25,12 @@ class Model:
     kept_files: dict[str, bytes] = field(default_factory=dict)  # that came with the weights, and are saved with them
 
     @property
-    def objective(self) -> Objective:
-        return self.architecture.objective
+    def kind(self) -> ModelKind:
+        return self.architecture.kind
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
 
     @property
     def vocab_size(self) -> int:
@@ -46,7 +50,7 @@ class Model:
     @property
     def expected(self) -> Expected:
         pad_id, fingerprint = self.tokenizer.ids_by_role.get("pad_token"), self.tokenizer.fingerprint
-        return Expected(self.vocab_size, self.max_length, pad_id, fingerprint, self.objective.name)
+        return Expected(self.vocab_size, self.max_length, pad_id, fingerprint, self.kind.name)
 
     @contextmanager
     def in_mode(self, *, training: bool) -> Iterator[None]:

@@ -1,12 +1,11 @@
 """A model folder that transformers loads, held in memory where training does not touch it."""
 
-import ctypes
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -25,7 +24,6 @@ TensorFiles = Mapping[str, dict[str, Tensor]]
 class Snapshot:
     plain_files: Mapping[str, bytes]
     tensor_files: TensorFiles
-    spare: list[Tensor] = field(default_factory=list)  # memory for one that replaces it
 
     @classmethod
     def of(cls, model: Model, more: TensorFiles | None = None, replacing: "Snapshot | None" = None) -> "Snapshot":
@@ -34,23 +32,13 @@ class Snapshot:
         Fresh memory costs several times what the copy itself does, and a tokenizer is slow to save.
         """
         spare = defaultdict(list)
-        for tensor in reversed(replacing.tensors + replacing.spare if replacing else []):
+        for tensor in reversed(replacing.tensors if replacing else []):
             spare[tensor.shape, tensor.dtype].append(tensor)
         copies = {
             file: {name: _copy(tensor, spare[tensor.shape, tensor.dtype]) for name, tensor in tensors.items()}
             for file, tensors in {WEIGHTS: model_tensors(model), **(more or {})}.items()
         }
-        left = [tensor for alike in spare.values() for tensor in alike]
-        return cls(replacing.plain_files if replacing else model_files(model), copies, left)
-
-    @classmethod
-    def blank(cls, plain_files: Mapping[str, bytes], shapes: Iterable[tuple[torch.Size, torch.dtype]]) -> "Snapshot":
-        """For a first one to replace. It has spare tensors of these shapes, with every page already touched."""
-        spare = []
-        for shape, dtype in shapes:
-            spare.append(tensor := torch.empty(shape, dtype=dtype))
-            ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # `zero_` would take the cores that are training.
-        return cls(plain_files, {}, spare)
+        return cls(replacing.plain_files if replacing else model_files(model), copies)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -65,6 +53,7 @@ class Snapshot:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
         for name, tensors in self.tensor_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             _save(tensors, folder / name)
 
 

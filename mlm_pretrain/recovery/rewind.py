@@ -31,7 +31,7 @@ def rewind(path: Path, step: int, spool: Path | None = None) -> str:
         line = entry if step < newest.step else None
         write_json(run.rewinding, {"step": step, "line": line})  # From here on, any start finishes it.
         resume.return_to(run, checkpoints.recover(), history, claims)
-        checkpoints.mark_best(history.scores.steps_by_merit)
+        checkpoints.mark_best(history.scores)
         if run.replay.exists():
             ReplayBuffer(run.replay, target.replay)  # Opening it cuts it back.
         return formatting.lines(_account(path, run, step, undone, claims))

@@ -15,7 +15,6 @@ from mlm_pretrain.spool.claims import Claims
 
 _MORE_REPLAY = 0.75
 _MANY = 0.1  # of the records
-_HARDLY = 0.01  # of the loss
 
 
 class Advisor:
@@ -82,12 +81,13 @@ class Advisor:
             return self._retry()
         if self._incidents.lost > _MANY * self._latest.records:
             return f"To train the lost records after all, {commands.again()}."
-        if max(scores.overall.values()) - min(scores.overall.values()) > _HARDLY * scores.at_start:
-            return f"On so little text, a gain under {scores.noise / scores.at_start:.1%} may be chance. Add more text."
-        return f"The loss has hardly moved. For a higher rate, {commands.again(*commands.rate(3))}."
+        if max(scores.overall.values()) - min(scores.overall.values()) > scores.least_gain(scores.at_start):
+            share = scores.noise / max(abs(scores.at_start), scores.noise)
+            return f"On so little text, a gain under {share:.1%} may be chance. Add more text."
+        return f"The {scores.metric.name} has hardly moved. For a higher rate, {commands.again(*commands.rate(3))}."
 
     def _for_set(self, name: str) -> str:
-        """It has lost, while others have not."""
+        """For a set on which the model has got worse, while on others it has not."""
         scores, commands, settings = self._scores, self._commands, self._settings
         if not scores.is_published(name):
             if not self._checkpoints.has_first():

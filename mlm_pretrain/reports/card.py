@@ -11,6 +11,7 @@ from typing import Any
 
 from mlm_pretrain.common import counted, formatting, hub
 from mlm_pretrain.config.families import FAMILIES
+from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.reports.judging import judge
 from mlm_pretrain.reports.totals import by_source, describe_loss, in_steps, recent_loss
@@ -18,6 +19,7 @@ from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.metric import score_in
 from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
 
@@ -54,7 +56,7 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
     for line in _up_to(step, run.metrics):
         sums.update({key: line.get(key, 0) for key in ("samples", "tokens", "replayed", "replayed_tokens")})
     folder = run.checkpoints / f"step-{step}"  # A milestone does not say, so the settings must.
-    averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else bool(settings.get("continual"))
+    averaged = (folder / LIVE_WEIGHTS).exists() if folder.exists() else Features.of(settings).ema
     masked = config["model_type"] not in FAMILIES or FAMILIES[config["model_type"]].objective == "mlm"
     library, task, uses = "transformers", "fill-mask" if masked else "text-generation", [_USE]
     if (model / "bert4torch_config.json").exists():
@@ -74,7 +76,6 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
         _table(["", ""], _training(run, settings, sums, step, blend, averaged=averaged)),
         "## Data",
         _table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
-        "## Held-out loss",
         _held_out(run, settings, step),
         "## Use",
         *(use.format(auto_class=auto_class, head=head, name=quoted) for use in uses),
@@ -140,13 +141,15 @@ def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
 def _held_out(run: RunFolder, settings: dict[str, Any], step: int) -> str:
     scores = Scores(downsample(run, _up_to(step, run.evaluations)))
     if not scores.sets:
-        return "It was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
+        return "## Held-out loss\n\nIt was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []
     for name, lines in scores.sets.items():
-        losses = (f"{formatting.loss(line['loss'])} at step {line['step']:,}" for line in (lines[0], lines[-1]))
-        rows.append([name, *losses, f"{lines[-1]['accuracy']:.1%}", f"{lines[-1]['labels']:,}"])
+        losses = (f"{formatting.loss(score_in(line))} at step {line['step']:,}" for line in (lines[0], lines[-1]))
+        accuracy = f"{lines[-1]['accuracy']:.1%}" if "accuracy" in lines[-1] else "-"
+        rows.append([name, *losses, accuracy, f"{lines[-1]['labels']:,}"])
     verdict = _text(judge(scores, settings, step, is_final=True).text)
-    return f"{verdict}\n\n" + _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
+    table = _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
+    return f"## Held-out {_text(scores.metric.name)}\n\n{verdict}\n\n{table}"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlm_pretrain.common import counted, formatting
-from mlm_pretrain.reports.status import Status, read_status, remarks
+from mlm_pretrain.reports.status import Status, read_status, remarks, trend_in_words
 from mlm_pretrain.reports.totals import describe_loss
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
@@ -86,8 +86,9 @@ def _score(run: RunSummary, digest: str) -> str:
     if not (trend := run.status.held_out.get(run.sets.get(digest, ""))):
         return "-"
     when = f" at step {trend['step']:,}" * (trend["step"] != run.status.step)
-    before = f", from {formatting.loss(trend['first_loss'])}" * (trend["first_step"] != trend["step"])
-    return formatting.loss(trend["loss"]) + when + before
+    last, first = trend_in_words(trend)
+    before = f", from {first}" * (trend["first_step"] != trend["step"])
+    return last + when + before
 
 
 def as_text(setting: object) -> str:

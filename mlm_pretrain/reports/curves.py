@@ -113,7 +113,8 @@ def held_out(run: RunFolder, last_step: int) -> list[Line]:
         return [*sets, np.ceil(numbers(table, "step") * _SCORE_SPANS / max(1, last_step))]
 
     scores = Extremes(_SCORE, _MOST_SCORES, group_by)
-    for piece in pieces(run.evaluations, _SCORE):
+    for piece in pieces(run.evaluations, _SCORE.append(pa.field("score", pa.float64()))):
+        piece = pa.table([*piece.columns[:3], pc.coalesce(piece["score"], piece["loss"])], schema=_SCORE)
         scores.add(piece.filter(pc.less_equal(piece["step"], last_step)).drop_null())
     earlier = {
         (line["name"], line["digest"]): sorted([int(step), loss] for step, loss in line["earlier"].items())

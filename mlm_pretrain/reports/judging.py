@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlm_pretrain.common import formatting
-from mlm_pretrain.run.scores import Scores, noise
+from mlm_pretrain.run.metric import Metric
+from mlm_pretrain.run.scores import Scores
 
 Kind = Literal["worse", "forgetting", "overfitting", "no-gain", "better", "improving", "levelled-off", "unknown"]
 
@@ -15,7 +16,7 @@ Kind = Literal["worse", "forgetting", "overfitting", "no-gain", "better", "impro
 class Verdict:
     kind: Kind
     text: str
-    since_step: int | None = None  # of the lowest loss, when overfitting or forgetting
+    since_step: int | None = None  # of the best score, when overfitting or forgetting
     set: str | None = None  # the one that is being forgotten, or is worse while others are not
 
 
@@ -47,9 +48,10 @@ def clearly_better(scores: Scores, step: int, kept: Collection[int]) -> int | No
 def remark_on_choice(scores: Scores, step: int, kept: Collection[int]) -> str | None:
     if (best := clearly_better(scores, step, kept)) is None:
         return None
-    curve, scored = scores.overall, _standing_for(scores, step)
+    scored, metric = _standing_for(scores, step), scores.metric
+    better, worse = (_shown(metric, scores.overall[one]) for one in (best, scored))
     return (
-        f"step {best} is clearly better: its held-out loss is {_loss(curve[best])}, against {_loss(curve[scored])} "
+        f"step {best} is clearly better: its held-out {metric.name} is {better}, against {worse} "
         f"at step {scored}. To export that one, give --checkpoint {best}."
     )
 
@@ -67,23 +69,26 @@ def _change(scores: Scores) -> str:
     start = f"at step {min(starts):,}" if len(starts) == 1 else "when each set came"
     named = f" on {scores.deciding[0]}" * (len(scores.deciding) == 1 < len(scores.sets))
     share = f" ({now / then - 1:+.1%})" if then else ""
-    return f"Held-out loss{named} went from {_loss(then)} {start} to {_loss(now)} at step {last:,}{share}."
+    first, final = _shown(scores.metric, then), _shown(scores.metric, now)
+    return f"Held-out {scores.metric.name}{named} went from {first} {start} to {final} at step {last:,}{share}."
 
 
 def _worse(scores: Scores) -> Verdict | None:
-    """Than its start: over all, or on any one set."""
+    """Whether the model is worse than at its start: over all, or on any one set."""
     rises = {name: _rise(scores, name, scores.start(name)) for name in _scored_last(scores)}
     worse = [name for name, rise in rises.items() if rise > 1]
     if worse and not set(worse) >= set(scores.deciding):
         name = max(worse, key=rises.__getitem__)
-        return Verdict("worse", f"Worse than its start on {name}. {_own(scores, name, scores.start(name))}.", set=name)
+        return Verdict(
+            "worse", f"Worse than its start on {name}. {_change_on(scores, name, scores.start(name))}.", set=name
+        )
     if worse or scores.overall[max(scores.overall)] - scores.at_start > scores.noise:
         return Verdict("worse", "Worse than its start.")
     return None
 
 
 def _forgetting(scores: Scores) -> Verdict | None:
-    """The set that has risen most from its lowest, while another has fallen."""
+    """The set whose cost has risen most from its lowest, while another's has fallen."""
     names = _scored_last(scores)
 
     def lowest(name: str) -> int:
@@ -96,7 +101,7 @@ def _forgetting(scores: Scores) -> Verdict | None:
 
     for name in sorted(names, key=lambda name: -_rise(scores, name, lowest(name))):
         if _rise(scores, name, since := lowest(name)) > 1 and any(_rise(scores, one, since) < -1 for one in names):
-            text = f"Forgetting {name}. {_own(scores, name, since)}, while other text improved."
+            text = f"Forgetting {name}. {_change_on(scores, name, since)}, while other text improved."
             return Verdict("forgetting", text, since, name)
     return None
 
@@ -105,18 +110,18 @@ def _overfitting(scores: Scores) -> Verdict | None:
     overall, best = scores.overall, scores.steps_by_merit[0]
     if overall[max(overall)] - overall[best] <= scores.noise:
         return None
-    return Verdict(
-        "overfitting", f"Overfitting since step {best:,}. The loss was lowest there, {_loss(overall[best])}.", best
-    )
+    metric, extreme = scores.metric, "highest" if scores.metric.higher_is_better else "lowest"
+    there = f"The {metric.name} was {extreme} there, {_shown(metric, overall[best])}."
+    return Verdict("overfitting", f"Overfitting since step {best:,}. {there}", best)
 
 
 def _gain(scores: Scores, settings: dict[str, Any], is_final: bool) -> Verdict:
-    """Of a model that has lost nothing."""
+    """The verdict on a model that has got no worse on any set."""
     last, newest = max(scores.overall), scores.deciding[-1]
     now, falls = scores.overall[last], [_recent_fall(scores, name) for name in scores.deciding]
     has_gained = scores.at_start - now > scores.noise
     # Checkpoints that are so close differ less by chance.
-    is_falling = scores.mean(falls) > scores.noise / 3 or falls[-1] > noise(now, scores.labels(newest)) / 3
+    is_falling = scores.mean(falls) > scores.noise / 3 or falls[-1] > scores.noise_of(newest, now) / 3
     if has_gained and is_final:
         return Verdict("better", "Better than its start.")
     if has_gained and is_falling:
@@ -131,10 +136,10 @@ def _gain(scores: Scores, settings: dict[str, Any], is_final: bool) -> Verdict:
 
 
 def _recent_fall(scores: Scores, name: str) -> float:
-    """Over the last third of the steps since the set came."""
+    """How far a set's cost fell over the last third of the steps since it came."""
     curve = scores.curve(name)
     last, steps = max(curve), max(curve) - scores.since(name)
-    return _by(curve, last - math.ceil(steps / 3)) - curve[last]
+    return _cost_by(curve, last - math.ceil(steps / 3)) - curve[last]
 
 
 def _scored_last(scores: Scores) -> list[str]:
@@ -142,20 +147,21 @@ def _scored_last(scores: Scores) -> list[str]:
 
 
 def _rise(scores: Scores, name: str, since: int) -> float:
-    """In units of the set's noise."""
+    """How far a set's cost has risen since that step, in units of its noise."""
     curve = scores.curve(name)
-    return (curve[max(scores.overall)] - (then := _by(curve, since))) / noise(then, scores.labels(name))
+    return (curve[max(scores.overall)] - (then := _cost_by(curve, since))) / scores.noise_of(name, then)
 
 
-def _own(scores: Scores, name: str, since: int) -> str:
-    curve = scores.curve(name)
-    return f"Its loss rose from {_loss(_by(curve, since))} at step {since:,} to {_loss(curve[max(scores.overall)])}"
+def _change_on(scores: Scores, name: str, since: int) -> str:
+    curve, metric = scores.curve(name), scores.metric_of(name)
+    then, now = _shown(metric, _cost_by(curve, since)), _shown(metric, curve[max(scores.overall)])
+    return f"Its {metric.name} {metric.worsened} from {then} at step {since:,} to {now}"
 
 
-def _by(curve: dict[int, float], step: int) -> float:
-    """The last score by that step, or else the first."""
+def _cost_by(curve: dict[int, float], step: int) -> float:
+    """The last cost by that step, or else the first."""
     return curve[max((one for one in curve if one <= step), default=min(curve))]
 
 
-def _loss(value: float) -> str:
-    return formatting.figure(value, 3)
+def _shown(metric: Metric, cost: float) -> str:
+    return formatting.figure(metric.score(cost), 3)

@@ -14,7 +14,7 @@ from mlm_pretrain.common import files, formatting
 from mlm_pretrain.reports import comparison
 from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Events, Steps, held_out
 from mlm_pretrain.reports.shards import Shards
-from mlm_pretrain.reports.status import remarks
+from mlm_pretrain.reports.status import remarks, trend_in_words
 from mlm_pretrain.reports.totals import recent_loss
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal
@@ -33,7 +33,7 @@ def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters |= {"number": "{:,.0f}".format, "loss": formatting.loss, "duration": formatting.duration}
-    environment.filters |= {"moment": _moment, "setting": comparison.as_text}
+    environment.filters |= {"moment": _moment, "setting": comparison.as_text, "trend": trend_in_words}
     template, values = (
         ("report.html", _of_one(*runs.values())) if len(runs) == 1 else ("report.several.html", _of_several(runs))
     )

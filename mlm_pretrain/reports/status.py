@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting
+from mlm_pretrain.config.features import Features
 from mlm_pretrain.monitoring import heartbeat
 from mlm_pretrain.recovery.moved_spool import find_spool
 from mlm_pretrain.reports.judging import Verdict
@@ -18,6 +19,7 @@ from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.metric import score_in
 from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
@@ -148,13 +150,22 @@ def _current_wait(run: RunFolder) -> float:
 def _last_step(run: RunFolder, settings: dict[str, Any], step: int) -> int | None:
     """A request to finish that the trainer has not seen yet is taken to start now."""
     requests = filter(None, (read_json(run.finish), stored_end(run, settings, step))) if settings else ()
-    ends = [sum(decay(request, step, continual=settings.get("continual", False))) for request in requests]
+    ends = [sum(decay(request, step, ema=Features.of(settings).ema)) for request in requests]
     return min((end for end in (*ends, settings.get("max_steps")) if end is not None), default=None)
 
 
 def _trend(scores: Sequence[Line]) -> Line:
     first, last = scores[0], scores[-1]
-    return {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
+    trend = {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
+    if "metric" in last:
+        trend |= {"metric": last["metric"], "score": last["score"], "first_score": score_in(first)}
+    return trend
+
+
+def trend_in_words(trend: Line) -> tuple[str, str]:
+    """A held-out set's last and first score. A metric other than the loss is named."""
+    last, first = score_in(trend), trend.get("first_score", trend["first_loss"])
+    return f"{trend.get('metric', '')} {formatting.loss(last)}".strip(), formatting.loss(first)
 
 
 def _in_spool(run: RunFolder, settings: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -200,8 +211,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         mean = f", and {describe_loss(status.recent_loss)}" * (status.recent_loss["first_step"] < status.loss_step)
         yield "loss", f"{formatting.loss(status.loss)} at step {status.loss_step:,}" + mean
     for name, trend in status.held_out.items():
-        then = f", from {formatting.loss(trend['first_loss'])} at step {trend['first_step']:,}"
-        now = f"{name}: {formatting.loss(trend['loss'])} at step {trend['step']:,}"
+        last, first = trend_in_words(trend)
+        then = f", from {first} at step {trend['first_step']:,}"
+        now = f"{name}: {last} at step {trend['step']:,}"
         yield "held out", now + then * (trend["step"] != trend["first_step"])
     if status.tokens_per_second is not None:
         speed = f"{status.tokens_per_second:,.0f} tokens/s over {_last(status.pace_steps, status.step)}"

@@ -6,6 +6,7 @@ It comes from the run folder alone, so the log, `status` and the report give the
 from dataclasses import replace
 from typing import Any
 
+from mlm_pretrain.config.features import Features
 from mlm_pretrain.reports.advice import Advisor
 from mlm_pretrain.reports.incidents import Incidents
 from mlm_pretrain.reports.judging import Verdict, judge
@@ -22,7 +23,7 @@ def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -
     settings, latest = read_json(run.settings) or {}, _latest(run)
     scores, incidents = scores.up_to(latest.step), Incidents.read(run, latest, counts or Counts.read(run))
     if latest.step:
-        has_ended_repeats = bool(settings.get("continual") and settings.get("replay") and not latest.delivery)
+        has_ended_repeats = Features.of(settings).repeats and not latest.delivery
         verdict = judge(scores, settings, latest.step, is_final=has_ended_repeats)
     else:
         done = "saved" if Journal(run.metrics).first() else "trained"

@@ -23,7 +23,7 @@ def stored_end(run: RunFolder, settings: dict[str, Any], step: int) -> dict[str,
 
 
 class Budget:
-    """`started` is when this trainer was, on the monotonic clock."""
+    """`started` is when this trainer started, on the monotonic clock."""
 
     def __init__(
         self,
@@ -32,13 +32,12 @@ class Budget:
         history: History,
         step: int,
         started: float,
-        *,
-        continual: bool,
+        ema: bool,
         eval_every_steps: int,
     ) -> None:
-        self._settings, self._run, self._history, self._continual = settings, run, history, continual
+        self._settings, self._run, self._history, self._ema = settings, run, history, ema
         self._eval_every_steps = eval_every_steps
-        self._end, self._warned = stored_end(run, asdict(settings), step), False
+        self._end = stored_end(run, asdict(settings), step)
         self._tokens = seconds = waited = 0.0
         if settings.max_hours or settings.max_tokens:
             self._tokens, seconds = history.metrics.total("tokens"), history.metrics.total("seconds")
@@ -56,13 +55,10 @@ class Budget:
     def count(self, metrics: Line) -> None:
         self._tokens += metrics["tokens"]
         self._working += metrics["seconds"] - metrics["wait_seconds"]
-        if self._settings.patience and not self._history.scores.sets and not self._warned:
-            self._warned = True
-            log.warning("--patience has nothing to go by yet. Give the producer --held-out 0.05, or --eval-data.")
 
     def finish(self, step: int) -> Finish | None:
         """Ask before each step. A decay begins in time to end within the hours or the tokens."""
-        settings, decay = self._settings, usual_decay(step, continual=self._continual) if step else 0
+        settings, decay = self._settings, usual_decay(step, ema=self._ema) if step else 0
         share = decay / max(1, step)
         if not self._end:
             if settings.max_tokens and self._tokens * (1 + share) >= settings.max_tokens:

@@ -3,7 +3,7 @@
 import errno
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,11 @@ from mlm_pretrain.run import checksums, probe_store, rollback_log
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import FORMAT_VERSION, Progress
+from mlm_pretrain.run.scores import Scores
 
 TRAINER = "trainer"  # A subfolder, since bert4torch would take any other weights file beside the model's for them.
 LIVE_WEIGHTS = f"{TRAINER}/live.safetensors"  # where the model itself is an average
+EXTRAS = f"{TRAINER}/objective.safetensors"  # what the objective trains besides the model
 _STATE = f"{TRAINER}/state.json"
 _STAGING, _TRASH = ".writing", ".trash"
 _PERIODS = {600: 1, 3600: 2, 86_400: 3, 604_800: 2}  # seconds, and how many such periods keep a checkpoint
@@ -90,18 +92,12 @@ class Checkpoints:
     def best(self) -> Path | None:
         return next((folder for folder in self.folders() if folder.name == self._run.best.resolve().name), None)
 
-    def keep_best(self) -> None:
-        """For good, since the data that it was best on is gone."""
-        if (best := self.best()) and not (self._run.milestones / best.name).exists():
-            self._keep_weights(best)
-            log.warning("the best model on the earlier held-out data is kept in %s", self._run.milestones / best.name)
-
-    def mark_best(self, steps_by_merit: Sequence[int]) -> None:
-        """Point `best` at the first of these steps that has a checkpoint."""
-        folders = {step_of(folder): folder for folder in self.folders()}
-        if (former := self.best()) and step_of(former) not in steps_by_merit:
-            self.keep_best()
-        if best := next((folders[step] for step in steps_by_merit if step in folders), None):
+    def mark_best(self, scores: Scores) -> None:
+        """Point `best` at the best step that has a checkpoint. A model that was best on other data is kept for good."""
+        folders, former = {step_of(folder): folder for folder in self.folders()}, self.best()
+        if former and scores.was_decided_otherwise(step_of(former)):
+            self._keep_as_milestone(former)
+        if best := next((folders[step] for step in scores.steps_by_merit if step in folders), None):
             self._point(self._run.best, best)
         elif self._run.best.is_symlink():
             files.remove(self._run.best)
@@ -176,7 +172,9 @@ class Checkpoints:
         else:
             self._delete(folder)
 
-    def _keep_weights(self, folder: Path) -> None:
+    def _keep_as_milestone(self, folder: Path) -> None:
+        if (milestone := self._run.milestones / folder.name).exists():
+            return
         staging = self._run.checkpoints / _STAGING
         try:
             staging.mkdir()
@@ -185,9 +183,10 @@ class Checkpoints:
                 files.sync(shutil.copyfile(folder / name, staging / name))
             for inner in _inner_folders(staging):
                 files.sync(inner)
-            self._move(staging, self._run.milestones / folder.name)
+            self._move(staging, milestone)
         finally:
             files.remove(staging)
+        log.warning("the best model on the earlier held-out data is kept in %s", milestone)
 
     def _point(self, link: Path, folder: Path) -> None:
         target = folder.relative_to(self._run.path)

@@ -17,21 +17,21 @@ def request(run: RunFolder, steps: int | None) -> None:
     write_json(run.finish, {"steps": steps})
 
 
-def decay(request: dict[str, Any], step: int, *, continual: bool) -> Finish:
+def decay(request: dict[str, Any], step: int, *, ema: bool) -> Finish:
     """What a stored request comes to. One that the trainer has not accepted yet starts at `step`."""
-    steps = usual_decay(step, continual=continual) if request["steps"] is None else request["steps"]
+    steps = usual_decay(step, ema=ema) if request["steps"] is None else request["steps"]
     return Finish(request.get("from_step", step), steps)
 
 
-def usual_decay(step: int, *, continual: bool) -> int:
-    return 0 if continual else max(1, step // 10)  # An average of the weights stands in for a decay.
+def usual_decay(step: int, *, ema: bool) -> int:
+    return 0 if ema else max(1, step // 10)  # An EMA of the weights stands in for a decay.
 
 
-def accept(run: RunFolder, step: int, *, continual: bool) -> Finish | None:
+def accept(run: RunFolder, step: int, *, ema: bool) -> Finish | None:
     """The request, if there is one. Its start is fixed on the disk first, so that a resume decays the same way."""
     if (values := read_json(run.finish)) is None:
         return None
-    finish = decay(values, step, continual=continual)
+    finish = decay(values, step, ema=ema)
     if "from_step" not in values:
         write_json(run.finish, finish._asdict())
         log.info("asked to finish: %s step %d", "the rate decays until" if finish.steps else "ending at", sum(finish))

@@ -24,7 +24,7 @@ class ShardProgress:
 
 
 class BufferExtent(NamedTuple):
-    """How much of the files of a sample.Sample belongs to it."""
+    """How much of the files of a ReplayBuffer belongs to it."""
 
     lowest: int = 0  # level
     levels: tuple[tuple[int, int], ...] = ()  # the records and bytes of each, from that one up
@@ -38,7 +38,7 @@ class BufferExtent(NamedTuple):
 class Delivery(NamedTuple):
     """The records that have been new since the run last came to rest, which it may go over again."""
 
-    before: BufferExtent  # the replay sample without them
+    before: BufferExtent  # the replay buffer without them
     records: int = 0
     repeated: int = 0  # the records in steps of replay alone, so far
     round_ends: tuple[int, ...] = ()  # the last steps of the newest three rounds; the new records are the first round
@@ -64,6 +64,10 @@ class Progress:
     def offset(self, claim: int) -> int:
         """The place of a claim's next record in its shuffled order."""
         return self.open[claim].samples if claim in self.open else 0
+
+    def steps_into(self, claim: int) -> int:
+        """The steps done since a claim was begun: 0 for one that is not open."""
+        return self.step - self.open[claim].first_step + 1 if claim in self.open else 0
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

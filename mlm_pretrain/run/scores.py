@@ -1,7 +1,8 @@
 """What a run's evaluations add up to: each set's curve, and one figure for each step that all the sets have scored.
 
-A line that `decides` counts towards that figure. Where several sets decide, each line lists their digests in `among`.
-The first line of a set that came late has, in `earlier`, what the first and the best model score on it.
+The figures here are costs, of which lower is always better (see metric.py).
+A line that `decides` counts towards the overall figure. Where several sets decide, each line lists their digests in
+`among`. The first line of a set that came late has, in `earlier`, what the first and the best model score on it.
 """
 
 import math
@@ -9,13 +10,15 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.metric import LOSS, Metric, score_in
 
 _AMPLE_LABELS = 2000  # Sets with at least so many count alike, and smaller ones by their size.
+_LEAST_GAIN = 0.01  # of the loss
 
 
-def noise(loss: float, labels: float) -> float:
+def _loss_noise(loss: float, labels: float) -> float:
     """Two checkpoints of a run can differ by this much, on the same masks, and be no different to anyone."""
-    return max(0.01 * loss, 1.5 / math.sqrt(labels))
+    return max(_LEAST_GAIN * loss, 1.5 / math.sqrt(labels))
 
 
 class Scores:
@@ -35,11 +38,19 @@ class Scores:
         return Scores([line for line in self._lines if line["step"] <= step])
 
     def curve(self, name: str) -> dict[int, float]:
-        """A set's loss at each step, in order."""
-        lines = self.sets[name]
-        points = {int(step): loss for line in lines for step, loss in line.get("earlier", {}).items()}
-        points |= {line["step"]: line["loss"] for line in lines}
-        return {step: loss for step, loss in sorted(points.items()) if loss is not None}
+        """A set's cost at each step, in order."""
+        lines, metric = self.sets[name], self.metric_of(name)
+        points = {int(step): score for line in lines for step, score in line.get("earlier", {}).items()}
+        points |= {line["step"]: score_in(line) for line in lines}
+        return {step: metric.cost(score) for step, score in sorted(points.items()) if score is not None}
+
+    def metric_of(self, name: str) -> Metric:
+        return Metric.of(self.sets[name][-1])
+
+    @property
+    def metric(self) -> Metric:
+        """Of the overall figure."""
+        return self.metric_of(self.deciding[0]) if self.deciding else LOSS
 
     @cached_property
     def deciding(self) -> list[str]:
@@ -48,7 +59,7 @@ class Scores:
 
     @cached_property
     def overall(self) -> dict[int, float]:
-        """The mean loss over the sets that decide, at each step that has them all, in order."""
+        """The mean cost over the sets that decide, at each step that has them all, in order."""
         curves = [self.curve(name) for name in self.deciding]
         steps = [step for step in (curves[0] if curves else ()) if all(step in curve for curve in curves)]
         return {step: self.mean([curve[step] for curve in curves]) for step in steps}
@@ -81,7 +92,24 @@ class Scores:
     @property
     def noise(self) -> float:
         """Of the overall figure."""
-        return noise(min(self.overall.values()), sum(map(self.labels, self.deciding)))
+        if self.metric == LOSS:
+            return _loss_noise(min(self.overall.values()), sum(map(self.labels, self.deciding)))
+        return self.mean([self.noise_of(name, 0) for name in self.deciding]) / math.sqrt(len(self.deciding))
+
+    def noise_of(self, name: str, cost: float) -> float:
+        """Of one set, near that cost."""
+        stated = self.sets[name][-1].get("noise")
+        return _loss_noise(cost, self.labels(name)) if stated is None else max(stated, math.ulp(1))
+
+    def least_gain(self, cost: float) -> float:
+        """From that overall cost, a smaller gain is not worth further steps."""
+        return _LEAST_GAIN * cost if self.metric == LOSS else self.noise
+
+    def was_decided_otherwise(self, step: int) -> bool:
+        """Whether the step has no overall figure now, or had one from --eval-data that has since changed."""
+        given = (line for line in self._lines if line["decides"] and not line.get("from_spool"))
+        has_changed = any(line["step"] == step and line["digest"] not in self._deciding for line in given)
+        return has_changed or step not in self.overall
 
     @property
     def newest_since(self) -> int:

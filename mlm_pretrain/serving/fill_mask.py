@@ -12,7 +12,7 @@ from torch import Tensor
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.tuned.attention import padded_attention
 from mlm_pretrain.serving import out_of_memory, prompts
-from mlm_pretrain.text.objectives import MLM
+from mlm_pretrain.text.model_kinds import MLM
 from mlm_pretrain.text.records import Record
 
 if TYPE_CHECKING:  # A server does without bert4torch.
@@ -90,7 +90,7 @@ class Bert4torchFiller(MaskFiller):
     """For `fill-mask` and the demo. It takes any model that the trainer does, also with bert4torch's weight names."""
 
     def __init__(self, model: "Model") -> None:
-        if model.objective is not MLM:
+        if model.kind is not MLM:
             raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
         self._model, tokenizer = model, model.tokenizer
         super().__init__(tokenizer.mask_token, tokenizer.mask_id, tokenizer.vocab_size, model.max_length)

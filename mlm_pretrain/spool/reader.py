@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,24 +14,11 @@ from mlm_pretrain.common.worker_process import Cancelled as Cancelled
 from mlm_pretrain.spool import safe_pickle
 from mlm_pretrain.spool.format import DATA, INDEX, ONE_FILE, Manifest, data_suffixes, part
 from mlm_pretrain.spool.stores import COPY_AGAIN, open_store
-from mlm_pretrain.text.objectives import MLM, OBJECTIVES, Objective
-from mlm_pretrain.text.records import Expected, Ids, PlainRecord
+from mlm_pretrain.text.model_kinds import KINDS, MLM, ModelKind
+from mlm_pretrain.text.records import Expected, Ids, StoredRecord
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
 _IGNORED_LABEL = -100  # transformers' way to write "no label"
-
-
-class StoredRecord(NamedTuple):
-    """A record without its padding. One without labels is for the trainer to label."""
-
-    ids: Ids
-    labels: Ids | None
-    word_starts: Ids | None
-
-    def plain(self) -> PlainRecord:
-        """A label is the original id, so it undoes its mask."""
-        ids = self.ids if self.labels is None else np.where(self.labels, self.labels, self.ids)
-        return PlainRecord(ids, self.word_starts)
 
 
 @dataclass
@@ -74,8 +60,8 @@ class Shard:
                 raise BadShard(f"{stem.name}{suffix} has {size} bytes, not {promised!r:.30}. {COPY_AGAIN}")
 
     @property
-    def objective(self) -> Objective:
-        return OBJECTIVES.get(self._expected.objective if self._expected else self.manifest.objective or "", MLM)
+    def objective(self) -> ModelKind:
+        return KINDS.get(self._expected.objective if self._expected else self.manifest.objective or "", MLM)
 
     def __len__(self) -> int:
         return self.manifest.samples_num

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.supply import Claim, Supply
 
-MIXED_SHARDS = 4
-
 
 class Backlog:
     """Draws on `width` claims at a time, if the spool has that many to spare. With 1, it takes them in turn."""

@@ -13,7 +13,6 @@ from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 
 MOST_PASSES = 32  # over a delivery, so that a small one makes few steps
 _SHORTEST_ROUND = 8  # steps
-_LEAST_GAIN = 0.01  # of the loss, over two rounds. The verdict too takes less for noise.
 
 Repeat = Literal["more", "last"]
 
@@ -63,11 +62,12 @@ class Repeats:
         if not (delivery := self.delivery) or not self._buffer.count(after=delivery.before):
             return None
         self._score()
-        if self._step not in (losses := self._history.scores.overall):
+        scores = self._history.scores
+        if self._step not in (costs := scores.overall):
             return None
-        earlier = losses.get(delivery.round_ends[0]) if len(delivery.round_ends) == 3 else None
-        sets = len(self._history.scores.deciding)  # In their mean, the old sets would hide what the newest gains.
-        is_improving = earlier is None or (earlier - losses[self._step]) * sets > _LEAST_GAIN * earlier
+        earlier = costs.get(delivery.round_ends[0]) if len(delivery.round_ends) == 3 else None  # two rounds ago
+        sets = len(scores.deciding)  # In their mean, the old sets would hide what the newest gains.
+        is_improving = earlier is None or (earlier - costs[self._step]) * sets > scores.least_gain(earlier)
         return "more" if is_improving and not self._has_had_enough(delivery) else "last"
 
     def _has_had_enough(self, delivery: Delivery) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mlm_pretrain.text.records import Record
+from mlm_pretrain.text.records import Record, StoredRecord
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 MASKED, REPLACED = 0.8, 0.1  # The other chosen tokens stay as they are.
@@ -33,6 +33,10 @@ class Masker:
             fate < MASKED, self._mask_id, np.where(fate < MASKED + REPLACED, random_ids, masked[chosen])
         )
         return Record(masked, labels)
+
+    def example(self, record: StoredRecord, rng: np.random.Generator) -> Record:
+        """A record that its producer has masked keeps those masks."""
+        return self(record.ids, record.word_starts, rng) if record.labels is None else Record(record.ids, record.labels)
 
     def _choose(self, ids: NDArray[Any], word_starts: ArrayLike | None, rng: np.random.Generator) -> NDArray[np.intp]:
         ordinary = self._ordinary.take(ids, mode="clip")

@@ -1,5 +1,7 @@
-"""What the trainer learns from."""
+"""Records: as a shard stores them, and as the examples that the trainer learns from."""
 
+import zlib
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,10 +11,11 @@ Ids = NDArray[np.int64]
 
 
 class Record(NamedTuple):
-    """One sequence, without padding. A label is the original id at a chosen position, and 0 elsewhere."""
+    """An example, without padding. A label is not 0: for a masked token, it is the original id."""
 
     ids: Ids
     labels: Ids
+    splits: Ids | None = None  # where further sequences begin, each with its own positions and attention
 
     @property
     def labelled(self) -> NDArray[np.intp]:
@@ -37,6 +40,36 @@ class PlainRecord(NamedTuple):
 
     ids: Ids
     word_starts: Ids | None
+
+
+class StoredRecord(NamedTuple):
+    """A record without its padding. One without labels is for the trainer to label."""
+
+    ids: Ids
+    labels: Ids | None
+    word_starts: Ids | None
+
+    def plain(self) -> PlainRecord:
+        """A label is the original id, so it undoes its mask."""
+        ids = self.ids if self.labels is None else np.where(self.labels, self.labels, self.ids)
+        return PlainRecord(ids, self.word_starts)
+
+
+# From a stored record to its example. Every random choice comes from the generator.
+MakeExample = Callable[[StoredRecord, np.random.Generator], Record]
+
+
+def next_token_example(record: StoredRecord, rng: np.random.Generator) -> Record:
+    return CausalRecord.of(record.ids)
+
+
+def fixed_random(record: StoredRecord, *more: int) -> np.random.Generator:
+    """For a held-out record, whose example must be the same in every run."""
+    return np.random.default_rng([zlib.crc32(record.ids.tobytes()), *more])
+
+
+def count_labels(examples: Iterable[Record]) -> int:
+    return sum(len(example.labelled) for example in examples)
 
 
 class Expected(NamedTuple):

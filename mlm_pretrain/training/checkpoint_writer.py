@@ -5,17 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
-from mlm_pretrain.models.snapshot import Snapshot, model_files, model_tensors
+from mlm_pretrain.models.snapshot import Snapshot, model_files
 from mlm_pretrain.run import probe_store
-from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS, TRAINER, Checkpoints, read_progress
+from mlm_pretrain.run.checkpoints import EXTRAS, LIVE_WEIGHTS, TRAINER, Checkpoints, read_progress
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.progress import Progress
@@ -34,21 +32,14 @@ def restore_learner(learner: Learner, folder: Path) -> None:
 
 
 def tidy(run: RunFolder, history: History, settings: CheckpointSettings, *, thin: bool) -> None:
+    """Point `best` at the best checkpoint, and prune checkpoints and the replay buffer."""
     checkpoints = Checkpoints(run)
     with _cleaning_up():
-        checkpoints.mark_best(history.scores.steps_by_merit)
+        checkpoints.mark_best(history.scores)
         checkpoints.prune(settings.keep_checkpoints, settings.milestone_steps, thin=thin)
         if folders := checkpoints.folders():
             with suppress(OSError, ValueError, KeyError, TypeError):  # What a damaged checkpoint needs is not known.
                 replay_buffer.prune(run.replay, [read_progress(folder).replay for folder in folders])
-
-
-def _shapes_to_save(learner: Learner) -> list[tuple[torch.Size, torch.dtype]]:
-    tensors = [*model_tensors(learner.model).values(), *learner.state_tensors().values()]
-    if not learner.optimizer.state:  # The first step makes it: two moments for Adam, and one for Muon.
-        for group in learner.optimizer.param_groups:
-            tensors += group["params"] * (2 if "betas" in group else 1)
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 @contextmanager
@@ -71,30 +62,27 @@ class CheckpointWriter:
         settings: CheckpointSettings,
         *,
         sync_stream: Callable[[], None],
+        tidy: Callable[[], None],
         stopping: Callable[[], bool],
         on_disk_full: Callable[[bool], None],
     ) -> None:
-        self._learner, self._run, self._history, self._claims = learner, run, history, claims
-        self._checkpoints = Checkpoints(run)
+        self._learner, self._checkpoints, self._history, self._claims = learner, Checkpoints(run), history, claims
         self._settings, self._stopping, self._on_disk_full = settings, stopping, on_disk_full
-        self._sync_stream = sync_stream
+        self._sync_stream, self._tidy = sync_stream, tidy
         self._snapshot = Snapshot(model_files(learner.model), {})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._closing = False
-        self._reserving = self._thread.submit(self._reserve, _shapes_to_save(learner))
 
     def save(self, progress: Progress, probe: probe_store.State | None = None) -> None:
         """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
-        self._reserving.result()
         self.wait()
         state = self._learner.state_tensors()
         live = {name.removeprefix(LIVE): state.pop(name) for name in list(state) if name.startswith(LIVE)}
-        trainer_files = {_OPTIMIZER: state} | ({LIVE_WEIGHTS: live} if live else {})
         with self._learner.ema_weights():
+            optional = {LIVE_WEIGHTS: live, EXTRAS: self._learner.objective.extras.state_dict()}
+            trainer_files = {_OPTIMIZER: state} | {name: tensors for name, tensors in optional.items() if tensors}
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
-        if self._learner.optimizer.state:  # What is left now was meant for frozen parameters.
-            self._snapshot.spare.clear()
         self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress, probe)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
 
@@ -117,12 +105,7 @@ class CheckpointWriter:
     def close(self) -> None:
         self._closing = True
         self._thread.shutdown()
-        self._snapshot = Snapshot(self._snapshot.plain_files, {})  # After going back, the next writer has its own.
-
-    def _reserve(self, shapes: list[tuple[torch.Size, torch.dtype]]) -> None:
-        """Get the snapshot's memory while training begins, so that the first checkpoint is as quick as later ones."""
-        with suppress(MemoryError, RuntimeError):  # `save` asks again, when it is needed.
-            self._snapshot = Snapshot.blank(self._snapshot.plain_files, takewhile(lambda _: not self._closing, shapes))
+        self._snapshot = Snapshot(self._snapshot.plain_files, {})  # Frees the memory for a rollback's new writer.
 
     def _commit(self, snapshot: Snapshot, progress: Progress, probe: probe_store.State | None) -> None:
         """The order that keeps every record: history and replay, then the checkpoint, and only then its shards go."""
@@ -138,9 +121,6 @@ class CheckpointWriter:
                 spool = self._claims.spool
                 log.warning("the disk of %s is full, so trained shards stay until the next checkpoint", spool)
         self._tidy()
-
-    def _tidy(self) -> None:
-        tidy(self._run, self._history, self._settings, thin=self._learner.optimizing.continual)
 
     def _commit_when_there_is_room(
         self, snapshot: Snapshot, progress: Progress, probe: probe_store.State | None

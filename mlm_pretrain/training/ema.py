@@ -1,4 +1,4 @@
-"""A running average of the weights, which stands in for a decay of the learning rate."""
+"""An exponential moving average (EMA) of the weights, which stands in for a decay of the learning rate."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
-        """After each step."""
+        """Call it after each step."""
         self.steps += 1
         horizon = min(max(1.0, _HORIZON_SHARE * self.steps), _LONGEST_HORIZON)
         stride = min(max(1, int(horizon / _UPDATES_A_HORIZON)), _LONGEST_STRIDE)

@@ -1,12 +1,17 @@
-"""How a step is cut into micro-batches. The cut changes memory and speed, but not what the gradient is of."""
+"""How a step is split into micro-batches, which changes memory and speed, but not what the gradient is of."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.objectives.step_pass import MicroBatch
 from mlm_pretrain.text.records import Record
 
 
@@ -39,7 +44,7 @@ class MicroBatchPlan(NamedTuple):
         return parts
 
     def halved(self, lengths: list[int]) -> Self | None:
-        """A cut that makes two of the micro-batch whose records have these lengths, if there may be one."""
+        """A plan that makes two of the micro-batch whose records have these lengths, if there may be one."""
         if not self.adapts or len(lengths) < 2:
             return None
         *firsts, total = itertools.accumulate(lengths)
@@ -49,3 +54,24 @@ class MicroBatchPlan(NamedTuple):
         if self.tokens < math.inf:
             return f"up to {self.tokens:,} tokens"
         return f"up to {self.records}" if self.records < math.inf else "as many as fit"
+
+
+def micro_batches(
+    model: Model, records: Sequence[Record], seed: int, position: int, first_slot: int, plan: MicroBatchPlan
+) -> list[MicroBatch]:
+    """On the host. Each one's dropout follows from the seed and its place in the whole stream."""
+    batches, pin = [], partial(_pin, model.device)
+    for chosen in plan.split(records):
+        own = [records[index] for index in chosen]
+        slots = torch.from_numpy(np.repeat(chosen, [len(record.labelled) for record in own]) + first_slot)
+        entropy = np.random.SeedSequence(seed, spawn_key=[position + chosen[0]]).generate_state(1, np.uint64)
+        lengths = [len(record.ids) for record in own]
+        batches.append(MicroBatch(model.batch(own).map(pin), pin(slots), lengths, int(entropy[0])))
+    return batches
+
+
+def _pin(device: torch.device, tensor: Tensor) -> Tensor:
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.device(device):  # A new thread would otherwise start a context on GPU 0.
+        return tensor.pin_memory()

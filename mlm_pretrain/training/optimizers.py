@@ -1,8 +1,8 @@
-"""The recipes' optimizers, and their state as a flat table of tensors."""
+"""The recipes' optimizers, fp16's loss scale, and their state as a flat table of tensors."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import OptimizingSettings
 
 _HIDDEN = re.compile(r"\.\d+\.|^mlmDense")  # in a numbered layer, or between the last and the head
+
+
+class LossScale(NamedTuple):
+    """fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far."""
+
+    value: float
+    good_steps: int = 0
+
+    def after_good_step(self) -> "LossScale":
+        return LossScale(self.value * 2) if self.good_steps + 1 >= 2000 else LossScale(self.value, self.good_steps + 1)
 
 
 def build_optimizer(parameters: dict[str, Parameter], settings: OptimizingSettings, dtype: torch.dtype) -> Optimizer:

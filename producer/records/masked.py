@@ -47,7 +47,7 @@ class MaskedRecords:
         if mask == "none":
             record = {"input_ids": ids.tolist(), "word_starts": starts.tolist()}
         else:
-            masked, labels = self._masker(ids, starts if mask == "whole-word" else None, rng)
+            masked, labels, _ = self._masker(ids, starts if mask == "whole-word" else None, rng)
             padding = self._max_length - len(ids)  # The stock trainer stacks labels as they are.
             record = {
                 "input_ids": masked.tolist() + [self._tokenizer.pad_id] * padding,

@@ -15,7 +15,7 @@ from mlm_pretrain.config.produce import TokenizerSettings
 from mlm_pretrain.formats import documents
 from mlm_pretrain.formats.problems import Unreadable
 from mlm_pretrain.formats.streams import Stream
-from mlm_pretrain.text.objectives import BY_MODEL_TYPE, MLM, OBJECTIVES, Objective
+from mlm_pretrain.text.model_kinds import BY_MODEL_TYPE, KINDS, MLM, ModelKind
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer.cleaning.holdout_file import is_held_out
@@ -27,7 +27,7 @@ SAMPLE = 50_000_000  # characters
 _CONFIGS = ("config.json", "bert_config.json", "bert4torch_config.json")
 
 
-def fit_to_model(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tokenizer, Objective, int | None]:
+def fit_to_model(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tokenizer, ModelKind, int | None]:
     """The tokenizer, the objective, and the longest record that the model takes, if that is known."""
     name = settings.tokenizer or settings.model or ""
     if settings.train_tokenizer:
@@ -43,7 +43,7 @@ def fit_to_model(settings: TokenizerSettings, texts: Iterable[str]) -> tuple[Tok
         tokenizer.warn_if_cased()
     config = _config_of_model(settings, tokenizer)
     of_model = BY_MODEL_TYPE.get(str(config.get("model_type")), MLM)
-    objective = OBJECTIVES[settings.objective] if settings.objective else of_model
+    objective = KINDS[settings.objective] if settings.objective else of_model
     objective.check(tokenizer)
     return tokenizer, objective, longest_record(config)
 

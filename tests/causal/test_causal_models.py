@@ -127,7 +127,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, family, changes, messag
 
 def test_the_objective_follows_from_the_model_unless_it_is_a_size(tmp_path):
     save_peer(tmp_path)
-    assert start(tmp_path).objective.name == "causal"
+    assert start(tmp_path).kind.name == "causal"
     for model in (tmp_path, tmp_path / "config.json", "llama-tiny"):
         with pytest.raises(UserError, match="objective causal, but --objective is mlm"):
             start(model, tokenizer=str(tmp_path), objective="mlm")

@@ -91,9 +91,10 @@ def test_scores_match_transformers(tmp_path, family):
     peer, records = save_peer(tmp_path, family), make_records(UNEVEN)
     score, expected = make_learner(tmp_path).score(records), run_peer(peer, records)
     guesses = expected.logits.argmax(-1).numpy()
-    assert score.labels == sum(UNEVEN) - len(UNEVEN)
-    assert score.loss_sum / score.labels == pytest.approx(expected.loss.item(), rel=1e-5)
-    assert score.correct == sum((guesses[n, : len(ids) - 1] == ids[1:]).sum() for n, (ids, _) in enumerate(records))
+    assert score["labels"] == sum(UNEVEN) - len(UNEVEN)
+    assert score["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+    correct = sum((guesses[n, : len(ids) - 1] == ids[1:]).sum() for n, (ids, *_) in enumerate(records))
+    assert score["accuracy"] == correct / score["labels"]
 
 
 class Largest(TorchDispatchMode):

@@ -28,7 +28,7 @@ def test_loss_gradient_and_checkpoint_match_transformers(tmp_path, name):
     expected = run_peer(peer, records)
     expected.loss.backward()
     assert "tuned" in learner.forward_name
-    assert learner.totals[-2:].sum().item() / prepared.labels == pytest.approx(expected.loss.item(), rel=1e-4)
+    assert learner.buffer.whole[-2:].sum().item() / prepared.labels == pytest.approx(expected.loss.item(), rel=1e-4)
     assert gradient_error(learner.model, peer) < 1e-4
 
     Snapshot.of(learner.model).write(tmp_path)

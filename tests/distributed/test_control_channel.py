@@ -9,10 +9,11 @@ import torch.distributed as dist
 from mlm_pretrain.config.train import DeviceSettings
 from mlm_pretrain.distributed.control_channel import ControlChannel
 from mlm_pretrain.distributed.learners import Leader, RankGroups, RankLearner, RankSlice
+from mlm_pretrain.training.step import LearnerSettings
 from tests.models.samples import make_learner, make_records, save_peer
 
 
-def test_a_step_neither_waits_for_the_mail_nor_is_announced_behind_the_next_ones_data(tmp_path, monkeypatch):
+def test_a_step_neither_waits_for_its_message_nor_is_announced_behind_the_next_ones_data(tmp_path, monkeypatch):
     sent, may_send = [], threading.Event()
 
     def exchange(self, messages):
@@ -28,7 +29,8 @@ def test_a_step_neither_waits_for_the_mail_nor_is_announced_behind_the_next_ones
     alone, records = make_learner(tmp_path), make_records([9, 9])
     channel = ControlChannel(timedelta(minutes=1), threading.Event(), lambda: False)
     may_send.set()
-    leader = Leader(alone.model, alone.optimizing, DeviceSettings(), RankGroups(torch.device("cpu"), None, channel), 32)
+    settings = LearnerSettings(alone.optimizing, DeviceSettings())
+    leader = Leader(alone.objective, settings, RankGroups(torch.device("cpu"), None, channel))
 
     may_send.clear()
     sent.clear()

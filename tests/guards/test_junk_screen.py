@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlm_pretrain.guards.junk_screen import judge, judge_shard
+from mlm_pretrain.guards.junk_screen import JunkScreen, judge
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.spool.reader import Shard
 from mlm_pretrain.text.tokenizer import Tokenizer, wordpiece
@@ -108,7 +108,7 @@ def test_passes_make_no_boilerplate_of_a_little_text_and_hide_none(tmp_path, obj
     def verdicts(name, text, *more):
         (tmp_path / f"{name}.txt").write_text(text)
         assert not produce([*map(str, [tmp_path / f"{name}.txt", "--spool", tmp_path / name, *options, *more])])
-        return {judge_shard(Shard(stem), TOKENIZER) for stem in find_stems(tmp_path / name)}
+        return {JunkScreen(TOKENIZER)(Shard(stem)) for stem in find_stems(tmp_path / name)}
 
     for name, text in {"line": PROSE[:100], "page": PROSE[:2000], "log": log_lines()[:2000]}.items():
         assert verdicts(name, text) == {None}, name

@@ -2,10 +2,7 @@ import pytest
 import torch
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.hardware.memory import gpu_advice
-from tests.models.samples import make_learner, make_records, save_peer, settings, train
-
-GIB = 2**30
+from tests.models.samples import make_learner, make_records, save_peer, train
 
 
 def failing_learner(folder, fail, **options):
@@ -38,13 +35,3 @@ def test_running_out_of_memory_suggests_the_same_step_cut_finer(tmp_path, exhaus
 def test_other_failures_remain_crashes(tmp_path):
     with pytest.raises(RuntimeError, match="size"):
         train(failing_learner(tmp_path, lambda: torch.ones(2) + torch.ones(3)), make_records([9]))
-
-
-@pytest.mark.parametrize(
-    ("capacity", "advice"),
-    [(80, "--batch-size 112 --grad-accum 1"), (24, "--batch-size 28 --grad-accum 4"), (7, None), (5, None)],
-)
-def test_the_advice_is_the_largest_cut_of_the_same_step_that_fits(capacity, advice):
-    text = gpu_advice(settings("base", grad_accum=16), peak=5.5 * GIB, resting=2 * GIB, capacity=capacity * GIB)
-    assert text.startswith(f"Peak GPU memory is 5.5 of {capacity}.0 GiB.")
-    assert advice in text if advice else "--batch-size" not in text

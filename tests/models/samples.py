@@ -9,8 +9,10 @@ import transformers
 from mlm_pretrain.config.recipes import dropout_for, resolve
 from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings, TrainConfig
 from mlm_pretrain.models.loading import start_model
+from mlm_pretrain.objectives import build_objective
+from mlm_pretrain.objectives.base import ObjectiveSettings
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.training.step import Learner, LearnerSettings
 
 FAMILIES = ["bert", "roberta", "xlm-roberta"]
 VOCABULARY, POSITIONS = 120, 40
@@ -66,7 +68,9 @@ def start(model, **options):
 def make_learner(model, device=CPU, **options):
     config, started = settings(model, **options), start(model, **options)
     optimizing = resolve(config.only(OptimizingSettings), started.pretrained, started.architecture.hidden_size)
-    return Learner(started, optimizing, config.only(DeviceSettings), device, config.max_length)
+    objective = build_objective(started, config.only(ObjectiveSettings))
+    hardware = config.only(DeviceSettings)
+    return Learner(objective, LearnerSettings(optimizing, hardware, config.max_length, config.continual), device)
 
 
 def train(learner, records, position=0, lr=1e-3):

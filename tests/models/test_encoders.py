@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.families import modernbert
+from mlm_pretrain.models.forward_choice import choose_scoring_forward
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.snapshot import Snapshot
 from mlm_pretrain.models.tuned.attention import local_attention
@@ -30,6 +31,16 @@ def assert_step_matches(folder, peer, tolerance=1e-4, **options):
     return learner
 
 
+@torch.no_grad()
+def assert_encoder_and_head_apart(model, peer):
+    batch, ids = model.batch(RECORDS[:1]).at_every_token(), torch.from_numpy(RECORDS[0].ids)[None]
+    with model.in_mode(training=False):
+        for forward in (model.architecture.reference(model.network), choose_scoring_forward(model, ids.device)):
+            states = forward.encode(batch)
+            torch.testing.assert_close(states, peer.base_model(ids).last_hidden_state[0], atol=1e-4, rtol=0)
+            torch.testing.assert_close(forward.logits(states), peer(ids).logits[0], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("family", ENCODERS)
 def test_the_first_step_matches_and_the_checkpoint_reloads_with_the_same_logits(tmp_path, family):
     learner = assert_step_matches(tmp_path, peer := save_encoder(tmp_path, family))
@@ -45,6 +56,7 @@ def test_the_first_step_matches_and_the_checkpoint_reloads_with_the_same_logits(
         with model.in_mode(training=False):
             ours = model.architecture.reference(model.network)(model.batch(RECORDS[:1]))
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    assert_encoder_and_head_apart(learner.model, reloaded.eval())
     assert model.max_length == POSITIONS
     assert (saved / "bert4torch_config.json").exists() == (family == "distilbert")
 
@@ -130,8 +142,7 @@ def test_a_size_of_modernbert_trains_with_8192_positions_and_loads_in_transforme
     (saved := tmp_path / "saved").mkdir()
     Snapshot.of(learner.model).write(saved)
     peer, records = transformers.AutoModelForMaskedLM.from_pretrained(saved), make_records([300])
-    score = learner.score(records)
-    assert score.loss_sum / score.labels == pytest.approx(run_peer(peer, records).loss.item(), abs=1e-4)
+    assert learner.score(records)["loss"] == pytest.approx(run_peer(peer, records).loss.item(), abs=1e-4)
 
 
 def rewrite(folder, change):

@@ -7,9 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-from mlm_pretrain.evaluation.scoring import evaluate_model
 from mlm_pretrain.models.forward_choice import choose_forward
 from mlm_pretrain.models.tuned import cpu, embedding, loss
+from mlm_pretrain.objectives import build_objective
+from mlm_pretrain.objectives.scoring import evaluate_on
 from tests.models.samples import (
     CPU,
     VOCABULARY,
@@ -57,7 +58,7 @@ def test_a_tuned_path_that_is_wrong_here_gives_way_to_the_reference(tmp_path, mo
     learner = make_learner(tmp_path, recipe="stock", dropout=0.0, precision=precision)
     assert "uses the reference" in caplog.text
     assert learner.describe().endswith("bert4torch's forward pass")
-    assert learner.score(RECORDS).labels
+    assert learner.score(RECORDS)["labels"]
     assert_trains_correctly(learner, peer)
 
 
@@ -172,7 +173,7 @@ def test_a_model_that_is_only_scored_is_checked_and_gets_no_gradient(tmp_path, m
     peer = save_peer(tmp_path, intermediate_size=2000, vocab_size=2000)
     model, records = start(tmp_path), make_records([9, 5])
     with torch.profiler.profile(profile_memory=True) as profile:
-        scores = evaluate_model(model, records, CPU)
+        scores = evaluate_on(CPU, build_objective(model), records)
     assert scores["loss"] == pytest.approx(run_peer(peer, records).loss.item(), rel=1e-5)
     assert not any("backward" in event.name.lower() for event in profile.events())
     weights = sum(parameter.nbytes for parameter in model.network.parameters())

@@ -15,6 +15,7 @@ from mlm_pretrain.models.export import export
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.run.scores import Scores
 from tests.models.samples import save_peer
 from tests.shards import fill
 
@@ -54,8 +55,8 @@ def test_its_files_survive_a_resume_pruning_and_export(job, tmp_path):
     fill(job.spool, [4], first=4)
     job.train()
     run = RunFolder(job.run)
-    Checkpoints(run).mark_best([2])
-    Checkpoints(run).keep_best()
+    run.best.symlink_to("checkpoints/step-2")
+    Checkpoints(run).mark_best(Scores([]))  # The former best becomes a milestone.
     (tmp_path / "empty").mkdir()
     export(run, tmp_path / "empty")
     export(run, tmp_path / "first", 1)

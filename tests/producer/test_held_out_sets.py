@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mlm_pretrain.guards.junk_screen import judge_shard
+from mlm_pretrain.guards.junk_screen import JunkScreen
 from mlm_pretrain.spool.reader import Shard
 from producer.cleaning import holdout
 from producer.publishing import holdout_sets
@@ -207,7 +207,7 @@ def test_twelve_small_deliveries_all_pass_the_screen_and_in_time_give_a_set(tmp_
         done = produce(tmp_path / "texts", "--passes", passes, "--max-length", 64, spool=spool, defaults=True)
         everything += tokens_of(texts)
         assert done.summary["shards"] == 1 and (number < 4 or sets_of(spool))
-    assert [judge_shard(Shard(stem), toy_tokenizer()) for stem in stems(spool)] == [None] * 12
+    assert [JunkScreen(toy_tokenizer())(Shard(stem)) for stem in stems(spool)] == [None] * 12
     aside = tokens_in([record for records in sets_of(spool) for record in records])
     assert 0.025 < aside.total() / everything.total() < 0.07
     assert tokens_in(done.records) == {token: passes * count for token, count in (everything - aside).items()}

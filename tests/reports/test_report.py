@@ -9,7 +9,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from mlm_pretrain.stream.backlog import MIXED_SHARDS
+from mlm_pretrain.config.features import MIXED_SHARDS
 from tests import faults
 from tests.guards.texts import feed, junk, reader
 from tests.reports.runs import always, lengthen, status_of, train_with_an_odd_shard

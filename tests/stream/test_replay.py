@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from mlm_pretrain.run.progress import BufferExtent
-from mlm_pretrain.spool.reader import StoredRecord
 from mlm_pretrain.stream.decoding import Decoder
 from mlm_pretrain.stream.replay import ReplayMixer
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 from mlm_pretrain.text.masking import Masker
+from mlm_pretrain.text.records import StoredRecord
 from mlm_pretrain.text.tokenizer import Tokenizer
 from tests import faults
 from tests.shards import MASK, fill, record, shard_files, write_shard
@@ -65,10 +65,10 @@ def test_a_masked_record_is_replayed_unmasked_and_with_fresh_masks(job, tmp_path
     original = np.array([2, *range(10, 30), 3])
     ids, labels = original.copy(), np.zeros_like(original)
     ids[[3, 4]], labels[[3, 4]] = [MASK, 99], original[[3, 4]]
-    label = Decoder(Masker(Tokenizer.load(str(job.model.parent))), 0, keep_plain=True).label
+    label = Decoder(Masker(Tokenizer.load(str(job.model.parent))).example, 0, keep_plain=True).examples
     mixer = ReplayMixer(ReplayBuffer(tmp_path / "sample", BufferExtent()), None, 0.5, lambda _: 2, seed=0)
     new = [StoredRecord(ids, labels, None).plain()]
-    replayed = [old for step in range(30) for old in mixer.beside(new, 2 * step, label)]
+    replayed = [old for step in range(30) for old in mixer.old_examples(new, 2 * step, label)]
     assert all((np.where(old.labels, old.labels, old.ids) == original).all() for old in replayed)
     assert len({tuple(old.labelled) for old in replayed}) > 25
 

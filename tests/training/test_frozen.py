@@ -53,7 +53,9 @@ def test_freeze_holds_the_lowest_parts_and_trains_the_rest_as_transformers_does(
     assert gradient_error(learner.model, peer) < 1e-4
     after = model_tensors(learner.model)
     assert all(after[name].equal(before[name]) for name in before if held.search(name))
-    assert len(learner.gradient) == sum(parameter.numel() for parameter in peer.parameters() if parameter.requires_grad)
+    assert len(learner.buffer.gradient) == sum(
+        parameter.numel() for parameter in peer.parameters() if parameter.requires_grad
+    )
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])

@@ -73,11 +73,11 @@ def test_the_compiled_path_learns_with_dropout_and_compiles_nothing_after_the_st
     torch.compiler.reset()
     learner = make_learner(tmp_path, gpu, precision="auto", compile=True, activation_checkpointing=checkpointing)
     assert "compiled" in learner.forward_name
-    before = learner.score(RECORDS).loss_sum
+    before = learner.score(RECORDS)["loss"]
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in range(30):
             assert train(learner, RECORDS[step % 4 :], 7 * step, lr=1e-2).finite
-    assert learner.score(RECORDS).loss_sum < before / 2
+    assert learner.score(RECORDS)["loss"] < before / 2
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

@@ -154,9 +154,9 @@ def test_a_layers_gradient_is_final_when_the_ranks_are_told_and_the_lower_ones_a
     FAMILIES[family].save_peer(tmp_path, family, num_hidden_layers=3)
     options = {"precision": precision, "activation_checkpointing": checkpointing}
     learner, seen = make_learner(tmp_path, batch_size=3, grad_accum=2, **options), []
-    pieces = learner._gradients.in_order_of_completion(learner.model.layers)
+    pieces = learner.buffer.in_order_of_completion(learner.model.layers)
     prepared = learner.prepare(FAMILIES[family].make_records(LENGTHS), 0)
-    learner._attempt(prepared, lambda: seen.append([piece.clone() for piece in pieces]))
+    learner._attempt(prepared, on_layer_done=lambda: seen.append([piece.clone() for piece in pieces]))
     final = [[then.equal(now) for then, now in zip(call, pieces, strict=True)][:3] for call in seen]
     assert final == [[True, False, False], [True, True, False], [True, True, True]]
-    assert sum(map(len, pieces)) == len(learner.totals)
+    assert sum(map(len, pieces)) == len(learner.buffer.whole)

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from mlm_pretrain.config.recipes import resolve
 from mlm_pretrain.config.train import DeviceSettings, OptimizingSettings
+from mlm_pretrain.objectives import build_objective
 from mlm_pretrain.text.records import Record
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.training.step import Learner, LearnerSettings
 from tests.models.samples import start, write_vocabulary
 from tests.training.test_meta import META
 
@@ -60,7 +61,9 @@ def dropout_is_one_kernel(monkeypatch):
 
 def step_of(base, lengths, **hardware):
     optimizing = resolve(OptimizingSettings(), False, 768)
-    learner = Learner(base, optimizing, DeviceSettings(precision="bf16", **hardware), META)
+    learner = Learner(
+        build_objective(base), LearnerSettings(optimizing, DeviceSettings(precision="bf16", **hardware)), META
+    )
     rng = np.random.default_rng(0)
     records = [Record(rng.integers(5, VOCABULARY, n), 9 * (rng.permutation(n) < 0.15 * n)) for n in lengths]
     return learner, learner.prepare(records, 0)

@@ -84,7 +84,7 @@ def test_a_step_without_labels_changes_nothing(tmp_path, peer):
     learner = make_learner(tmp_path)
     train(learner, RECORDS)
     before = everything(learner)
-    assert train(learner, unlabelled(RECORDS)) == (None, None, True, [0.0] * 7, False)
+    assert train(learner, unlabelled(RECORDS)) == (None, None, True, [0.0] * 7, {}, False)
     assert same_tensors(everything(learner), before)
 
 
@@ -156,7 +156,7 @@ def test_activation_checkpointing_keeps_less_and_gives_the_same_step(tmp_path, p
         learner, kept = make_learner(tmp_path, activation_checkpointing=checkpointing), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
             train(learner, RECORDS)
-        return sum(kept), learner.gradient
+        return sum(kept), learner.buffer.gradient
 
     (plain_bytes, plain), (checkpointed_bytes, checkpointed) = run(False), run(True)
     assert checkpointed_bytes < plain_bytes / 2
@@ -178,7 +178,7 @@ def test_each_record_gets_its_own_loss_in_its_slot(tmp_path, peer):
     expected = [run_peer(peer, [r]).loss.item() * np.count_nonzero(r.labels) if r.labels.any() else 0 for r in records]
     assert train(learner, records, lr=0).record_losses == pytest.approx(expected, rel=1e-5)
     learner.accumulate(learner.prepare(records, 0, first_slot=2))
-    assert learner.totals[-10:].tolist() == pytest.approx([0, 0, *expected, 0], rel=1e-5)
+    assert learner.buffer.whole[-10:].tolist() == pytest.approx([0, 0, *expected, 0], rel=1e-5)
 
 
 def test_scoring_matches_transformers_and_leaves_training_alone(tmp_path, peer):
@@ -194,7 +194,7 @@ def test_scoring_matches_transformers_and_leaves_training_alone(tmp_path, peer):
     assert 0 < correct < labels
 
     learner, undisturbed = (make_learner(tmp_path, precision="bf16", batch_size=2, grad_accum=4) for _ in range(2))
-    assert learner.score(unlabelled(RECORDS)) == (0, 0, 0)
     score = learner.score(records + unlabelled(RECORDS))
-    assert score == pytest.approx((output.loss.item() * labels, labels, correct), rel=1e-5)
+    expected = {"loss": output.loss.item(), "perplexity": output.loss.exp().item(), "accuracy": correct / labels}
+    assert score == pytest.approx(expected | {"labels": labels}, rel=1e-5)
     assert train(learner, RECORDS) == train(undisturbed, RECORDS)

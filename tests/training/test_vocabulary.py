@@ -55,7 +55,7 @@ def test_the_head_can_be_trained_alone(tmp_path):
     learner.model.network.requires_grad_(False)
     head = learner.model.network.mlmDecoder.requires_grad_(True)
     train(learner, make_records([30, 21]))
-    assert learner.gradient.count_nonzero() == head.weight.numel() + head.bias.numel()
+    assert learner.buffer.gradient.count_nonzero() == head.weight.numel() + head.bias.numel()
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])

@@ -27,12 +27,22 @@ class ReferenceBert(Forward):
     output = "mlmDecoder"
 
     def __call__(self, batch: Batch) -> Tensor:
+        return batch.at_labels(self._outputs(batch)[-1])
+
+    def encode(self, batch: Batch) -> Tensor:
+        return batch.at_labels(self._outputs(batch)[0])
+
+    def logits(self, states: Tensor) -> Tensor:
+        network = self.network
+        with self._autocast(states):
+            return self.head(network.mlmLayerNorm(network.transform_act_fn(network.mlmDense(states))))
+
+    def _outputs(self, batch: Batch) -> list[Tensor]:
         layout = batch.token_layout
         ids = layout.pad(batch.ids).masked_fill(~layout.real, self.network.pad_token_id)
         with self._autocast(ids):
             inputs = [ids, torch.zeros_like(ids)] if self.network.segment_vocab_size else [ids]
-            logits = self.network(inputs, attention_mask=layout.real.long())[-1]
-        return batch.at_labels(logits)
+            return self.network(inputs, attention_mask=layout.real.long())
 
 
 class TunedBert(TunedForward):
@@ -49,9 +59,9 @@ class TunedBert(TunedForward):
         unpadded = flash_attention if network.attention_probs_dropout_prob else varlen_attention
         return {"variable-length": unpadded, "padded": padded_attention}
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def encode(self, batch: Batch) -> Tensor:
         hidden = self._embed(look_up(self.network.embeddings.word_embeddings, batch.ids), batch.positions)
-        return self._transform(self._through(self.network.encoderLayer, self._layer, hidden, batch))
+        return self._through(self.network.encoderLayer, self._layer, hidden, batch)
 
     def _embed(self, words: Tensor, positions: Tensor) -> Tensor:
         tables = self.network.embeddings
@@ -81,9 +91,9 @@ class TunedBert(TunedForward):
     def _attention_output(self, layer: Network, context: Tensor) -> Tensor:
         return self._drop(self._linear(layer.multiHeadAttention.o, context))
 
-    def _transform(self, hidden: Tensor) -> Tensor:
+    def _transform(self, states: Tensor) -> Tensor:
         network = self.network
-        return network.mlmLayerNorm(network.transform_act_fn(self._linear(network.mlmDense, hidden)).float())
+        return network.mlmLayerNorm(network.transform_act_fn(self._linear(network.mlmDense, states)).float())
 
 
 class Bert(Architecture):

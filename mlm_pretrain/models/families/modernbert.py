@@ -51,14 +51,14 @@ class TunedModernbert(TunedForward):
         scoring = [part for layer in ends for part in gradient_of(layer.attn.Wqkv.weight).chunk(3)[:2]]
         return gradient_of(tables.tok_embeddings.weight), gradient_of(tables.norm.weight), scoring
 
-    def hidden(self, batch: Batch) -> Tensor:
+    def encode(self, batch: Batch) -> Tensor:
         model, tables = self.network.model, self.network.model.embeddings
         hidden = self._drop(tables.norm(look_up(tables.tok_embeddings, batch.ids)), tables.drop.p)
         angles = {}
         for kind in model.rotary_emb.layer_types:
             cos, sin = model.rotary_emb(hidden, batch.positions[:, None], kind)
             angles[kind] = cos.chunk(2, dim=-1)[0], sin.chunk(2, dim=-1)[0]
-        return self._transform(self._through(model.layers, self._layer, hidden, angles, batch))
+        return model.final_norm(self._through(model.layers, self._layer, hidden, angles, batch))
 
     def _layer(self, layer: Network, hidden: Tensor, angles: dict[str, Angles], batch: Batch) -> Tensor:
         query, key, value = self._project(layer, hidden, angles[layer.attention_type])
@@ -88,9 +88,9 @@ class TunedModernbert(TunedForward):
         inner, gate = self._linear(layer.mlp.Wi, layer.mlp_norm(hidden)).chunk(2, dim=-1)
         return hidden + self._linear(layer.mlp.Wo, self._drop(layer.mlp.act(inner) * gate, layer.mlp.drop.p))
 
-    def _transform(self, hidden: Tensor) -> Tensor:
+    def _transform(self, states: Tensor) -> Tensor:
         head = self.network.head
-        return head.norm(head.act(self._linear(head.dense, self.network.model.final_norm(hidden))).float())
+        return head.norm(head.act(self._linear(head.dense, states)).float())
 
 
 class Modernbert(Adapted):

@@ -67,11 +67,14 @@ class TunedForward(Forward):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
         return self
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._linear(self.head, hidden)
+    def logits(self, states: Tensor) -> Tensor:
+        return self._linear(self.head, self._transform(states))
 
     def in_one_step(self) -> AbstractContextManager[None]:
         return self._weights.held()
+
+    def after_backward(self) -> None:
+        self._weights.pass_on_biases()
 
     def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
         self._on_layer_done = on_layer_done
@@ -79,17 +82,21 @@ class TunedForward(Forward):
             losses = (super().backpropagate if is_hooked(self.head) else self._backpropagate)(batch, weight)
         finally:
             self._on_layer_done = None
-        self._weights.pass_on_biases()
+        self.after_backward()
         return losses
 
     def _backpropagate(self, batch: Batch, weight: float) -> Tensor:
-        hidden = self.hidden(batch)
+        hidden = self._transform(self.encode(batch))
         losses, gradient = head_cross_entropy_(
             hidden, self.head, self._weights.aligned(self.head), batch.labels, weight
         )
         if hidden.requires_grad:  # A callback may have frozen all but the head.
             hidden.backward(gradient)
         return losses
+
+    def _transform(self, states: Tensor) -> Tensor:
+        """All of the head that comes before the product with the vocabulary."""
+        return states
 
     def _through(self, layers: Network, layer_pass: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
         done = self._on_layer_done

@@ -61,7 +61,7 @@ class WorkingWeights:
 
     def pass_on_biases(self) -> None:
         """After a backward pass. They are many and small, so three operations take them all."""
-        if not self._biases:
+        if all(copy.grad is None for copy, _ in self._biases):
             return
         parameters = [parameter for _, own in self._biases for parameter in own]
         gradients = torch.cat([gradient_of(copy) for copy, _ in self._biases]).float()

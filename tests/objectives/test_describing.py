@@ -1,6 +1,6 @@
 import math
 
-from mlm_pretrain.evaluation.scoring import describe
+from mlm_pretrain.objectives.scoring import describe
 
 
 def test_a_ruined_models_scores_are_short():

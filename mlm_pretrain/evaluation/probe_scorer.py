@@ -1,0 +1,32 @@
+"""Scores on a few training examples, for guards/divergence.py."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mlm_pretrain.objectives.base import Objective
+from mlm_pretrain.objectives.scoring import evaluate_on
+from mlm_pretrain.run.metric import DivergenceLimits, score_in
+from mlm_pretrain.text.records import Record
+from mlm_pretrain.training.step import Learner
+
+
+class ProbeScorer:
+    """`saved` loads the checkpoint of a step."""
+
+    def __init__(self, learner: Learner, saved: Callable[[int | None], Objective]) -> None:
+        self._learner, self._saved, self.metric = learner, saved, learner.objective.metric
+
+    def limits(self, examples: Sequence[Record]) -> DivergenceLimits:
+        return self._learner.objective.divergence_limits(examples)
+
+    def cost_now(self, examples: Sequence[Record]) -> float:
+        """Of the live weights or of their EMA, whichever is worse. A checkpoint holds both."""
+        lines = [self._learner.score(examples)]
+        if self._learner.ema:
+            with self._learner.ema_weights():
+                lines.append(self._learner.score(examples))
+        return max(self.metric.cost(score_in(line)) for line in lines)
+
+    def cost_at(self, step: int | None, examples: Sequence[Record]) -> float:
+        return self.metric.cost(score_in(evaluate_on(torch.device("cpu"), self._saved(step), examples)))

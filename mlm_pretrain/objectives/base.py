@@ -1,0 +1,79 @@
+"""All that the trainer asks of an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch.nn import ModuleDict, Parameter
+
+from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.forward import Forward
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.objectives.step_pass import StepPass
+from mlm_pretrain.run.metric import LOSS, DivergenceLimits, Metric
+from mlm_pretrain.text.model_kinds import ModelKind
+from mlm_pretrain.text.records import MakeExample, Record, StoredRecord, fixed_random
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveSettings:
+    """The settings in config/train.py that objectives may read. The defaults are for scoring a model outside a run."""
+
+    objective: str | None = None
+    mask_rate: float | None = None
+    seed: int = 0
+
+
+class Objective(ABC):
+    """A model with a loss to train it by, and a score to judge it by.
+
+    Each label of an example is one term of the loss, and a step's loss is the mean of its terms.
+    """
+
+    kinds: ClassVar[tuple[ModelKind, ...]]  # the models that it can train
+    metric: ClassVar[Metric] = LOSS  # decides `best`, repeats, patience, the verdict and divergence
+    terms: ClassVar[tuple[str, ...]] = ()  # further keys in the metrics, for which see `StepPass.record`
+    spans_step: ClassVar[bool] = False  # whether `backward` calls `StepPass.gather`
+
+    def __init__(self, model: Model, settings: ObjectiveSettings) -> None:
+        """A subclass puts what it trains besides the model, such as a projection, into `extras`.
+
+        Extras are optimized, averaged and checkpointed like the model's weights, but are no part of the saved model.
+        """
+        self.model, self.settings, self.extras = model, settings, ModuleDict()
+
+    def move_to(self, device: torch.device) -> None:
+        self.model.move_to(device)
+        self.extras.to(device)
+
+    def parameters(self) -> dict[str, Parameter]:
+        return dict((*self.model.network.named_parameters(), *self.extras.named_parameters("extras")))
+
+    @abstractmethod
+    def example_maker(self) -> MakeExample:
+        """The function from a stored record to a training example: masking, cropping, or splitting into texts.
+
+        It is pickled and sent to a worker process, which starts quickest if the function's module imports no torch.
+        """
+
+    def held_out_examples(self, stored: Sequence[StoredRecord], *, enlarge: bool) -> list[Record]:
+        """Examples that follow from the records alone. With `enlarge`, a small set may be made less noisy."""
+        make = self.example_maker()
+        return [make(record, fixed_random(record)) for record in stored]
+
+    @abstractmethod
+    def backward(self, step: StepPass) -> None:
+        """Add the gradient of `step.weight` times the summed loss to the parameters', and `step.record` the losses."""
+
+    @abstractmethod
+    def score(self, forward: Forward, batches: Iterable[Batch]) -> dict[str, Any]:
+        """A line of eval.jsonl: the mean `loss`, its `labels` and any other figures.
+
+        If `metric` is not the loss, it also has that metric's `score`, and the `noise` within which two are alike.
+        """
+
+    @abstractmethod
+    def divergence_limits(self, examples: Sequence[Record]) -> DivergenceLimits:
+        """For the score of a few training examples."""
