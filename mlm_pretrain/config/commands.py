@@ -95,6 +95,7 @@ class Extend:
     model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
     to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
     words: Path | None = setting(None, "words or phrases to add, one a line", metavar="FILE")
+    encoding: str | None = setting(None, "of --words (default: detected)", metavar="NAME")
     corpus: Path | None = setting(
         None, "text or shards to choose words from, and to count the saved tokens on", metavar="PATH"
     )

@@ -8,14 +8,18 @@ from mlm_pretrain.config.fields import Group, setting
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(Group):
-    """Texts with labels in CSV, TSV or JSONL, or words with tags in CoNLL columns."""
+    """Texts or pairs with labels, or sentences with entities."""
 
     train: Path = setting(MISSING, "the examples to learn from", metavar="FILE")
     test: Path = setting(MISSING, "the examples to score on", metavar="FILE")
     text_field: str | None = setting(
-        None, "the field or column with the text, if the files leave a doubt", metavar="NAME_OR_NUMBER"
+        None, "the column with the text, if the files leave a doubt; A,B is a pair", metavar="NAME_OR_NUMBER"
     )
-    label_field: str | None = setting(None, "the same for the label or tag", metavar="NAME_OR_NUMBER")
+    label_field: str | None = setting(
+        None, "the same for the label or the tags; A,B,C are classes with 0 and 1", metavar="NAME_OR_NUMBER"
+    )
+    label_separator: str | None = setting(None, "what stands between a text's several labels, or none", metavar="MARK")
+    encoding: str | None = setting(None, "of both files (default: detected)", metavar="NAME")
 
 
 @dataclass(frozen=True, kw_only=True)

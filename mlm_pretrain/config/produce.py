@@ -9,7 +9,22 @@ from mlm_pretrain.common import UserError
 from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, Lowercase, setting
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "html", "xml", "conll"]
+Format = Literal[
+    "text",
+    "json",
+    "jsonl",
+    "csv",
+    "tsv",
+    "excel",
+    "parquet",
+    "arrow",
+    "html",
+    "xml",
+    "mail",
+    "subtitles",
+    "conll",
+    "tagged",
+]
 Document = Literal["file", "paragraph", "line"]
 Passes = int | Literal["forever"]
 
@@ -40,7 +55,9 @@ class ReadingSettings(Group):
         None, "what one document is in plain text (default: paragraph or line, from each file)"
     )
     text_field: str = setting(
-        "text", "the field or column with the text; a.b is a nested field, and 2 the second column", metavar="NAME"
+        "text",
+        "the field with the text, if there are several; a.b is a nested one, and 2 the second column",
+        metavar="NAME",
     )
     encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
 

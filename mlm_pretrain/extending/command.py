@@ -11,7 +11,7 @@ from mlm_pretrain.config.commands import Extend
 from mlm_pretrain.extending import tables
 from mlm_pretrain.extending.corpus import FEWEST, Corpus
 from mlm_pretrain.extending.vocabulary import Extension, with_words
-from mlm_pretrain.extending.word_list import read_words
+from mlm_pretrain.formats.word_lists import read_words
 from mlm_pretrain.models import sentence_modules
 from mlm_pretrain.models.export import require_free, staged
 from mlm_pretrain.models.loading import load_model
@@ -28,7 +28,7 @@ _CHECKED_LENGTH = 512
 def extend(settings: Extend) -> list[str]:
     """Return what to tell the user."""
     require_free(target := settings.to.resolve(), "--to")
-    listed = read_words(settings.words) if settings.words else []
+    listed = [*read_words(settings.words, "--words", settings.encoding)] if settings.words else []
     old = load_model(settings.model)
     length = settings.positions or old.max_length
     if length < old.max_length:

@@ -21,6 +21,7 @@ from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.models.export import staged
 from mlm_pretrain.serving import out_of_memory
 
+_Encoded = tuple[list[list[Record]], list[list[Record]]]  # the training examples, and the test's
 _FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or another --device."
 
 
@@ -31,25 +32,40 @@ def finetune(settings: Finetune) -> dict[str, Any]:
         models = load_all(settings.models, task)
         devices.tune(device)
         log.info("%s, on %s", task.describe(), devices.describe(device))
+        encoded = [_encoded(model, task) for model in models]
         results = [
-            _with_each_seed(one, task, settings, device, staging if one is models[-1] else None) for one in models
+            _with_each_seed(model, records, task, settings, device, staging if model is models[-1] else None)
+            for model, records in zip(models, encoded, strict=True)
         ]
     if settings.save:
         log.info("saved the first seed of %s in %s", models[-1].name, settings.save)
     return compare(task, results)
 
 
+def _encoded(model: Pretrained, task: Task) -> _Encoded:
+    tokenizer = model.tokenizer
+    parts = encode(task.train, tokenizer), encode(task.test, tokenizer)
+    frame = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    for flag, part in zip(("--train", "--test"), parts, strict=True):
+        ids = [token for records in part for record in records for token in record.ids if token not in frame]
+        if 2 * (unknown := ids.count(tokenizer.unk_token_id)) > len(ids):
+            raise UserError(
+                f"the vocabulary of {model.name} lacks most of this text: {unknown / len(ids):.0%} of the tokens of "
+                f"{flag} are {tokenizer.unk_token}. Use a model of its language, or check --encoding."
+            )
+    if cut := sum(records[0].cut for part in parts for records in part):
+        limit = tokenizer.model_max_length
+        log.warning("%s reads only the first %d tokens of %s", model.name, limit, counted(cut, "longer text"))
+    return parts
+
+
 def _with_each_seed(
-    model: Pretrained, task: Task, settings: Finetune, device: torch.device, save: Path | None
+    model: Pretrained, encoded: _Encoded, task: Task, settings: Finetune, device: torch.device, save: Path | None
 ) -> Result:
     lr = settings.lr or plan.default_lr(model.config)
     epochs = settings.epochs or plan.default_epochs(len(task.train), settings.batch_size)
     log.info("%s: %s at a rate of %g", model.name, counted(epochs, "epoch"), lr)
-    learn_from, score_on = (encode(part, model.tokenizer, tagging=task.tagging) for part in (task.train, task.test))
-    if cut := sum(records[0].cut for records in learn_from + score_on):
-        limit = model.tokenizer.model_max_length
-        log.warning("%s reads only the first %d tokens of %s", model.name, limit, counted(cut, "longer text"))
-    outcomes = []
+    (learn_from, score_on), outcomes = encoded, []
     for seed in range(settings.seeds):
         title = f"{formatting.printable(model.name)}, seed {seed + 1} of {settings.seeds}"
         steps = plan.plan_steps(task.train, epochs, settings.batch_size, seed)
@@ -57,8 +73,8 @@ def _with_each_seed(
             network = model.with_new_head(seed).to(device)
             _train(network, [[record for number in step for record in learn_from[number]] for step in steps], lr, title)
             answers = predict(network, score_on)
-        outcomes.append(judge([one.labels for one in task.test], answers, tagging=task.tagging))
-        log.info("%s: %s %.2f%%", title, "entity F1" if task.tagging else "accuracy", 100 * outcomes[-1].score)
+        outcomes.append(judge([one.labels for one in task.test], answers, tagging=task.kind == "tags"))
+        log.info("%s: %s %.2f%%", title, task.metric.replace("_f1", " F1"), 100 * outcomes[-1].score)
         if save and seed == 0:
             _save(network, model.tokenizer, save)
     return Result(model.name, lr, epochs, outcomes)

@@ -28,7 +28,7 @@ class Result(NamedTuple):
 def compare(task: Task, results: Sequence[Result]) -> dict[str, Any]:
     first, *others = results
     return {
-        "metric": "entity_f1" if task.tagging else "accuracy",
+        "metric": task.metric,
         "train_examples": len(task.train),
         "test_examples": len(task.test),
         "models": [_summary(first), *(_summary(other) | _against(first, other) for other in others)],

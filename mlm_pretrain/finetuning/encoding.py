@@ -1,42 +1,59 @@
-"""From examples to token ids. A word's tag is on its first piece."""
+"""From examples to token ids. A text is cut into tokens whole, as transformers' pipeline will cut it."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from mlm_pretrain.finetuning.examples import Example
 
 
 class Record(NamedTuple):
     ids: list[int]
-    places: list[int]  # of the tokens that carry a label; a text's label counts as its first token's
-    labels: Sequence[str]
+    labels: Sequence[str]  # of the text, or one for each of `places`
+    places: Sequence[int] = ()  # of the tokens that carry a tag
+    words: Sequence[int | None] = ()  # For each word, which of `places` has its tag. A tokenizer drops some words.
+    segments: Sequence[int] = ()  # of a pair, if the model tells its two texts apart by them
     cut: bool = False
 
 
-def encode(examples: Sequence[Example], tokenizer: Any, *, tagging: bool) -> list[list[Record]]:
+def encode(examples: Sequence[Example], tokenizer: Any) -> list[list[Record]]:
     """Each example's records. A text that is too long loses its end, and a sentence becomes several records."""
-    if tagging:
+    if examples[0].words:
         return [[*_sentence(example, tokenizer)] for example in examples]
-    encodings = tokenizer([example.texts[0] for example in examples], truncation=True).encodings
+    batch = tokenizer(*map(list, zip(*(example.texts for example in examples), strict=True)), truncation=True)
+    segments = batch.get("token_type_ids", [()] * len(examples))
     return [
-        [Record(encoding.ids, [0], example.labels, cut=bool(encoding.overflowing))]
-        for example, encoding in zip(examples, encodings, strict=True)
+        [Record(encoding.ids, example.labels, segments=its, cut=bool(encoding.overflowing))]
+        for example, encoding, its in zip(examples, batch.encodings, segments, strict=True)
     ]
 
 
+def continued(tag: str) -> str:
+    """The tag of what goes on from a word with this one."""
+    return tag if tag == "O" else f"I{tag[1:]}"
+
+
 def _sentence(example: Example, tokenizer: Any) -> Iterator[Record]:
-    owners = tokenizer(list(example.texts), is_split_into_words=True, add_special_tokens=False).word_ids()
-    sizes = np.bincount(np.array(owners, dtype=int), minlength=len(example.texts))
-    # A tokenizer drops some words altogether, such as a zero-width space, and their tags need a place too.
-    stand_in = tokenizer.unk_token or tokenizer.pad_token
-    words = [word if size else stand_in for word, size in zip(example.texts, sizes, strict=True)]
+    (text,), words = example.texts, example.words
+    starts = [start for start, _ in tokenizer(text, add_special_tokens=False, verbose=False).encodings[0].offsets]
+    edges = [0, *(bisect.bisect_left(starts, end) for _, end in words)]
     room = tokenizer.model_max_length - tokenizer.num_special_tokens_to_add()
-    for part in pack(sizes.clip(min=1).tolist(), room):
-        encoding = tokenizer(words[part], is_split_into_words=True, truncation=True)
-        places = [encoding.word_to_tokens(number).start for number in range(part.stop - part.start)]
-        yield Record(encoding["input_ids"], places, example.labels[part])
+    for part in pack([after - before for before, after in itertools.pairwise(edges)], room):
+        offset = words[part.start][0] if part.start else 0
+        (encoding,) = tokenizer(text[offset : words[part.stop - 1][1]], truncation=True).encodings
+        tags: dict[int, str] = {}
+        firsts, owners = [], encoding.word_ids
+        for (start, end), tag in zip(words[part], example.labels[part], strict=True):
+            tokens = [token for n in range(start, end) if (token := encoding.char_to_token(n - offset)) is not None]
+            firsts.append(tokens[0] if tokens else None)
+            for (
+                token
+            ) in tokens:  # The pipeline asks the first piece of what it takes for a word, so also after a hyphen.
+                if token == tokens[0] or owners[token] != owners[token - 1]:
+                    tags.setdefault(token, tag if token == tokens[0] else continued(tag))
+        number_of = {token: number for number, token in enumerate(tags)}
+        yield Record(encoding.ids, [*tags.values()], [*tags], [None if n is None else number_of[n] for n in firsts])
 
 
 def pack(sizes: Sequence[int], room: int) -> Iterator[slice]:

@@ -103,8 +103,9 @@ def _from_files(name: str, source: str, task: Task) -> Pretrained:
     except UserError:
         raise
     except Exception as error:  # Each file format and each model's code raises its own.
+        kind = "tagger" if task.kind == "tags" else "classifier"
         raise UserError(
-            f"transformers cannot make a {'tagger' if task.tagging else 'classifier'} of {name} ({cause_of(error)}). "
+            f"transformers cannot make a {kind} of {name} ({cause_of(error)}). "
             "Check that it is a language model, and that its files are whole."
         ) from error
 
@@ -116,8 +117,11 @@ def _for_task(name: str, source: str, tokenizer: Any, task: Task) -> Pretrained:
     config = body.config
     config.id2label = dict(enumerate(task.labels))
     config.label2id = {label: number for number, label in enumerate(task.labels)}
-    config.pad_token_id, config.problem_type = tokenizer.pad_token_id, "single_label_classification"
-    kind = AutoModelForTokenClassification if task.tagging else AutoModelForSequenceClassification
+    config.pad_token_id = tokenizer.pad_token_id
+    config.problem_type = f"{'multi' if task.kind == 'classes' else 'single'}_label_classification"
+    if getattr(config, "type_vocab_size", 0) < 2:  # Its tokenizer may be of a class that numbers a pair's texts.
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+    kind = AutoModelForTokenClassification if task.kind == "tags" else AutoModelForSequenceClassification
     _try_out(model := Pretrained(name, kind, config, tokenizer, weights))
     return model
 
@@ -140,7 +144,7 @@ def _tokenizer(name: str, source: str, task: Task) -> Any:
         ours = Tokenizer.load(source)
     except UserError as error:
         raise UserError(f"{name} has no usable tokenizer. {error}") from error
-    if task.tagging and isinstance(ours.backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+    if task.kind == "tags" and isinstance(ours.backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         ours.backend.pre_tokenizer.add_prefix_space = True  # Or each word would look like the end of the one before.
     with TemporaryDirectory() as folder:
         for file, data in ours.files().items():

@@ -1,14 +1,14 @@
-"""Accuracy, macro F1 and entity F1."""
+"""Accuracy, micro and macro F1, and entity F1."""
 
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlm_pretrain.finetuning.entities import entities
+from mlm_pretrain.formats.tags import entities
 
 Labels = Sequence[Sequence[str]]  # for each example
 
@@ -30,11 +30,11 @@ def judge(expected: Labels, given: Labels, *, tagging: bool) -> Outcome:
     pairs = [(read(right), read(ours)) for right, ours in zip(expected, given, strict=True)]
     matched = np.array([2 * len(right & ours) for right, ours in pairs])
     answers = np.array([len(right) + len(ours) for right, ours in pairs])
-    return Outcome(matched, answers, None if tagging else _macro_f1(expected, given))
+    return Outcome(matched, answers, None if tagging else _macro_f1(pairs))
 
 
-def _macro_f1(expected: Labels, given: Labels) -> float:
+def _macro_f1(pairs: Sequence[tuple[set[Any], set[Any]]]) -> float:
     """Over the classes that are expected or given, as in scikit-learn."""
-    hits = Counter(right for (right,), (ours,) in zip(expected, given, strict=True) if right == ours)
-    mentions = Counter(label for (label,) in (*expected, *given))
+    hits = Counter(label for right, ours in pairs for label in right & ours)
+    mentions = Counter(label for right, ours in pairs for label in (*right, *ours))
     return fmean(2 * hits[label] / count for label, count in mentions.items())

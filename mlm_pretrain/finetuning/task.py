@@ -1,75 +1,91 @@
 """Read a task's two files, and check that they belong together."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, log
 from mlm_pretrain.config.finetune import TaskSettings
-from mlm_pretrain.finetuning.conll import is_conll, read_conll
-from mlm_pretrain.finetuning.entities import TAG
-from mlm_pretrain.finetuning.examples import Example, some
-from mlm_pretrain.finetuning.jsonl import is_json, read_jsonl
-from mlm_pretrain.finetuning.tables import read_table
+from mlm_pretrain.finetuning import labels as spelling
+from mlm_pretrain.finetuning.encoding import continued
+from mlm_pretrain.finetuning.examples import Example, Kind, Labelled, read_examples
+from mlm_pretrain.formats.loading import some
+from mlm_pretrain.formats.tags import entities
 
 _LONG_SENTENCE = 1000  # words
+_HOLDS = {"class": "a label for each text", "classes": "several labels for a text", "tags": "tagged words"}
 
 
 @dataclass(frozen=True)
 class Task:
-    tagging: bool
+    kind: Kind
     train: list[Example]
     test: list[Example]
     labels: list[str]  # of the training file alone
 
+    @property
+    def metric(self) -> str:
+        return {"class": "accuracy", "classes": "micro_f1", "tags": "entity_f1"}[self.kind]
+
     def describe(self) -> str:
-        example, label = ("sentence", "tag") if self.tagging else ("text", "label")
+        example, label = ("sentence", "tag") if self.kind == "tags" else ("text", "label")
         sizes = f"{counted(len(self.train), example)} to learn from and {len(self.test):,} to score on"
         return f"{sizes}, with {counted(len(self.labels), label)}"
 
 
 def read_task(settings: TaskSettings) -> Task:
-    tagging, train = read_examples(settings.train, settings)
-    labels = sorted({label for example in train for label in example.labels}, key=_numbers_in_order)
-    _check_training(settings.train, train, labels, tagging=tagging)
-    test_is_tagged, test = read_examples(settings.test, settings, labels)
-    if test_is_tagged != tagging:
-        tagged, labelled = (settings.train, settings.test) if tagging else (settings.test, settings.train)
-        raise UserError(f"{tagged} has tagged words, but {labelled} has labelled texts. Give two files of one task.")
-    if tagging and all(label == "O" for example in test for label in example.labels):
-        raise UserError(f"{settings.test} has no entity, so there is no F1. Give a file with tags other than O.")
-    task = Task(tagging, train, test, labels)
-    _check_unseen_labels(task, settings)
+    train = read_examples(settings.train, settings)
+    _say_what_was_taken(settings.train, train)
+    test = read_examples(settings.test, settings, train)
+    _say_what_was_taken(settings.test, test)
+    if train.kind != test.kind or len(train.text_columns) != len(test.text_columns):
+        first, second = ("pairs with " * (len(one.text_columns) > 1) + _HOLDS[one.kind] for one in (train, test))
+        raise UserError(f"{settings.train} has {first}, but {settings.test} has {second}. Give two files of one task.")
+    learn_from, score_on = _spelled_alike(train.examples, test.examples)
+    labels = set(_labels(learn_from))
+    if train.kind == "tags":
+        labels |= {"O", *map(continued, labels)}
+    task = Task(train.kind, learn_from, score_on, sorted(labels, key=_numbers_in_order))
+    _check_training(settings.train, task)
+    _check_test(settings, task)
     return task
 
 
-def read_examples(path: Path, settings: TaskSettings, known: Collection[str] = ()) -> tuple[bool, list[Example]]:
-    """Whether the file has tagged sentences, and its examples."""
-    text = _read_text(path)
-    if is_json(path, text):
-        tagging, examples = False, read_jsonl(path, text, settings)
-    elif is_conll(path, text):
-        tagging, examples = True, read_conll(path, text, settings)
-    else:
-        tagging, examples = False, read_table(path, text, settings, known)
-    if not examples:
-        raise UserError(f"{path} has no examples. Check the path.")
-    return tagging, examples
+def _labels(examples: Iterable[Example]) -> list[str]:
+    return [label for example in examples for label in example.labels]
 
 
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise UserError(f"{path}: no such file. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as that (in Excel, CSV UTF-8)."
-        ) from None
-    if not text.strip():
-        raise UserError(f"{path} is empty. Check the path.")
-    return text
+def _say_what_was_taken(path: Path, file: Labelled) -> None:
+    example = next((one for one in file.examples if set(one.labels) - {"O"}), file.examples[0])
+    answers, words = [*example.labels], example.words
+    if file.kind == "tags":
+        answers = [
+            f"{example.texts[0][words[a][0] : words[b][1]]}: {kind}"
+            for kind, a, b in sorted(entities(answers), key=lambda one: one[1])
+        ]
+    texts, names = some(file.text_columns), some(file.label_columns)
+    log.info(
+        "%s: text from column %s and labels from %s, such as %s with %s",
+        path,
+        texts,
+        names,
+        some(example.texts),
+        some(answers),
+    )
+
+
+def _spelled_alike(train: list[Example], test: list[Example]) -> list[list[Example]]:
+    """A class has the spelling that is commonest in the training file."""
+    usual = spelling.usual_spellings(_labels(test)) | spelling.usual_spellings(_labels(train))
+    names = {label: usual[spelling.key(label)] for label in dict.fromkeys(_labels(train + test))}
+    if changed := [f"{label} is {name}" for label, name in names.items() if label != name]:
+        log.warning("labels that differ only in case, spacing or a .0 are one class: %s", some(changed))
+
+    def respelled(example: Example) -> Example:
+        labels = [names[label] for label in example.labels]
+        return example._replace(labels=tuple(labels if example.words else dict.fromkeys(labels)))
+
+    return [[*map(respelled, examples)] for examples in (train, test)]
 
 
 def _numbers_in_order(label: str) -> tuple[int, str]:
@@ -77,31 +93,24 @@ def _numbers_in_order(label: str) -> tuple[int, str]:
     return len(label) if label.isdecimal() else 0, label
 
 
-def _check_training(path: Path, examples: list[Example], labels: list[str], *, tagging: bool) -> None:
+def _check_training(path: Path, task: Task) -> None:
     """For files that can be read, but hardly mean what they say."""
-    if len(labels) < 2:
-        raise UserError(f"{path} has only the label {labels[0]!r}. Give examples of at least two.")
-    if tagging:
-        if sum(len(example.texts) for example in examples) > _LONG_SENTENCE * len(examples):
-            log.warning("%s has few and very long sentences, so few steps. Put an empty line after each one.", path)
-    elif all(TAG.fullmatch(tag) for label in labels for tag in label.split()) and any("-" in one for one in labels):
-        raise UserError(
-            f"{path} has tags such as {some(labels)}, but not in CoNLL columns. Put a word and its tag on each line, "
-            "with a tab or a space between them, and an empty line after each sentence."
-        )
-    elif 2 * len(labels) > len(examples):
-        log.warning("%s has fewer than two texts a label (%s). Is --label-field needed?", path, some(labels))
+    if len(task.labels) < 2:
+        raise UserError(f"{path} has only the label {some(task.labels)}. Give examples of at least two.")
+    if sum(len(example.words) for example in task.train) > _LONG_SENTENCE * len(task.train):
+        log.warning("%s has few and very long sentences, so few steps. Put an empty line after each one.", path)
+    if task.kind == "class" and 2 * len(task.labels) > len(task.train):
+        log.warning("%s has fewer than two texts a label (%s). Is --label-field needed?", path, some(task.labels))
 
 
-def _check_unseen_labels(task: Task, settings: TaskSettings) -> None:
-    """A rare class may be absent from a small training file. If most labels are, the files spell them differently."""
+def _check_test(settings: TaskSettings, task: Task) -> None:
+    """A rare class may be absent from a small training file. If most labels are, the files name them differently."""
+    labels = [(one.line, label) for one in task.test for label in one.labels if label != "O" or task.kind != "tags"]
+    if not labels:
+        raise UserError(f"{settings.test} has no entity, so there is no F1. Give a file with tags other than O.")
+    if task.kind == "class" and len(labels) >= 20 and len({label for _, label in labels}) == 1:
+        raise UserError(f"{settings.test} has no labels but {labels[0][1]!r}, a placeholder. Give a file that has.")
     known = set(task.labels)
-    labels = [
-        (example.line + place, label)
-        for example in task.test
-        for place, label in enumerate(example.labels)
-        if label != "O" or not task.tagging
-    ]
     if not (unseen := [(line, label) for line, label in labels if label not in known]):
         return
     names = [*dict.fromkeys(label for _, label in unseen)]

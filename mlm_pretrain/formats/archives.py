@@ -7,10 +7,10 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 from mlm_pretrain.formats.problems import Report, Unreadable, contained
-from mlm_pretrain.formats.sections import Section
+from mlm_pretrain.formats.spreadsheets import is_spreadsheet
 from mlm_pretrain.formats.streams import DAMAGE, UNFINISHED_SUFFIXES, Stream, Unpacked, damaged
 
 MAX_DEPTH = 3  # archives, each inside the last
@@ -23,10 +23,10 @@ _CLUTTER = re.compile(
     f"|({'|'.join(map(re.escape, UNFINISHED_SUFFIXES))})$",
     re.IGNORECASE,
 )
-# Office files, e-books, Java's and torch's are zip files too, whose members are no corpus.
+# Word files, e-books, Java's and torch's are zip files too, whose members are no corpus.
 _OF_A_PROGRAM = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/byteorder")
 
-ReadFile = Callable[[Unpacked, str], Iterator[Section]]
+Item = TypeVar("Item")
 
 
 class _Member(NamedTuple):
@@ -44,9 +44,9 @@ class _Overflow(Unreadable):
         )
 
 
-def is_archive(head: bytes) -> bool:
+def is_archive(head: bytes, name: str) -> bool:
     if _is_zip(head):
-        return True
+        return not is_spreadsheet(head, name)
     if b"\0" in head:
         with suppress(tarfile.HeaderError):
             return bool(tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace"))
@@ -57,18 +57,20 @@ def _is_zip(head: bytes) -> bool:
     return head.startswith((b"PK\3\4", b"PK\5\6"))
 
 
-class Archive:
-    """The sections of every member, in the order that they are stored. A bad member costs that member."""
+class Archive(Generic[Item]):
+    """What `read_file` makes of every member, in the order that they are stored. A bad member costs that member."""
 
-    def __init__(self, contents: Unpacked, read_file: ReadFile, report: Report) -> None:
+    def __init__(
+        self, contents: Unpacked, read_file: Callable[[Unpacked, str], Iterator[Item]], report: Report
+    ) -> None:
         self._contents, self._read_file, self._report = contents, read_file, report
         self._size, self._expanded = contents.stream.size(), 0
 
-    def __iter__(self) -> Iterator[Section]:
+    def __iter__(self) -> Iterator[Item]:
         self._contents.on_expansion = self._expand
-        return self._sections(self._contents, [])
+        return self._items(self._contents, [])
 
-    def _sections(self, archive: Unpacked, outer: list[str]) -> Iterator[Section]:
+    def _items(self, archive: Unpacked, outer: list[str]) -> Iterator[Item]:
         if len(outer) == MAX_DEPTH:
             raise Unreadable("archive_limit", f"archives are read {MAX_DEPTH} deep, and this is deeper. Unpack it.")
         for member in _without_clutter(self._zip(archive) if _is_zip(archive.head) else self._tar(archive)):
@@ -85,13 +87,13 @@ class Archive:
                 self._report.enter(path)  # again, after any members of its own
                 self._report(error.reason, 0, str(error))
 
-    def _of_member(self, member: _Member, outer: list[str]) -> Iterator[Section]:
+    def _of_member(self, member: _Member, outer: list[str]) -> Iterator[Item]:
         try:
             with member.open() as file:
                 contents = Unpacked(Stream(file, self._contents.stream.stop, is_member=True))
                 contents.on_expansion = self._expansion_of(contents.stream)
-                if is_archive(contents.head):
-                    yield from self._sections(contents, [*outer, member.name])
+                if is_archive(contents.head, member.name):
+                    yield from self._items(contents, [*outer, member.name])
                 else:
                     yield from self._read_file(contents, re.split(r"[/\\]", member.name)[-1])
         except DAMAGE as error:

@@ -1,53 +1,147 @@
-"""Columns with a token on each line and its labels beside it, as CoNLL and CoNLL-U have them."""
+"""A word on each line with its tags beside it, as CoNLL, CoNLL-U and many a spreadsheet have them."""
 
+import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from mlm_pretrain.formats.lines import Lines
-from mlm_pretrain.formats.plain import without_bad_bytes
+from mlm_pretrain.formats.columns import LABEL_NAMES, TEXT_NAMES, mostly, plain, repeats
+from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.problems import Reject
+from mlm_pretrain.formats.tables import SAMPLE, Cells
+from mlm_pretrain.formats.tags import TAG, spelled
 
-_NOT_A_TOKEN = re.compile(r"-DOCSTART-|# ?(?:[\w.-]+ ?=|new|id |begin|end)")
-_NUMBER = re.compile(r"(\d{1,9})(?:-(\d{1,9})|(\.\d+))?")
-_BETWEEN_CHINESE = re.compile(r"(?<=[\u3000-\u9fff\uff00-\uffef]) | (?=[\u3000-\u9fff\uff00-\uffef])")
-_LONGEST = 10_000  # tokens of a sentence, in a file that does not end them
+_REMARK = re.compile(r"-DOCSTART-|#(?:$|\s|begin|end|[\w.-]+ ?=)")
+_NUMBER = re.compile(
+    r"(\d{1,9})(?:-(\d{1,9})|(\.\d+))?"
+)  # In CoNLL-U, 3-4 is a word as written, and 3 and 4 its parts.
+_PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$-]{0,9}|[a-z]{1,3}|[.,:`'$()]+")
+_WORD = re.compile(r"\s|[^\s\x02\u3040-\u9fff]{1,25}|[^\s\x02]{1,6}")
+_WORD_NAMES = ("word", "words", "token", "tokens", "form")
+_LONGEST = 10_000  # words of a sentence, in a file that does not end them
 
-
-def sentences(lines: Lines, reject: Reject) -> Iterator[str]:
-    """Each sentence, after which `lines` stands. A blank line ends it."""
-    column = _column_of_words(lines.head)
-    words: list[str] = []
-    covered = 0  # In CoNLL-U, the line 3-4 has a word as it is written, and the lines 3 and 4 have its parts.
-    for line in without_bad_bytes(lines, reject):
-        cells = _cells(line)
-        if column == 1 and len(cells) > 1 and (number := _NUMBER.fullmatch(cells[0])):
-            if not (covered and int(number[1]) <= covered) and not number[3]:
-                words.append(cells[1] if "SpaceAfter=No" in cells[-1] else cells[1] + " ")
-                covered = int(number[2] or 0)
-        elif len(cells) > column:
-            words.append(cells[column] + " ")
-        elif cells:
-            reject("bad_row", lines.number, f"the words are in column {column + 1}, which this row lacks.")
-        if line.isspace() or len(words) == _LONGEST:
-            yield _BETWEEN_CHINESE.sub("", "".join(words))
-            words, covered = [], 0
-    if not lines.damage and lines.finished():
-        yield _BETWEEN_CHINESE.sub("", "".join(words))
+Split = Callable[[str], list[str]]
 
 
-def _cells(line: str) -> list[str]:
-    if not line.strip() or _NOT_A_TOKEN.match(line):
-        return []
-    line = line.rstrip()
-    return line.split("\t") if "\t" in line else line.split() if line[0].strip() else [""]  # The word is a space.
+class Layout(NamedTuple):
+    names: list[str]
+    header: int  # its line, or 0
+    word: int  # the place of the words' column
+    sentence: list[int]  # those of the columns that change when the sentence does, in a file without blank lines
+    is_tagged: bool  # It has a column of tags, or of parts of speech.
 
 
-def _column_of_words(head: str) -> int:
-    """The first, or else the one after the column that counts them."""
-    rows = [cells for line in head.split("\n", 200)[:200] if (cells := _cells(line))]
-    for column in range(3):
-        numbers = [int(row[column]) for row in rows if len(row) > column + 2 and re.fullmatch(r"\d{1,9}", row[column])]
-        if 3 * sum(later == number + 1 for number, later in itertools.pairwise(numbers)) > len(rows):
-            return column + 1
-    return 0
+def find_layout(head: str, field: str) -> tuple[Layout, Split]:
+    lines = head.split("\n", SAMPLE)[:SAMPLE]
+    filled = [line for line in lines if line.strip() and not _REMARK.match(line)]
+    mark = next((mark for mark in "\t;," if mostly(filled, lambda line: mark in line, 0.7)), " ")  # noqa: B023
+    width = max(Counter(len(line.split()) for line in filled).most_common(1), default=(2, 0))[0]
+
+    def split(line: str) -> list[str]:
+        if not (line := line.rstrip(" \t\n")) or mark in ";,":
+            return next(csv.reader([line], delimiter=mark), []) if line else []
+        if mark == "\t" and "\t" in line:
+            return [cell.strip(" ") for cell in line.split("\t")]
+        cells = re.split("[ \t]+", line.lstrip(" \t"))
+        if len(cells) > width > 1 and re.match("[BIESLUM]-", cells[width - 1]):  # as in B-Company Name
+            return [*cells[: width - 1], " ".join(cells[width - 1 :])]
+        return [" ", *cells] if len(cells) < width and line[0] == " " else cells  # The word is a space.
+
+    return layout_of([Cells(number, split(line)) for number, line in enumerate(lines, 1)], field), split
+
+
+def layout_of(sample: Sequence[Cells], field: str) -> Layout:
+    rows = [row for row in sample if any(row.cells) and not _is_remark(row.cells)]
+    width = max(Counter(len(row.cells) for row in rows).most_common(1), default=(1, 0))[0]
+    whole, names, header = [row for row in rows if len(row.cells) == width], [str(n + 1) for n in range(width)], 0
+    is_regular, usual = (
+        len(whole) >= 0.7 * len(rows),
+        {*TEXT_NAMES, *LABEL_NAMES, *_WORD_NAMES, plain(field)} - {*names},
+    )
+    for place, row in enumerate(whole[:3]):
+        if usual.intersection(map(plain, row.cells)) and not any(map(TAG.fullmatch, row.cells)):
+            names, header, whole = (
+                [cell or n for cell, n in zip(row.cells, names, strict=True)],
+                row.line,
+                whole[place + 1 :],
+            )
+            break
+    columns = [[row.cells[place] for row in whole] for place in range(width)]
+    tags, ids = ([place for place in range(width) if test(columns[place])] for test in (are_tags, _are_ids))
+    has_gaps = any(not any(row.cells) for row in sample if whole and whole[0].line < row.line < whole[-1].line)
+    word = next(
+        itertools.chain(
+            (place for place in range(width) if plain(field) in (plain(names[place]), str(place + 1))),
+            (place for place in range(width) if plain(names[place]) in _WORD_NAMES),
+            (place for place in range(width) if place not in tags + ids),
+            [0],
+        )
+    )
+    has_parts_of_speech = has_gaps and repeats(columns[-1]) and mostly(columns[-1], _PART_OF_SPEECH.fullmatch)
+    is_tree = width == 10 and mostly(columns[0], _NUMBER.fullmatch) and "_" in itertools.chain(*columns[3:])
+    are_words = mostly(columns[word], _WORD.fullmatch)
+    is_tagged = is_regular and width > 1 and are_words and bool(tags or has_parts_of_speech or is_tree)
+    sentence = [place for place in ids if place < word and not has_gaps and _runs(columns[place])]
+    return Layout(names, header, word, sentence, is_tagged)
+
+
+def are_tags(values: Sequence[str]) -> bool:
+    """No column of classes is so full of `O`, or of B- and I-."""
+    typed = sum(bool(re.match("(?i)[BI][-_].", value)) for value in values)
+    outside = sum(value in ("O", "o") for value in values)
+    return (outside + typed > 0 and mostly(values, TAG.fullmatch, 0.7)) or outside > 0.3 * len(values) > 0
+
+
+def _are_ids(values: Sequence[str]) -> bool:
+    return len(values) > 2 and (mostly(values, _NUMBER.fullmatch) or _runs(values))
+
+
+def _runs(values: Sequence[str]) -> bool:
+    """A sentence's id stands beside each of its words, or beside the first alone."""
+    return mostly(list(itertools.pairwise(values)), lambda pair: pair[1] in (pair[0], ""), 0.5)
+
+
+def _is_remark(cells: list[str]) -> bool:
+    is_word = cells[0] == "#" and len(cells) > 1 and bool(TAG.fullmatch(cells[-1]))
+    return bool(_REMARK.match(cells[0])) and not is_word
+
+
+def sentences(table: Iterable[Cells], layout: Layout, is_whole: Callable[[], bool], reject: Reject) -> Iterator[Row]:
+    """Each has a list for each column, the words first. The last waits until the file `is_whole`."""
+    words: list[Cells] = []
+    sentence: list[str] = []
+    for row in table:
+        line, cells, ends_line = row
+        if line <= layout.header or (cells and _is_remark(cells) and not words):
+            continue
+        if not any(cell.strip() for cell in cells) or cells == layout.names:
+            yield from _sentence(words, layout, ends_line)
+            words = []
+        elif len(cells) == len(layout.names):
+            ids = [cells[place] for place in layout.sentence]
+            if (any(ids) and ids != sentence) or len(words) == _LONGEST:
+                yield from _sentence(words, layout, ends_line=False)
+                words, sentence = [], ids
+            words.append(row)
+        elif not _is_remark(cells):
+            reject("bad_row", line, f"the table has {len(layout.names)} columns, and this row {len(cells)}.")
+    if is_whole():
+        yield from _sentence(words, layout, ends_line=bool(words) and words[-1].ends_line)
+
+
+def _sentence(rows: list[Cells], layout: Layout, ends_line: bool) -> Iterator[Row]:
+    if not rows:
+        return
+    columns = dict(zip(layout.names, map(list, zip(*(row.cells for row in rows), strict=True)), strict=True))
+    fields = {(name := layout.names[layout.word]): columns[name]} | columns
+    written, covered, joins = list[str](), 0, False
+    for _, cells, _ in rows:
+        if (number := _NUMBER.fullmatch(cells[0])) and len(cells) == 10:
+            if number[3] or int(number[1]) <= covered:
+                continue
+            covered = int(number[2] or 0)
+        written.append((written.pop() if joins else "") + cells[layout.word])
+        joins = "SpaceAfter=No" in cells[-1]
+    yield Row(rows[0].line, fields, spelled(written)[0], ends_line)

@@ -1,33 +1,27 @@
-"""Read any file as sections of documents, each with the cursor that resumes after it."""
+"""A corpus's file as sections of documents, each with the cursor that resumes after it."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlm_pretrain.config.produce import Document, Format
-from mlm_pretrain.formats import advice, archives, columnar, conll, detection, json_rows, markup, pages, plain, tables
+from mlm_pretrain.formats import archives, columnar, detection
 from mlm_pretrain.formats.by_line import has_a_document_a_line
-from mlm_pretrain.formats.lines import Lines, Place
-from mlm_pretrain.formats.problems import Reject, Report, Rewritten, contained
+from mlm_pretrain.formats.columns import columns_of, is_prose, is_text, text_columns
+from mlm_pretrain.formats.earlier import EarlierFile
+from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, no_such_field, texts_of
+from mlm_pretrain.formats.lines import Place
+from mlm_pretrain.formats.problems import Reject, Report, Rewritten, Unreadable, contained
+from mlm_pretrain.formats.rows import TABLES, WITHOUT_LINES, File, Reading
 from mlm_pretrain.formats.sections import Section, sections
 from mlm_pretrain.formats.streams import Stream, Unpacked
 
+_SAMPLE = 50  # rows that show which field has the text
+
 # A document's sections, and a function that gives the place after it once it is read, if one can be returned to.
 _Documents = Iterator[tuple[Iterable[Section], Callable[[], Place] | None]]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How a source's files are read."""
-
-    format: Format | None = None
-    document: Document | None = None  # Each file shows whether it has paragraphs or lines.
-    text_field: str = "text"
-    encoding: str | None = None
-
-    def by_paragraphs_if_open(self) -> "Reading":
-        return replace(self, document=self.document or "paragraph")
 
 
 class Cursor(NamedTuple):
@@ -39,8 +33,10 @@ class Cursor(NamedTuple):
     place: Place = Place()
     sections: int = 0
     check: int = 0  # of those sections
-    markup: Format | None = None  # What the file is read as, where an earlier release would have read plain text.
+    apparent: Format | None = None  # What the file's text showed it to be. A file that grows keeps that.
     by_line: bool = False  # The file was found to have a document on each line, or is an archive whose members may.
+    field: str | None = None  # that was found to have the text
+    earlier: int = 0  # How many of the sections a release counted that read some files differently.
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -57,20 +53,30 @@ def read(
     finished: Callable[[], bool] = lambda: True,
 ) -> Iterator[tuple[Section, Cursor]]:
     """Raises `Rewritten`, before it yields anything, if `start` does not fit the file."""
-    place, count, check = start.place, 0, 0
+    place, count, check, earlier = start.place, 0, 0, start.earlier
     behind = start.sections
     report = reject if isinstance(reject, Report) else Report(reject)
     report.is_muted = bool(behind)
+
+    def open_file(contents: Unpacked, name: str, reading: Reading, finished: Callable[[], bool], place: Place) -> File:
+        return (EarlierFile if count < earlier else File)(contents, name, reading, report, finished, place)
+
+    def of_member(contents: Unpacked, name: str) -> Iterator[Section]:
+        its = replace(reading, document=None) if corpus.by_line else reading.by_paragraphs_if_open()
+        member = _Corpus(open_file(contents, name, its, lambda: True, Place()), Cursor())
+        return (section for document, _ in member.documents() for section in document)
+
     with contained():
-        file = _File(Unpacked(stream), name, reading, start, report, finished)
-        for document, place_after in file.documents():
+        corpus = _Corpus(open_file(Unpacked(stream), name, reading, finished, place), start)
+        is_archive = archives.is_archive(corpus.file.contents.head, name)
+        for document, place_after in corpus.members(of_member) if is_archive else corpus.documents():
             for section in document:
                 if place_after and not behind and section.is_last:
-                    place, count, check = place_after(), 0, 0
+                    place, count, check, earlier = place_after(), 0, 0, 0
                 else:
                     count, check = count + 1, zlib.crc32(section.body.encode(), check)
                 if not behind:
-                    yield section, Cursor(place, count, check, file.markup, file.by_line)
+                    yield section, Cursor(place, count, check, corpus.apparent, corpus.by_line, corpus.field, earlier)
                 elif not (behind := behind - 1):
                     if check != start.check:
                         raise Rewritten
@@ -80,90 +86,102 @@ def read(
 
 
 @dataclass
-class _File:
-    """A file, or an archive's member."""
+class _Corpus:
+    """Decides how a file becomes documents. What it decides goes into the cursor, so that a resume does the same."""
 
-    contents: Unpacked
-    name: str
-    reading: Reading
+    file: File
     start: Cursor
-    report: Report
-    finished: Callable[[], bool]
-    markup: Format | None = None
-    by_line: bool = False
 
-    def documents(self) -> _Documents:
-        contents, reading, suffix = self.contents, self.reading, detection.suffix_of(self.name)
-        detection.refuse_pointer(contents.head)
-        kind = detection.by_bytes(contents.head) or reading.format or detection.by_name(suffix)
-        if archives.is_archive(contents.head):
-            self._count_from_start()
-            self.by_line = self.start.by_line if self.start.sections else not reading.document
-            return (([section], None) for section in archives.Archive(contents, self._of_member, self.report))
-        if not reading.format and columnar.is_beside_a_dataset(self.name, contents.head, self.report):
-            return iter(())
-        if kind in ("parquet", "arrow"):
-            self._count_from_start()
-            read_table = columnar.parquet if kind == "parquet" else columnar.arrow
-            return ((sections(text), None) for text in read_table(contents, reading.text_field, self.report))
-        return self._of_lines(kind, suffix)
+    def __post_init__(self) -> None:
+        self.apparent, self.by_line, self.field = self.start.apparent, False, self.start.field
 
-    def _count_from_start(self) -> None:
+    def members(self, read_member: Callable[[Unpacked, str], Iterator[Section]]) -> _Documents:
         if self.start.place.offset:
             raise Rewritten
+        self.by_line = self.start.by_line if self.start.sections else not self.file.reading.document
+        return (([section], None) for section in archives.Archive(self.file.contents, read_member, self.file.report))
 
-    def _of_member(self, contents: Unpacked, name: str) -> Iterator[Section]:
-        reading = replace(self.reading, document=None) if self.by_line else self.reading.by_paragraphs_if_open()
-        member = _File(contents, name, reading, Cursor(), self.report, finished=lambda: True)
-        return (section for document, _ in member.documents() for section in document)
+    def documents(self) -> _Documents:
+        file, kind = self.file, self.file.stated_format()
+        if not file.reading.format and columnar.is_beside_a_dataset(file.name, file.contents.head, file.report):
+            return
+        if kind not in WITHOUT_LINES:
+            kind = self.apparent or kind or detection.by_fields(file.lines.head, file.reading.text_field)
+        elif self.start.place.offset:
+            raise Rewritten
+        kind = kind or self._apparent_format() or "text"
+        for rows in file.parts(kind, self._unit() if kind == "text" else "paragraph"):
+            try:
+                yield from self._of_rows(rows, kind)
+            except Unreadable as error:
+                if kind != "excel":
+                    raise
+                file.report(error.reason, 0, str(error))  # The other sheets may have text.
 
-    def _of_lines(self, named: Format | None, suffix: str) -> _Documents:
-        field, report = self.reading.text_field, self.report
-        lines = Lines(self.contents, self.reading.encoding, self.finished)
-        lines.seek(self.start.place)
-        kind = self.start.markup or named or detection.by_fields(lines.head, field)
-        self.markup = self.start.markup if kind else self._markup(suffix, lines.head)
-        kind = kind or self.markup or "text"
-        if kind == "text":
-            if not named:
-                advice.on_format(lines.head, suffix, field, report)
-            self.by_line = self._goes_by_line(lines.head, suffix)
-            unit = "line" if self.by_line else self.reading.document or "paragraph"
-            yield from ((sections(text), lines.place) for text in plain.documents(lines, unit, report))
+    def _apparent_format(self) -> Format | None:
+        """A file that was begun as plain text goes on so, unless it can be read rightly from where it stands."""
+        try:
+            kind = self.file.apparent_format()
+        except Unreadable:
+            if self.start == Cursor():
+                raise
+            kind = "html"
+        if kind and self.start != Cursor() and (self.start.sections or kind in ("html", "json")):
+            self.file.report.advise("begun", "it was begun as plain text, and goes on so. --again starts over.")
         else:
-            texts = self._texts(kind, lines)
-            yield from ((sections(text), lines.place if is_level else None) for text, is_level in texts)
-        if lines.damage:
-            raise lines.damage
+            self.apparent = kind
+        return self.apparent
 
-    def _goes_by_line(self, head: str, suffix: str) -> bool:
+    def _unit(self) -> Document:
+        file = self.file
         if self.start.sections:  # A document that is begun must be cut as it was.
-            return self.start.by_line
-        is_markdown = detection.by_name(suffix) == "text"
-        return not self.reading.document and not is_markdown and has_a_document_a_line(head)
+            self.by_line = self.start.by_line
+        elif not file.reading.document and detection.by_name(file.name) != "text":
+            self.by_line = has_a_document_a_line(file.lines.head)
+        return "line" if self.by_line else file.reading.document or "paragraph"
 
-    def _markup(self, suffix: str, head: str) -> Format | None:
-        """A file that was begun as plain text must go on so, since the cursor counts that text."""
-        kind = detection.by_markup(suffix, head, self.reading.text_field)
-        if not kind or self.start == Cursor() or (kind == "xml" and not self.start.sections):  # XML can start anywhere.
-            return kind
-        self.report.advise(
-            "begun", f"it was begun as plain text, and goes on so. --again starts over, and reads it as {kind.upper()}."
-        )
-        return None
+    def _of_rows(self, rows: Iterator[Row], kind: Format) -> _Documents:
+        file, field = self.file, self.file.reading.text_field
+        is_open = field == Reading().text_field
+        field = (is_open and self.field) or field
+        if (first := next(rows, None)) is None:
+            return
+        sample = [first]
+        if self._lacks(first, field) and (kind in TABLES or self.start == Cursor()):
+            sample = [row._replace(ends_line=False) for row in (first, *itertools.islice(rows, _SAMPLE))]
+            field = self._text_field(sample, field, kind, may_choose=is_open and not isinstance(file, EarlierFile))
+        place = None if kind in WITHOUT_LINES else file.lines.place
+        for row in itertools.chain(sample, rows):
+            texts: list[Iterable[str]] = [*texts_of(row, field, file.report)] if row.text is None else [row.text]
+            while texts:
+                yield sections(texts.pop(0)), place if row.ends_line and not texts else None
 
-    def _texts(self, kind: Format, lines: Lines) -> Iterator[tuple[str, bool]]:
-        """Each document, and whether `lines` stands right after it."""
-        field, report = self.reading.text_field, self.report
-        if kind in ("csv", "tsv"):
-            advice.on_table(lines.head, report)
-            return tables.delimited(lines, field, report)
-        if kind == "xml":
-            return markup.documents(lines, report)
-        if kind == "html":
-            return ((text, False) for text in pages.documents(lines, report))
-        if kind == "conll":
-            return ((text, True) for text in conll.sentences(lines, report))
-        if self.start.place.offset or json_rows.is_line_by_line(lines.head, field, kind == "jsonl"):
-            return json_rows.jsonl(lines, field, report)
-        return ((text, False) for text in json_rows.values(lines, field, report))
+    def _lacks(self, row: Row, field: str) -> bool:
+        has_fields = row.text is None and isinstance(row.fields, dict)
+        return has_fields and (look_up(row.fields, field) is ABSENT or bool(column_number(field)))
+
+    def _text_field(self, sample: list[Row], field: str, kind: Format, *, may_choose: bool) -> str:
+        """A number counts a table's columns. Where no field is named, the one column of text is taken."""
+        columns = columns_of(row.fields for row in sample)
+        nested = {f"{name}.{inner}": its for name in columns for inner, its in columns_of(columns[name]).items()}
+        if kind in TABLES and field not in columns and 0 < column_number(field) <= len(columns):
+            field = list(columns)[column_number(field) - 1]
+        if any(look_up(row.fields, field) is not ABSENT for row in sample):
+            if (
+                kind not in TABLES
+                or is_text(columns.get(field, ["nested"]))
+                or not any(map(is_prose, columns.values()))
+            ):
+                return field
+            raise Unreadable("not_text", f"its column {field!r} has no text. Give --text-field another.")
+        if (
+            may_choose
+            and len(found := text_columns(columns) or text_columns(nested)) == 1
+            and (kind in TABLES or len(sample) > 1)
+        ):
+            self.file.report.advise("field", f"its text is taken from {found[0]!r}. --text-field names another field.")
+            self.field = None if kind in WITHOUT_LINES else found[0]
+            return found[0]
+        if kind in TABLES:
+            raise Unreadable("no_text_field", no_such_field(columns | nested, field))
+        return field

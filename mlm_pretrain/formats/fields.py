@@ -1,13 +1,26 @@
-"""Find the text in a row of structured data."""
+"""A row, and how to find a field's text in it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from mlm_pretrain.formats.encodings import BAD
-from mlm_pretrain.formats.lines import Lines
-from mlm_pretrain.formats.problems import Reject
+from mlm_pretrain.formats.encodings import BAD, BAD_BYTES
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
+from mlm_pretrain.formats.tags import ERNIE_SPACE, spelled
 
 ABSENT = object()
+
+
+class Row(NamedTuple):
+    """What every format is read as."""
+
+    line: int  # or its number, in a format without lines
+    fields: Any = None  # A JSON value, or a table's cells by their columns' names. A column without one has its number.
+    text: Iterable[str] | None = None  # Where the format itself says what the text is. A long one comes in pieces.
+    ends_line: bool = True  # The file is read up to its end and no further, so a later reading can begin there.
+    element: int = 0  # its number in a JSON array, which is often all on one line
+
+    def reject(self, reject: Reject, reason: str, message: str) -> None:
+        reject(reason, self.line, f"element {self.element}: {message}" if self.element else message)
 
 
 class _Several(list[Any]):
@@ -50,41 +63,44 @@ def look_up(row: Any, field: str) -> Any:
     return ABSENT if found and all(value is ABSENT for value in found) else found
 
 
-def texts_of(row: Any, field: str, number: int, reject: Reject, lines: Lines | None = None) -> list[str]:
+def texts_of(row: Row, field: str, reject: Reject) -> list[str]:
     """The texts of a row, or of a bare value. Where there is none, say why."""
+    value = row.fields
     try:
-        has_fields = isinstance(row, dict) or (isinstance(row, list) and (column_number(field) or _has_objects(row)))
-        found = look_up(row, field) if has_fields else row
+        if isinstance(value, dict) or (isinstance(value, list) and (column_number(field) or _has_objects(value))):
+            value = look_up(value, field)
     except RecursionError:
-        found = ABSENT
-    if found is ABSENT:
-        reject("no_text_field", number, no_such_field(_paths(row), field))
+        value = ABSENT
+    if value is ABSENT:
+        row.reject(reject, "no_text_field", no_such_field(_paths(row.fields), field))
         return []
-    if not isinstance(found, _Several):
-        return [text] if (text := text_of(found, number, reject, lines)) else []
-    if ABSENT in found:
-        reject("no_text_field", number, f"an element of a list has no field {field!r}.")
-    texts = (text_of(value, number, reject, lines) for value in found or [None] if value is not ABSENT)
-    return list(filter(None, texts))
+    if not isinstance(value, _Several):
+        return [text] if (text := _text_of(value, row, reject)) else []
+    if ABSENT in value:
+        row.reject(reject, "no_text_field", f"an element of a list has no field {field!r}.")
+    return [text for one in value or [None] if one is not ABSENT and (text := _text_of(one, row, reject))]
 
 
-def text_of(value: Any, number: int, reject: Reject, lines: Lines | None = None) -> str | None:
+def _text_of(value: Any, row: Row, reject: Reject) -> str | None:
     """A string, or a list of them as one text with each on its line."""
     if isinstance(value, list) and all(isinstance(part, str | None) for part in value):
         value = "\n".join(filter(None, value))
     if value is None or (isinstance(value, str) and (not value or value.isspace())):
-        reject("empty_text", number, "the text is empty.")
+        row.reject(reject, "empty_text", "the text is empty.")
     elif not isinstance(value, str):
-        reject("not_text", number, f"found {value!r:.40} where text should be. Check --text-field.")
-    elif not value.isascii() and not _is_unicode(value):
-        cause = lines.bad_bytes if lines and BAD in value else "the text is not valid Unicode."
-        reject("bad_bytes", number, cause)
+        row.reject(reject, "not_text", f"found {value!r:.40} where text should be. Check --text-field.")
+    elif len(value) > MAX_RECORD:
+        row.reject(reject, "too_large", TOO_LARGE)
+    elif not value.isascii() and not is_unicode(value):
+        row.reject(reject, "bad_bytes", BAD_BYTES if BAD in value else "the text has half of a surrogate pair.")
+    elif ERNIE_SPACE in value:
+        return spelled(value.split(ERNIE_SPACE))[0]
     else:
         return (value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value).lstrip("\ufeff")
     return None
 
 
-def _is_unicode(text: str) -> bool:
+def is_unicode(text: str) -> bool:
     try:
         return bool(text.encode())
     except UnicodeEncodeError:  # It has half of a surrogate pair.

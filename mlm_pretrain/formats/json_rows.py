@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from mlm_pretrain.formats.encodings import BAD
-from mlm_pretrain.formats.fields import ABSENT, column_number, look_up, matching, texts_of
+from mlm_pretrain.formats.encodings import BAD, BAD_BYTES
+from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up
 from mlm_pretrain.formats.lines import Lines
 from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
 from mlm_pretrain.formats.streams import CHUNK
@@ -22,10 +22,17 @@ _ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 _NEXT_STRING = re.compile(r'(?<!\\)"\s*,\s*(?=")|\n[^\S\n]*+(?=["\]])')
 
 
-def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
+def rows(lines: Lines, fields: Sequence[str], named_jsonl: bool, reject: Reject) -> Iterator[Row]:
+    """An object that has one of `fields` is a row, and no wrapper of rows."""
+    if lines.place().offset or _is_line_by_line(lines.head, fields, named_jsonl):
+        return _of_lines(lines, reject)
+    return _Values(lines, fields, reject).rows()
+
+
+def _is_line_by_line(head: str, fields: Sequence[str], named_jsonl: bool) -> bool:
     """Whether the file that starts with `head` has a value on each line. Its name is often wrong about that."""
     first, _, rest = head.lstrip().partition("\n")
-    if column_number(field) and re.match(r"\[ *[^\s\[{]", first):
+    if re.match(r"\[ *[^\s\[{]", first) and (column_number(fields[0]) or re.match(r'\[ *".*", *\{.*\] *$', first)):
         return True
     if re.match(r'\[\s*(?:[{"\]]|\[\s*["\d])|\{\s*\n', head.lstrip()):
         return False
@@ -33,11 +40,10 @@ def is_line_by_line(head: str, field: str, named_jsonl: bool) -> bool:
         row = _DECODER.decode(first)
     except (ValueError, RecursionError):
         return named_jsonl
-    return bool(rest.strip()) or _rows_in(row, field) == [row]
+    return bool(rest.strip()) or _rows_in(row, fields) == [row]
 
 
-def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[tuple[str, bool]]:
-    """Each text, and whether it is the last of its line."""
+def _of_lines(lines: Lines, reject: Reject) -> Iterator[Row]:
     for line in lines.whole():
         if line is None:
             reject("too_large", lines.number, TOO_LARGE)
@@ -47,26 +53,19 @@ def jsonl(lines: Lines, field: str, reject: Reject) -> Iterator[tuple[str, bool]
                 if line[end:].lstrip() not in ("", ","):
                     raise json.JSONDecodeError("Extra data", line, end)
             except (ValueError, RecursionError) as error:
-                reject("bad_json", lines.number, lines.bad_bytes if BAD in line else _not_json(error))
-                continue
-            texts = texts_of(row, field, lines.number, reject, lines)
-            while texts:
-                yield texts.pop(0), not texts
-
-
-def values(lines: Lines, field: str, reject: Reject) -> Iterator[str]:
-    """The texts of an array's elements, or of values that follow one another."""
-    return _Values(lines, reject).texts(field)
+                reject("bad_json", lines.number, BAD_BYTES if BAD in line else _not_json(error))
+            else:
+                yield Row(lines.number, row)
 
 
 class _Values:
-    """They are parsed one at a time. After a broken one, it goes on at the next that has text."""
+    """An array's elements, or values that follow one another, one at a time. After a broken one comes the next row."""
 
-    def __init__(self, lines: Lines, reject: Reject) -> None:
-        self._lines, self._reject, self._window = lines, reject, _Window(lines)
+    def __init__(self, lines: Lines, fields: Sequence[str], reject: Reject) -> None:
+        self._lines, self._fields, self._reject, self._window = lines, fields, reject, _Window(lines)
         self._count = 0
 
-    def texts(self, field: str, one_array: bool = False) -> Iterator[str]:
+    def rows(self, one_array: bool = False) -> Iterator[Row]:
         window = self._window
         in_array = of_strings = lost = False
         while character := window.skip_to(_NEXT_VALUE):
@@ -85,27 +84,26 @@ class _Values:
                     return
                 if not isinstance(error, OverflowError):
                     self._reject_element("bad_json", number, _not_json(error))
-                elif character == "{" and not (in_array or lost) and (yield from self._of_large_wrapper(field)):
+                elif character == "{" and not (in_array or lost) and (yield from self._of_large_wrapper()):
                     continue
                 else:
                     self._reject_element("too_large", number, TOO_LARGE)
                 lost = not of_strings
                 window.skip_to(_NEXT_STRING if of_strings else _NEXT_OBJECT)
                 continue
-            if lost and not (isinstance(value, dict) and look_up(value, field) is not ABSENT):
+            if lost and not (isinstance(value, dict) and _has_any(value, self._fields)):
                 self._count -= 1  # It is a part of the broken element.
                 window.skip_to(_NEXT_OBJECT)
                 continue
             lost = False
-            for row in [value] if in_array else _rows_in(value, field):
-                yield from texts_of(row, field, number, self._reject_element, self._lines)
+            for row in [value] if in_array else _rows_in(value, self._fields):
+                yield Row(number, row, ends_line=False, element=self._count)
         if in_array and not (lost or window.ended) and self._lines.finished():
             self._reject("bad_json", window.line(), "the array is never closed. Is the file cut short?")
 
-    def _of_large_wrapper(self, field: str) -> Generator[str, None, bool]:
-        """The texts in the arrays of an object such as SQuAD's. Gives whether it had any, and was read to its end."""
+    def _of_large_wrapper(self) -> Generator[Row, None, bool]:
+        """The rows in the arrays of an object such as SQuAD's. Gives whether it had any, and was read to its end."""
         window, has_rows = self._window, False
-        outer, _, inner = field.partition(".")
         window.position += 1
         with suppress(ValueError, RecursionError, OverflowError):
             while (character := window.skip_to(_NEXT_VALUE)) == '"':
@@ -113,7 +111,9 @@ class _Values:
                 window.skip_to(_AFTER_KEY)
                 if window.is_at(_ARRAY_OF_OBJECTS):
                     has_rows, self._count = True, 0
-                    yield from self.texts(inner if inner and matching([key], outer) else field, one_array=True)
+                    is_named = self._fields[0].casefold().startswith(f"{key}.".casefold())
+                    for row in self.rows(one_array=True):
+                        yield row._replace(fields={key: row.fields}) if is_named else row
                 else:
                     window.parse()
             window.position += character == "}"
@@ -121,16 +121,23 @@ class _Values:
         return False
 
     def _reject_element(self, reason: str, line: int, message: str) -> None:
-        self._reject(reason, line, f"element {self._count}: {message}")  # An array is often one line.
+        Row(line, element=self._count).reject(self._reject, reason, message)
 
 
-def _rows_in(value: Any, field: str) -> list[Any]:
-    """The rows of a wrapper such as {"version": 1, "data": [...]}, or else the value itself."""
-    if isinstance(value, dict) and look_up(value, field) is ABSENT:
-        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) == 1 and look_up(lists[0][0], field) is not ABSENT:
-            return lists[0]
-    return [value]
+def _rows_in(value: Any, fields: Sequence[str]) -> list[Any]:
+    """The rows of a wrapper such as {"version": 1, "data": [...]}, or of what pandas writes. Else the value itself."""
+    if not isinstance(value, dict):
+        return [value]
+    if value and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
+        return [{name: cells.get(key) for name, cells in value.items()} for key in next(iter(value.values()))]
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return [dict(zip(map(str, value["columns"]), cells, strict=False)) for cells in value["data"]]
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and not _has_any(value, fields) else [value]
+
+
+def _has_any(value: dict[str, Any], fields: Sequence[str]) -> bool:
+    return any(look_up(value, field) is not ABSENT for field in fields)
 
 
 def _not_json(error: Exception) -> str:

@@ -14,6 +14,8 @@ from mlm_pretrain.formats.streams import CHUNK, Unpacked
 LONG_LINE = 1 << 18  # bytes; a longer line comes in fragments
 _CHECKED = 256  # bytes at the file's start, and before a place, that must not have changed
 
+Detect = Callable[[bytes, str | None], str | None]  # as `encodings.detect`
+
 
 class Place(NamedTuple):
     offset: int = 0  # in the decompressed bytes
@@ -28,7 +30,9 @@ class Lines:
     `finished` says whether the file's writer is done. Until then, a last line with no line end is left alone.
     """
 
-    def __init__(self, contents: Unpacked, encoding: str | None, finished: Callable[[], bool]) -> None:
+    def __init__(
+        self, contents: Unpacked, start: Place, encoding: str | None, detect: Detect, finished: Callable[[], bool]
+    ) -> None:
         self._stream, self.finished = contents.stream, finished
         self.damage: Unreadable | None = None  # What ended the lines early.
         self.number = 0  # of the line that was yielded last
@@ -36,26 +40,16 @@ class Lines:
         self._chunks: Iterator[bytes] = iter(contents.chunk, b"")
         self._buffer, self._base = b"", 0  # The buffer starts at the offset `_base`.
         self._fill(CHUNK)
-        self._encoding = encodings.marked(self._buffer) or (
-            encodings.overruled(self._buffer, encoding) if encoding else encodings.detect_utf16(self._buffer)
-        )
+        named = encoding or encodings.declared(self._buffer)
+        self._detect, self._is_named = detect, bool(named)
+        self._encoding = detect(self._buffer, named or start.encoding)
         self._can_jump = self._stream.can_jump
-        self._declared = encodings.declared(self._buffer)
-        if not self._encoding:
-            encodings.refuse_binary(self._buffer)
-            self._encoding = encodings.detect(self._buffer, self._declared)
-        self._name = self._encoding
         if self._encoding and self._encoding.startswith(("utf-16", "utf-32", "iso2022")):
             self._transcode(self._encoding)
         self._start = self._buffer[:_CHECKED]
         head = self._buffer[:CHUNK].decode(self._encoding or "utf-8", MARK_BAD)
         self.head = (head.replace("\r\n", "\n").replace("\r", "\n") if "\r" in head else head).lstrip("\ufeff")
-
-    @property
-    def bad_bytes(self) -> str:
-        """The message for a line that has `BAD` in it."""
-        name = self._name or "utf-8"
-        return f"it has bytes that are not {name}. If the file is in another encoding, give --encoding."
+        self._seek(start)
 
     def place(self) -> Place:
         """The place after the line that was yielded last."""
@@ -63,7 +57,7 @@ class Lines:
         check = zlib.crc32(self._start[: self._offset] + self._buffer[max(0, end - _CHECKED) : end])
         return Place(self._offset, self._whole_lines, check, self._encoding)
 
-    def seek(self, place: Place) -> None:
+    def _seek(self, place: Place) -> None:
         if self._can_jump and place.offset - _CHECKED > len(self._buffer):
             self._buffer, self._base = b"", place.offset - _CHECKED
             self._stream.jump(self._base)
@@ -74,7 +68,6 @@ class Lines:
         self._offset, self._whole_lines = place.offset, place.line
         if self.place().check != place.check:
             raise Rewritten
-        self._encoding = self._encoding or place.encoding
 
     def __iter__(self) -> Iterator[str]:
         more = True
@@ -139,7 +132,9 @@ class Lines:
         """A file can be ASCII for a long way, so the encoding stays open until some bytes show it."""
         if not self._encoding and not unread.isascii():
             self._fill(len(unread) + CHUNK)
-            self._name = self._encoding = encodings.detect(self._buffer[self._offset - self._base :], self._declared)
+            self._encoding = self._detect(self._buffer[self._offset - self._base :].replace(b"\0", b""), None)
+        if not self._is_named:
+            encodings.refuse_mojibake(unread, self._encoding)
         return self._encoding or "utf-8"
 
     def _fill(self, wanted: int) -> bool:

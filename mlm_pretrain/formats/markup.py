@@ -8,10 +8,17 @@ import html
 import re
 from collections.abc import Iterator
 
-from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.encodings import BAD, BAD_BYTES
+from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.lines import Lines
-from mlm_pretrain.formats.pages import BLOCKS, INLINE
 from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
+
+_BLOCKS = (
+    "address article aside blockquote body br button caption center dd details div dl dt fieldset figcaption figure "
+    "footer form h1 h2 h3 h4 h5 h6 header hr legend li main nav ol option p pre section summary table title tr ul"
+)
+_INLINE = "a abbr b big cite code em font i mark q s small span strong sub sup tt u"
+BLOCKS, INLINE = frozenset(_BLOCKS.split()), frozenset(_INLINE.split())
 
 _NAME = r"[^\W\d][\w:.-]*+"
 _ATTRIBUTES = rf"""(?:\s+{_NAME}\s*=\s*(?:"[^"]*+"|'[^']*+'|[^\s<>"']++)){{0,100}}+\s*"""
@@ -46,8 +53,8 @@ _GOES_ON = re.compile(r"[^\w\s<]| +[^\s<]")
 _ENTITY = re.compile(r"&#?\w{1,31};")
 
 
-def documents(lines: Lines, reject: Reject) -> Iterator[tuple[str, bool]]:
-    """Each document's text, and whether `lines` stands right after it. Text between the elements is a document too."""
+def rows(lines: Lines, reject: Reject) -> Iterator[Row]:
+    """Text between the elements is a document too."""
     element = re.escape(_element(lines.head))
     boundary = re.compile(rf"{_WIKI_START}|</?{element}{_ATTRIBUTES}/?>", re.IGNORECASE)
     parts: list[str] = []
@@ -64,13 +71,18 @@ def documents(lines: Lines, reject: Reject) -> Iterator[tuple[str, bool]]:
         if (size := size + len(rest)) <= MAX_RECORD:
             parts.append(rest)
         while texts:
-            yield texts.pop(0), not texts and rest.isspace() and rest[-1] == "\n"
+            yield Row(lines.number, text=texts.pop(0), ends_line=not texts and rest.isspace() and rest[-1] == "\n")
     if lines.damage or not lines.finished():
         return
     if size > MAX_RECORD:
         reject("too_large", lines.number, TOO_LARGE)
     elif text := _text("".join(parts)):
-        yield text, True
+        yield Row(lines.number, text=text)
+
+
+def has_its_text_in_attributes(head: str) -> bool:
+    """As Stack Exchange's dumps do."""
+    return bool(re.search(r'"\s*/>', head)) and not _TAG.sub("", _UNSEEN.sub("", head[: head.rfind(">") + 1])).strip()
 
 
 def _element(head: str) -> str:
@@ -86,7 +98,7 @@ def _with_whole_tags(lines: Lines, reject: Reject) -> Iterator[str]:
     carried = ""
     for line in lines:
         if BAD in line:  # The line may have a tag that is needed.
-            reject("bad_bytes", lines.number, lines.bad_bytes)
+            reject("bad_bytes", lines.number, BAD_BYTES)
             line = line.replace(BAD, "")
         line, carried = carried + line, ""
         if not line.endswith("\n") and (start := line.rfind("<", -_LONGEST_TAG)) >= 0:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from mlm_pretrain.config.produce import Document
-from mlm_pretrain.formats.encodings import BAD
+from mlm_pretrain.formats.encodings import BAD, BAD_BYTES
 from mlm_pretrain.formats.lines import Lines
 from mlm_pretrain.formats.problems import Reject
 from mlm_pretrain.formats.sections import SECTION
@@ -37,7 +37,7 @@ def without_bad_bytes(lines: Lines, reject: Reject) -> Iterator[str]:
         if BAD not in text:
             yield text
         else:
-            reject("bad_bytes", lines.number, lines.bad_bytes)
+            reject("bad_bytes", lines.number, BAD_BYTES)
             if (not whole or len(text) > SECTION) and (kept := text.replace(BAD, "")):
                 yield kept
         whole = text[-1] == "\n"

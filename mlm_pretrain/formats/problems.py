@@ -78,9 +78,5 @@ class Report:
         if self._reject:
             self._reject(reason, line, f"{self.member}: {message}" if self.member else message)
 
-    def wants(self, topic: str) -> bool:
-        """Whether advice on this is still worth looking for."""
-        return True
-
     def advise(self, topic: str, message: str) -> None:
-        """Say that the file is read in a way that its owner may not mean."""
+        """Say how the file is read, where its owner may not expect it. Each topic is said once."""

@@ -159,6 +159,7 @@ class Unpacked(io.RawIOBase):
                     f"{kind} that is packed or piped is read in memory, and this is over the limit of "
                     f"{MAX_HELD >> 20} MiB. Unpack it, and name the file.",
                 )
+        held.seek(0)
         return held
 
     def _next(self) -> bytes:

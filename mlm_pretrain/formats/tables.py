@@ -1,206 +1,209 @@
-"""CSV and TSV."""
+"""Tables: the separator of CSV and TSV, the header of any table, and the rows below it."""
 
 import csv
-import itertools
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlm_pretrain.formats.fields import column_number, matching, no_such_field, text_of
+from mlm_pretrain.formats.columns import NAME, NUMBER, mostly, plain
+from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.lines import Lines
-from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject, Report, Unreadable
+from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
 
 csv.field_size_limit(MAX_RECORD)
 
-_DELIMITERS = ",\t;|"
+SAMPLE = 200  # lines
 _ONE_COLUMN = "\x1f"  # With nothing to separate, a comma belongs to the text whether it is quoted or not.
-_TITLE_LINES = 50
-_SAMPLE = 40  # lines
+# In much TSV a quote is part of the text, so that is tried too. The earlier wins a tie.
+_DIALECTS = (("\t", True), ("\t", False), ("_!_", False), ("|", True), (";", True), (",", True), (_ONE_COLUMN, True))
+_TITLE_ROWS = 50
 _RETRIED = 10  # lines of a row that lies within what a stray quote swallowed, or each would swallow the rest again
-NAME = re.compile(r"[^\W\d][\w.#-]{0,29}( \w+)?")  # of a column
-_VALUE = re.compile(r"^[-+]?[\d.,:/-]+$|[.!?。！？，]$|(?:\S+\s+){4}|.{40}")  # a number, a date or a sentence
+_VALUE = re.compile(rf"^{NUMBER.pattern}$|[.!。！，]$|(?:\S+\s+){{4}}|.{{40}}")  # a number, a date or a sentence
 
 
-class Header(NamedTuple):
+class Cells(NamedTuple):
     line: int
-    delimiter: str
-    names: list[str]
-    agreement: float  # The share of the next rows that are as wide.
+    cells: list[str]
+    ends_line: bool = False
 
 
-def find_header(head: str, field: str) -> Header:
-    """The line that names the columns, below any title: it names `field`, and the rows below it are as wide."""
-    # Not csv.Sniffer: it finds no separator below a title, in a single column, or where one row is short.
-    lines = re.findall(r".*\n|.+", head)
-    headers = []
-    for number, delimiter in itertools.product(range(min(len(lines), _TITLE_LINES)), _DELIMITERS + _ONE_COLUMN):
-        rows = (row for row in csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True) if any(row))
-        names = _trimmed(next(rows, []) if lines[number].strip(_DELIMITERS + "\n ") else [])
-        if names and (len(names) > 1 or delimiter == _ONE_COLUMN or lines[number].rstrip(" \n").endswith(delimiter)):
-            fits = [_is_as_wide(row, names) for row in itertools.islice(rows, 10)]
-            headers.append(Header(number + 1, delimiter, names, sum(fits) / len(fits) if fits else 1.0))
-    named = [header for header in headers if len(matching(header.names, field)) == 1 and not _is_data(header, headers)]
-    if named and named[0].delimiter == _ONE_COLUMN:  # It yields only to a header below that every row agrees with.
-        named = [header for header in named if header is named[0] or header.agreement == 1]
-    return max(named or headers, key=_plausibility, default=Header(0, _ONE_COLUMN, [], 0.0))
-
-
-class Columns(NamedTuple):
-    delimiter: str
-    rows: list[list[str]]  # Those of the first rows that have the usual width.
+class Layout(NamedTuple):
+    names: list[str]  # A column without one has its number.
+    header: Cells | None
+    known: int  # how many of the names were looked for
+    rows: list[list[str]]  # Those of the first rows that fit.
     agreement: float  # their share
+    separator: str = ""
 
-    @property
-    def width(self) -> int:
-        return len(self.rows[0])
+    def columns(self) -> dict[str, list[str]]:
+        return {name: [row[place].strip() for row in self.rows] for place, name in enumerate(self.names)}
 
 
-def find_columns(head: str) -> Columns:
-    """Of a table that need have no header. Text has commas of its own, so tabs go first."""
-    lines = head.lstrip("\n").split("\n", _SAMPLE)
-    lines = [line + "\n" for line in lines[:-1] or lines]  # The last may be cut.
-    found = []
-    for delimiter, quoting in [("\t", csv.QUOTE_NONE), *((mark, csv.QUOTE_MINIMAL) for mark in "\t|;,")]:
-        if delimiter in head:
-            reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore
-            rows = [row for row in reader if _trimmed(row)]
-            for width, count in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
-                found.append(Columns(delimiter, [row for row in rows if len(row) == width], count / len(rows)))
-    single = Columns(_ONE_COLUMN, [[line] for line in lines], 0.0)
-    return max(
-        (columns for columns in found if columns.agreement >= 0.5),
-        key=lambda columns: (columns.delimiter == "\t", len(columns.rows)),
-        default=single,
+def find_layout(head: str, fields: Collection[str]) -> Layout:
+    """Of the text that begins with `head`. A row that names one of `fields` may be its header."""
+    # Not csv.Sniffer: it finds no separator below a title, in a single column, or where one row is short.
+    lines = re.findall(r".*\n|.+", head)[:SAMPLE]
+    *layouts, single = (
+        layout_of(list(_sample(lines, separator, quoted)), fields)._replace(separator=separator)
+        for separator, quoted in _DIALECTS
+        if separator in head or separator == _ONE_COLUMN
+    )
+    # A lone name above a table is its title only if every row agrees with that table.
+    least = 1 if single.known else 0.5
+    tables = [one for one in layouts if one.agreement >= least and (one.known or not single.known)]
+    tables = [one for one in tables if len(one.names) > 1 or one.known]
+    return max(tables, key=lambda one: (one.known, one.separator in "\t_!_", len(one.rows)), default=single)
+
+
+def _sample(lines: list[str], separator: str, quoted: bool) -> Iterator[Cells]:
+    if not quoted:
+        yield from (Cells(number, line.rstrip("\n").split(separator)) for number, line in enumerate(lines, 1))
+        return
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    yield from (Cells(reader.line_num, cells) for cells in reader)
+
+
+def layout_of(sample: Sequence[Cells], fields: Collection[str]) -> Layout:
+    """The header stands below any title. It has names that are looked for, or else does not look like the rows."""
+    rows, wanted = [row for row in sample if _trimmed(row.cells)], set(map(plain, fields))
+    named = [
+        _below(row, rows[place + 1 :], known)
+        for place, row in enumerate(rows[:_TITLE_ROWS])
+        if (known := len(wanted.intersection(map(plain, row.cells)))) and not _is_data(place, rows, wanted)
+    ]
+    if named := [layout for layout in named if layout.agreement >= 0.5]:
+        return max(named, key=lambda layout: (layout.known, len(layout.names)))
+    widths = Counter(len(row.cells) for row in rows if len(_trimmed(row.cells)) > 1)
+    width = max(widths, key=widths.__getitem__, default=1)
+    whole = [row for row in rows if len(row.cells) == width]
+    for place, row in enumerate(whole[:3]):
+        if _is_unlike(row.cells, [other.cells for other in whole[place + 1 :]]):
+            return _below(row, [other for other in rows if other.line > row.line], 0)
+        if len(_trimmed(row.cells)) > 1:  # Only a title that is padded to the table's width may come before.
+            break
+    header = rows[0] if rows and rows[0].cells[0].startswith("sep=") else None
+    fitting = [row.cells for row in whole if row is not header]
+    return Layout([str(n + 1) for n in range(width)], header, 0, fitting, len(fitting) / max(1, len(rows)))
+
+
+def _below(header: Cells, rows: list[Cells], known: int) -> Layout:
+    cells = [cell.strip() for cell in _trimmed(header.cells)]
+    names = [f"{cell} ({n})" if cell and cells.count(cell) > 1 else cell or str(n) for n, cell in enumerate(cells, 1)]
+    fitting = [row.cells + [""] * (len(names) - len(row.cells)) for row in rows if _fits(row.cells, len(names))]
+    return Layout(names, header, known, fitting, len(fitting) / len(rows) if rows else 1.0)
+
+
+def _is_data(place: int, rows: list[Cells], wanted: set[str]) -> bool:
+    """A class may well be called `question`. Then it is in that column again, or beside values and below other rows."""
+    cells = rows[place].cells
+    others = (row.cells for row in rows if row.cells != cells and len(_trimmed(row.cells)) >= min(2, len(cells)))
+    recurring = {cell for row in others for cell, other in zip(cells, row, strict=False) if cell == other}
+    is_below = any(len(_trimmed(row.cells)) >= len(_trimmed(cells)) for row in rows[:place])
+    has_values = any(_VALUE.search(cell.strip()) for cell in cells if plain(cell) not in wanted)
+    is_one_of_many = len(cells) == 1 and place > 5
+    return wanted.isdisjoint(map(plain, set(cells) - recurring)) or (is_below and has_values) or is_one_of_many
+
+
+def _is_unlike(first: list[str], rows: list[list[str]]) -> bool:
+    """Whether the first row has names where those below it have values."""
+    if [cell for cell in first if cell] == [str(n) for n in range(len(first) - (not first[0]))][: len(first)]:
+        return len(first) > 1 and any(map(str.isalpha, "".join(cell for row in rows for cell in row)))  # pandas' names
+    pairs = [(cell.strip(), [row[place].strip() for row in rows]) for place, cell in enumerate(first) if cell.strip()]
+    if len(pairs) < 2 or any(name in values or NUMBER.fullmatch(name) for name, values in pairs):
+        return False
+    are_names = all(NAME.fullmatch(name) and (name.isascii() or len(name) < 7) for name, _ in pairs)
+    return any(
+        mostly(values, NUMBER.fullmatch) or (are_names and mostly(values, lambda value: len(value) > len(name), 0.7))  # noqa: B023
+        for name, values in pairs
     )
 
 
-def _is_data(row: Header, others: list[Header]) -> bool:
-    """A cell may happen to say `text`, as in a column of types. Its row has values, and a row as wide above it."""
-    shape = row.delimiter, len(row.names)
-    is_below = any(other.line < row.line and (other.delimiter, len(other.names)) == shape for other in others)
-    return is_below and any(_VALUE.search(cell.strip()) for cell in row.names)
+def _fits(cells: list[str], width: int) -> bool:
+    """Some programs leave out the empty cells at a row's end."""
+    return len(_trimmed(cells)) <= width and len(cells) >= min(width, 2)
 
 
-def _plausibility(header: Header) -> tuple[bool, bool, int]:
-    return len(header.names) > 1 and header.agreement >= 0.5, header.agreement >= 0.5, -header.line
-
-
-def _is_as_wide(row: list[str], names: list[str]) -> bool:
-    return len(_trimmed(row)) <= len(names) <= len(row)
-
-
-def _trimmed(row: list[str]) -> list[str]:
-    end = len(row)
-    while end and not row[end - 1].strip():
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
         end -= 1
-    return row[:end]
+    return cells[:end]
 
 
-def _names_a_number(head: str, header: Header, field: str) -> bool:
-    """pandas calls columns 0, 1 and 2. But where there is no header, such a cell is a label, with more below it."""
-    if field not in header.names:
-        return False
-    column, below = header.names.index(field), head.split("\n", header.line + _SAMPLE)[header.line : -1]
-    rows = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True)
-    cells = [row[column] for row in rows if _is_as_wide(row, header.names)]
-    return 2 * sum(any(map(str.isalpha, cell)) for cell in cells) > len(cells)
+def rows(table: Iterable[Cells], layout: Layout, reject: Reject) -> Iterator[Row]:
+    """The header may come again, where files were joined."""
+    header, names = layout.header or Cells(0, []), layout.names
+    titles, padding = _trimmed(header.cells), [""] * len(names)
+    for line, cells, ends_line in table:
+        if line <= header.line or _trimmed(cells) in ([], titles):
+            continue
+        if _fits(cells, len(names)):
+            yield Row(line, dict(zip(names, cells + padding, strict=False)), ends_line=ends_line)
+        else:
+            reject("bad_row", line, f"the table has {len(names)} columns, and this row {len(cells)}. Check its quotes.")
 
 
-def _numbered(head: str, number: int, report: Report) -> Header:
-    """The header that a table without one would have."""
-    columns = find_columns(head)
-    if number <= columns.width:
-        first, *others = (row[number - 1].strip() for row in columns.rows)
-        sizes = [sum(map(len, column)) for column in zip(*columns.rows, strict=True)]
-        if max(sizes) > 4 * sizes[number - 1] and sizes[number - 1] < 12 * len(columns.rows):
-            longest = sizes.index(max(sizes)) + 1
-            report.advise("column", f"column {number} looks like labels. For the text, give --text-field {longest}.")
-        elif (
-            others
-            and (first.isascii() or len(first) < 5)
-            and NAME.fullmatch(first)
-            and not any(map(NAME.fullmatch, others))
-        ):
-            report.advise("header", f"its first row is trained too. If that is a header, give --text-field {first!r}.")
-    names = [str(column) for column in range(1, columns.width + 1)]
-    return Header(int(head.startswith("sep=")), columns.delimiter, names, columns.agreement)
+class Delimited:
+    """The cells of CSV or TSV. `csv` loses the lines that a stray quote swallows, so it is given them again."""
 
-
-def delimited(lines: Lines, field: str, reject: Report) -> Iterator[tuple[str, bool]]:
-    """Each row's text, and whether `lines` stands right after that row."""
-    if not lines.head.strip():
-        return
-    header = find_header(lines.head, field)
-    if (number := column_number(field)) and not _names_a_number(lines.head, header, field):
-        header, field = _numbered(lines.head, number, reject), str(number)
-    if len(names := matching(header.names, field)) != 1:
-        counting = "" if number else " If there is no header, give that column's number, from 1."
-        raise Unreadable("no_text_field", no_such_field(header.names, field) + counting)
-    column, rows = header.names.index(names[0]), _Rows(lines, header, reject)
-    for number, row in rows:
-        if _trimmed(row) not in ([], header.names) and (text := text_of(row[column], number, reject, lines)):
-            yield text, not rows.again
-
-
-class _Rows:
-    """Rows with their line numbers. `csv` loses the lines that a stray quote swallows, so it is given them again."""
-
-    def __init__(self, lines: Lines, header: Header, reject: Reject) -> None:
-        self._lines, self._header, self._reject = lines, header, reject
-        self._fresh = ((lines.number, line) for line in lines.whole() if lines.number > header.line)
-        self.again: deque[tuple[int, str | None]] = deque()
+    def __init__(self, lines: Lines, layout: Layout, reject: Reject) -> None:
+        self._lines, self._reject, self._separator, self._width = lines, reject, layout.separator, len(layout.names)
+        title = layout.header.line if layout.header else 0
+        self._fresh = ((lines.number, line) for line in lines.whole() if lines.number > title)
+        self._again: deque[tuple[int, str | None]] = deque()
         self._taken: list[tuple[int, str | None]] = []
         self._ran_out = False
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+    def __iter__(self) -> Iterator[Cells]:
         while True:
             self._taken, self._ran_out = [], False
-            reader = csv.reader(self._take(), delimiter=self._header.delimiter, skipinitialspace=True, strict=True)
-            try:
-                row = next(reader)
-            except (StopIteration, csv.Error):
-                row = None
+            cells = self._parse(self._take())
             if not self._taken or (self._ran_out and not self._lines.finished()):
                 return
             number, line = self._taken[0]
-            if row is None or not self._fits(row) or self._swallowed_rows():
-                self.again.extendleft(reversed(self._taken[1:]))
-                row = self._rescue(number, line, row)
-            if row:
-                yield number, row
+            if cells is None:  # csv allows no space after a closing quote.
+                record = "".join(text or "" for _, text in self._taken)
+                cells = self._parse([re.sub(r'((?:"[^"]*")+)(?: +(?=[\t,;|\n]))?', r"\1", record)]) if line else None
+            if cells is None or not self._is_right(cells):
+                self._again.extendleft(reversed(self._taken[1:]))
+                cells = self._rescue(number, line, cells)
+            if cells is not None:
+                yield Cells(number, cells, not self._again)
+
+    def _parse(self, lines: Iterable[str]) -> list[str] | None:
+        if len(self._separator) > 1:
+            return next((line.rstrip("\n").split(self._separator) for line in lines), None)
+        try:
+            return next(csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True), None)
+        except csv.Error:
+            return None
 
     def _take(self) -> Iterator[str]:
         size = 0
-        while taken := (self.again.popleft() if self.again else next(self._fresh, None)):
+        while taken := (self._again.popleft() if self._again else next(self._fresh, None)):
             self._taken.append(taken)
-            is_runaway = len(self._taken) > _RETRIED and bool(self.again)
+            is_runaway = len(self._taken) > _RETRIED and bool(self._again)
             if taken[1] is None or (size := size + len(taken[1])) > MAX_RECORD or is_runaway:
                 return
-            yield taken[1].rstrip(" \n") + "\n" if taken[1].rstrip(" \n").endswith('"') else taken[1]
+            yield taken[1]
         self._ran_out = True
 
-    def _fits(self, row: list[str]) -> bool:
-        return _is_as_wide(row, self._header.names) or not _trimmed(row)
-
-    def _swallowed_rows(self) -> bool:
+    def _is_right(self, cells: list[str]) -> bool:
         """In TSV with no quoting, speech may open in one row and close in a later one. Each line is then a full row."""
-        if self._header.delimiter != "\t" or len(self._taken) == 1 or len(self._header.names) == 1:
-            return False
-        return all(self._fits((line or "").rstrip("\n").split("\t")) for _, line in self._taken)
+        if len(self._taken) == 1 and len(cells) == self._width:
+            return True
+        lines = [(line or "").rstrip("\n").split("\t") for _, line in self._taken]
+        are_rows = self._separator == "\t" and self._width > 1 and all(_fits(line, self._width) for line in lines)
+        return not are_rows and (len(self._taken) == 1 or _fits(cells, self._width))
 
-    def _rescue(self, number: int, line: str | None, row: list[str] | None) -> list[str] | None:
-        """Much TSV is written with no quoting at all, so a quote there may be part of the text."""
+    def _rescue(self, number: int, line: str | None, cells: list[str] | None) -> list[str] | None:
         if line is None:
             self._reject("too_large", number, TOO_LARGE)
-            return None
-        delimiter, width = self._header.delimiter, len(self._header.names)
-        if delimiter in ("\t", _ONE_COLUMN) and self._fits(cells := line.rstrip("\n").split(delimiter)):
+        elif self._separator in "\t\x1f" and _fits(raw := line.rstrip("\n").split(self._separator), self._width):
+            return cells if cells and len(self._taken) == 1 and len(cells) == len(raw) else raw
+        elif cells is not None and len(self._taken) == 1:
             return cells
-        if row is not None and len(self._taken) == 1:
-            self._reject(
-                "bad_row", number, f"the table has {width} columns, and this row {len(row)}. Check its quotes."
-            )
         elif sum(len(text or "") for _, text in self._taken) > MAX_RECORD:
             self._reject("too_large", number, f"a quote is not closed, or {TOO_LARGE}")
         else:

@@ -1,62 +1,75 @@
-"""Read the test files that --keep-out names. They need not have the corpus's format, or its fields."""
+"""Read the test files that --keep-out names. They need not have the corpus's format, or its fields, or any labels."""
 
-import dataclasses
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.config.produce import ReadingSettings
-from mlm_pretrain.formats import documents
-from mlm_pretrain.formats.problems import Unreadable
-from mlm_pretrain.formats.streams import Stream
+from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.config.produce import Format, ReadingSettings
+from mlm_pretrain.formats.columns import LABEL_NAMES, is_text, plain
+from mlm_pretrain.formats.examples import as_text, choose_texts, table_of
+from mlm_pretrain.formats.fields import matching
+from mlm_pretrain.formats.loading import Part, apparent_format, load, refuse_bad_rows
 from producer.sources.inputs import Source, label, sources_of
 
-_FIELDS = "text sentence sentence1 sentence2 premise hypothesis question context passage query content".split()  # noqa: SIM905
 
-
-def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source], stop: threading.Event) -> Iterator[str]:
-    fields = dict.fromkeys([*(source.reading.text_field for source in corpus), *_FIELDS])
+def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source]) -> Iterator[str]:
+    fields = [source.reading.text_field for source in corpus if not source.reading.text_field.isdecimal()]
     for named in paths:
-        settings = ReadingSettings(inputs=(named,), document="paragraph", encoding=corpus[0].reading.encoding)
-        (source,) = sources_of(settings, [], watch=False)
+        (source,) = sources_of(ReadingSettings(inputs=(named,), encoding=corpus[0].reading.encoding), [], watch=False)
         if source.pipes:
             raise UserError(f"--keep-out cannot read {label(source.pipes[0])}. Save the test texts in a file.")
-        problems, has_text = list[str](), False
-        for path in source.files():
-            for text in _texts(source, path, fields, stop, problems):
-                has_text = True
-                yield text
-        if not has_text:
-            raise UserError(
-                f"--keep-out {named} has no text. Name a file with a test text on each line, or in a field called "
-                f"'text'.{f' ({problems[0]})' if problems else ''}"
-            )
-        if problems:
-            raise UserError(f"not all of --keep-out {named} can be read. Mend or remove this part: {problems[0]}")
+        try:
+            texts = [text for path in source.files() for text in _of_file(source, path, fields)]
+        except UserError as error:
+            raise UserError(f"not all of --keep-out {named} can be read. {error}") from None
+        if not texts:
+            raise UserError(f"--keep-out {named} has no text. Name a file of test texts, not of ids or numbers.")
+        log.info("--keep-out %s has %s", named, counted(len(texts), "text"))
+        yield from texts
 
 
-def _texts(
-    source: Source, path: Path, fields: Iterable[str], stop: threading.Event, problems: list[str]
-) -> Iterable[str]:
-    """Under all the fields. The problems that count are those under the field with the most texts."""
-    readings = [_read(source, path, field, stop) for field in fields]
-    problems += max(readings, key=lambda reading: len(reading[0]))[1][:1]
-    # A text may stand between a label and a tab.
-    return {form for texts, _ in readings for text in texts for form in (text, text.replace("\t", "\n"))}
+def _of_file(source: Source, path: Path, fields: list[str]) -> Iterator[str]:
+    def parts(otherwise: Format) -> list[Part]:
+        return load(path, source.reading, lambda file: apparent_format(file) or otherwise, fields, source.open)
+
+    found = parts("text")
+    if any(part.format == "text" for part in found):  # `finetune` would take it for a table, if it is one.
+        with suppress(UserError):
+            tables = {part.name: part for part in parts("csv") if _is_labelled(part)}
+            found = [tables.get(part.name, part) for part in found]
+    for part in found:
+        refuse_bad_rows(part.name, part.bad)
+        yield from filter(None, _texts(part, fields))
 
 
-def _read(source: Source, path: Path, field: str, stop: threading.Event) -> tuple[list[str], list[str]]:
-    texts, problems, reading = [], list[str](), dataclasses.replace(source.reading, text_field=field)
+def _is_labelled(part: Part) -> bool:
+    """A table has a label beside each text. Sentences with a comma have words that differ from line to line."""
+    if part.bad or len(columns := table_of(part.rows)) < 2:
+        return False
+    others = [values for name, values in columns.items() if name not in choose_texts(columns, None)]
+    return 0 < len(others) < len(columns) and all(" " not in str(value).strip() for one in others for value in one)
 
-    def reject(reason: str, line: int, message: str) -> None:
-        if reason != "empty_text" and not problems:
-            problems.append(f"{label(path)}:{line}: {message}")
 
+def _texts(part: Part, fields: list[str]) -> Iterator[str]:
+    if part.rows[0].text is not None:
+        return (str(row.text).strip() for row in part.rows)
+    columns = table_of(part.rows, fields)
     try:
-        with source.open(path) as file:
-            for section, _ in documents.read(Stream(file, stop), path.name, reading, documents.Cursor(), reject):
-                texts.append(section.text)  # With its context, which has the phrases that span two sections.
-    except (Unreadable, OSError) as error:
-        problems.append(f"{label(path)}: {error}")
-    return texts, problems
+        chosen = choose_texts(columns, None)
+    except UserError:
+        chosen = []
+    if not chosen:  # `finetune` would ask.
+        strings = ([*_strings(values)] for name, values in columns.items() if plain(name) not in LABEL_NAMES)
+        return (text for texts in strings if is_text(texts) for text in texts)
+    names = dict.fromkeys([*chosen, *(name for field in fields for name in matching(columns, field))])
+    return (as_text(value) for name in names for value in columns[name])
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _strings(part)

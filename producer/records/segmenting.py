@@ -1,36 +1,20 @@
 """Chinese words."""
 
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.formats import encodings
-from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.word_lists import read_words
 
 _REACH = 16  # Text this near to a Chinese character is segmented with it, for words such as T恤.
-_ENTRY = re.compile(r"(.+?)(?:\s+([0-9]{1,15}))?(?:\s+[a-z]+)?")  # the word, its frequency, its part of speech
-
-
-def _read_dictionary(path: Path) -> dict[str, int | None]:
-    try:
-        data = path.read_bytes()
-        text = data.decode(encodings.marked(data) or encodings.detect(data) or "utf-8")
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check --user-dictionary.") from None
-    except (Unreadable, UnicodeError):
-        raise UserError(f"{path}: the user dictionary's encoding is in doubt. Save it as UTF-8.") from None
-    entries = (_ENTRY.fullmatch(line.strip()) for line in text.lstrip("\ufeff").splitlines())
-    return {entry[1]: int(entry[2]) if entry[2] else None for entry in entries if entry}
 
 
 class Segmenter:
-    def __init__(self, dictionary: Path | None) -> None:
-        self._dictionary = _read_dictionary(dictionary) if dictionary else {}
+    def __init__(self, dictionary: Path | None, encoding: str | None = None) -> None:
+        self._dictionary = read_words(dictionary, "--user-dictionary", encoding) if dictionary else {}
 
     @functools.cached_property
     def _jieba(self) -> Any:

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.formats import documents
-from mlm_pretrain.formats.documents import Cursor, Reading
+from mlm_pretrain.formats.documents import Cursor
 from mlm_pretrain.formats.problems import Rewritten, Unreadable, contained
+from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.formats.streams import Stream
 from producer.sources.inputs import Source

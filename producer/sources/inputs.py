@@ -1,6 +1,5 @@
 """The sources that the settings describe, and the files that they have now."""
 
-import codecs
 import dataclasses
 import fnmatch
 import functools
@@ -19,9 +18,9 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common import UserError, log, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
+from mlm_pretrain.formats import encodings
 from mlm_pretrain.formats.detection import before_rotation, is_numbered
-from mlm_pretrain.formats.documents import Reading
-from mlm_pretrain.formats.encodings import WIDER
+from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.streams import UNFINISHED_SUFFIXES, Stream
 from producer.sources import not_text, remote
 
@@ -137,7 +136,7 @@ class Source:
 
     def _inputs_in(self, folder: Path) -> list[Path]:
         names = os.listdir(folder)  # First, or a run that begins now could be listed before it is known as one.
-        if kind := not_text.kind_of(folder):
+        if kind := not_text.kind_of(folder, is_named=folder in self.inputs):
             if folder not in self.left_out:
                 self.left_out.add(folder)
                 log.info("%s is %s, so it is not taken as text", folder, kind)
@@ -208,7 +207,7 @@ def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) ->
             _check(path, excluded, watch)
         keys = (field.name for field in dataclasses.fields(Reading))
         reading = Reading(**{key: getattr(source, key) or getattr(settings, key) for key in keys})
-        reading = dataclasses.replace(reading, encoding=_codec(reading.encoding))
+        reading = dataclasses.replace(reading, encoding=encodings.checked(reading.encoding))
         name = source.name or ("" if settings.inputs else _name_of(inputs))
         if any(other.name == name for other in sources):
             raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")
@@ -239,17 +238,6 @@ def _check(path: Path, excluded: frozenset[Path], watch: bool) -> None:
         if ":/" in str(path):
             raise UserError(f"{path}: no such file or folder. Of URLs, only s3://, gs:// and hf:// can be read.")
         raise UserError(f"{path}: no such file or folder. Check the path.")
-
-
-def _codec(encoding: str | None) -> str | None:
-    if encoding is None:
-        return None
-    try:
-        "a".encode(encoding).decode(encoding, errors="replace")  # Some codecs, such as idna, are not for files.
-    except (LookupError, UnicodeError):
-        raise UserError(f"--encoding {encoding!r} is unknown. Use a name such as utf-8, gb18030 or big5.") from None
-    name = codecs.lookup(encoding).name
-    return WIDER.get(name, name)
 
 
 def _matches(path: Path, excluded: frozenset[Path]) -> Iterator[Path]:

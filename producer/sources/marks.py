@@ -17,13 +17,15 @@ class Mark(NamedTuple):
 
 
 def as_cursor(stored: list[Any]) -> Cursor:
-    place, *rest = stored
-    return Cursor(Place(*place), *rest)
+    cursor = Cursor(Place(*stored[0]), *stored[1:])
+    return (
+        cursor if len(stored) == len(cursor) else cursor._replace(earlier=cursor.sections)
+    )  # Formats 1 and 2 are shorter.
 
 
 def reopen_fruitless(db: sqlite3.Connection) -> None:
     """Have the files that gave no document read again, as they may with another --text-field or --format."""
-    db.execute("UPDATE marks SET done = NULL WHERE cursor = ?", [json.dumps(Cursor())])
+    db.execute("UPDATE marks SET done = NULL WHERE cursor LIKE ?", [json.dumps(Cursor()[:2])[:-1] + ",%"])
 
 
 class Marks:

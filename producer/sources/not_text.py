@@ -1,4 +1,4 @@
-"""Know what training itself leaves in a folder, so that it does not come back as input."""
+"""Know what must not be trained in a folder: what training itself leaves there, and a dataset's test split."""
 
 import os
 from pathlib import Path
@@ -15,8 +15,14 @@ _SIGNS = {
 }
 
 
-def kind_of(folder: Path) -> str | None:
+def kind_of(folder: Path, is_named: bool = False) -> str | None:
     """None for a folder that may hold text."""
+    if (
+        not is_named
+        and folder.name.startswith(("test", "val", "dev"))
+        and (folder.parent / "dataset_dict.json").exists()
+    ):
+        return "a dataset's split for testing"
     for kind, signs in _SIGNS.items():
         if any(all(os.path.lexists(folder / name) for name in names) for names in signs):
             return kind

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlm_pretrain.formats import documents
-from mlm_pretrain.formats.documents import Cursor, Reading
+from mlm_pretrain.formats.documents import Cursor
 from mlm_pretrain.formats.problems import Rewritten, Unreadable
+from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.sections import Section
 from producer.sources import first_format, remote
 from producer.sources.catalogue import Catalogue, Text

@@ -1,4 +1,4 @@
-"""Report the lines and files that cannot be read, and those that may be misread."""
+"""Report the lines and files that cannot be read, and how others are read."""
 
 from collections import Counter
 from pathlib import Path
@@ -39,11 +39,8 @@ class Rejections:
             self._files.add(path)
             self._report(path, error.reason, f"{label(path)}: {error}")
 
-    def wants(self, topic: str) -> bool:
-        return self._gives_advice and topic not in self._topics
-
     def advise(self, topic: str, advice: str) -> None:
-        if self.wants(topic):
+        if self._gives_advice and topic not in self._topics:
             self._topics.add(topic)
             log.warning("%s Other such files are not named.", advice)
 
@@ -78,9 +75,6 @@ class _FileReport(Report):
     def reject(self, reason: str, line: int, message: str) -> None:
         if (spot := (self.members, line)) > self._reported:
             self._rejections.line(self._path, spot, reason, f"{self._name}{f':{line}' if line else ''}: {message}")
-
-    def wants(self, topic: str) -> bool:
-        return self._rejections.wants(topic)
 
     def advise(self, topic: str, message: str) -> None:
         self._rejections.advise(topic, f"{self._name}: {message}")

@@ -26,3 +26,8 @@ def as_csv(rows):
 
 def as_conll(tagged):
     return "\n".join("".join(f"{word}\t{tag}\n" for word, tag in sentence) for sentence in tagged)
+
+
+def label_studio(text, answers):
+    result = [{"from_name": "answer", "to_name": "text", "value": answer} for answer in answers]
+    return {"id": 7, "annotations": [{"id": 1, "result": result, "was_cancelled": False}], "data": {"text": text}}

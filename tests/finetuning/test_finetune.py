@@ -16,6 +16,7 @@ from mlm_pretrain.finetuning import command, loop, plan, pretrained
 from mlm_pretrain.finetuning.encoding import Record, encode
 from mlm_pretrain.finetuning.examples import Example
 from mlm_pretrain.finetuning.task import Task
+from mlm_pretrain.formats.tags import spelled
 from mlm_pretrain.hardware import device
 from tests.causal import samples as causal
 from tests.finetuning.samples import as_conll, as_csv, sentences, texts
@@ -27,7 +28,7 @@ from tests.support import SHARED, TRAINER, needs_shared
 TEST_TEXTS, TEST_SENTENCES = [*texts(40, seed=1, noise=0.4)], sentences(20, seed=1)
 TEST_SENTENCES[0] += [("w10", "B-A")]  # which no model gets right
 QUICK = ("--lr=1e-2", "--epochs=5", "--seeds=1")
-CLASSIFYING, TAGGING = Task(False, [], [], ["a", "b"]), Task(True, [], [], ["B-A", "O"])
+CLASSIFYING, TAGGING = Task("class", [], [], ["a", "b"]), Task("tags", [], [], ["B-A", "O"])
 
 
 @pytest.fixture(autouse=True)
@@ -101,10 +102,54 @@ def test_the_saved_tagger_scores_in_transformers_what_was_printed(finetune, tmp_
         assert result["mean"] > 0.8
 
 
+def test_pairs_with_several_labels_score_in_the_pipeline_what_was_printed(finetune, tmp_path):
+    def rows(count, seed, noise):
+        both = zip(texts(count, seed, noise), texts(count, seed + 1), strict=True)
+        return [
+            {"text": first, "text_pair": second, "label": ["first"] * (one == "low") + ["second"] * (other == "low")}
+            for (first, one), (second, other) in both
+        ]
+
+    test = rows(40, 5, 0.4)
+    for name, part in (("train", rows(128, 0, 0)), ("test", test)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(part))
+    (result,) = finetune("bert", "--epochs=15", "--save=out", kind="json")
+    pipeline = transformers.pipeline("text-classification", "out", device="cpu", top_k=None)
+    answers = pipeline([{"text": row["text"], "text_pair": row["text_pair"]} for row in test])
+    given = [{one["label"] for one in answer if one["score"] > 0.5} for answer in answers]
+    pair = [
+        [[name in row for name in ("first", "second")] for row in side] for side in ([r["label"] for r in test], given)
+    ]
+    assert 0.8 < result["mean"] == pytest.approx(f1_score(*pair, average="micro"))
+    assert result["macro_f1"]["mean"] == pytest.approx(f1_score(*pair, average="macro"))
+
+
+def test_the_pipeline_finds_the_entities_that_were_scored_when_characters_make_one_token(finetune, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("bert")
+    vocabulary = sorted(tokenizer.vocab, key=tokenizer.vocab.get)[:-6] + list("我在北京人")
+    tokenizer = transformers.BertTokenizer({token: number for number, token in enumerate(vocabulary)})
+    tokenizer.add_tokens(["北京"])
+    tokenizer.save_pretrained("bert")
+    (tmp_path / "bert/vocab.txt").unlink(missing_ok=True)
+    tagged = [[*zip("我在北京", ["O", "O", "B-LOC", "E-LOC"], strict=True)], [*zip("京人", "OO", strict=True)]]
+    for name in ("train", "test"):
+        (tmp_path / f"{name}.conll").write_text(as_conll(tagged * 20))
+    assert finetune("bert", "--save=out", kind="conll")[0]["mean"] == 1
+    found = transformers.pipeline("ner", "out", device="cpu", aggregation_strategy="simple")("我在北京")
+    assert [(one["entity_group"], one["start"], one["end"]) for one in found] == [("LOC", 2, 4)]
+
+
+def test_no_score_is_printed_for_text_that_the_vocabulary_lacks(finetune, tmp_path):
+    (tmp_path / "test.csv").write_text(as_csv([("Это очень хорошо w10", "low"), ("Это плохо", "high")]))
+    log = finetune("bert", status=2)
+    assert "83% of the tokens of --test are [UNK]" in log and "epochs" not in log
+    assert "train.csv: text from column 'text' and labels from 'label', such as 'w" in log
+
+
 def test_weights_follow_from_the_seed_and_the_training_file_alone(finetune, tmp_path):
     first, second = finetune("bert", "bert", "--seeds=2", "--epochs=1", "--save=one")
     assert first["scores"] == second["scores"] and (second["difference"], second["verdict"]) == (0, "noise")
-    (tmp_path / "test.csv").write_text(as_csv([*texts(9, seed=2), ("w99", "unseen")]))
+    (tmp_path / "test.csv").write_text(as_csv([*texts(9, seed=2), ("w99 w98", "unseen")]))
     finetune("bert", "--epochs=1", "--save=two")
     assert same_tensors(load_file("one/model.safetensors"), load_file("two/model.safetensors"))
 
@@ -120,7 +165,7 @@ def test_training_equals_a_plain_loop_over_whole_batches_and_all_embeddings(monk
     monkeypatch.setattr(loop, "_MICRO_BATCH", 8)
     (model,) = pretrained.load_all(("bert",), TAGGING)
     peer = copy.deepcopy(network := model.with_new_head(0)).eval()
-    step = [Record([2, 50, 9, 70, 3], [1, 3], ["O", "B-A"]), Record([2, 70, 3], [1], ["O"])]
+    step = [Record([2, 50, 9, 70, 3], ["O", "B-A"], [1, 3]), Record([2, 70, 3], ["O"], [1])]
     losses = [*loop.train(network, [step] * 4, 1e-3)]
 
     ids = torch.tensor([[2, 50, 9, 70, 3], [2, 70, 3, 0, 0]])
@@ -139,8 +184,10 @@ def test_training_equals_a_plain_loop_over_whole_batches_and_all_embeddings(monk
 def test_no_word_of_a_long_sentence_is_lost():
     (model,) = pretrained.load_all(("bert",), TAGGING)
     words = (*(f"w{n}-w5" for n in range(10, 60)), "\u200b", "w7" + "-w8" * 50, "w9")
-    (records,) = encode([Example(1, words, ("O",) * len(words))], model.tokenizer, tagging=True)
-    assert [record.ids[place] for record in records for place in record.places] == [*range(10, 60), 1, 7, 9]
+    text, places = spelled(words)
+    (records,) = encode([Example(1, (text,), ("O",) * len(words), places)], model.tokenizer)
+    firsts = [None if own is None else record.ids[record.places[own]] for record in records for own in record.words]
+    assert firsts == [*range(10, 60), None, 7, 9]
     assert len(loop.predict(model.with_new_head(0), [records])[0]) == len(words)
 
 

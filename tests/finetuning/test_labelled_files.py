@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.finetune import TaskSettings
 from mlm_pretrain.finetuning.task import read_task
+from tests.finetuning.samples import label_studio
+from tests.formats.reading import workbook, zipped
 
 ROWS = [
     ("Where is my card, please?", "question"),
@@ -35,6 +37,10 @@ def columns(line="{word}\t{tag}\n", before="", between="\n"):
     return between.join(before + "".join(one) for one in lines)
 
 
+def spans(row):
+    return jsonl(row('Ada Byron "#', [[0, 9, "PER"]]), row("1 Paris", [[2, 7, "LOC"]]))
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(train, test=None, suffix=".txt", **fields):
@@ -46,8 +52,16 @@ def read(tmp_path):
     return read
 
 
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr(log, "warning", lambda message, *values: said.append(message % values))
+    return said
+
+
 def pairs(examples):
-    return [list(zip(example.texts, example.labels, strict=True)) for example in examples]
+    words = ([one.texts[0][slice(*word)] for word in one.words] or one.texts for one in examples)
+    return [list(zip(texts, example.labels, strict=True)) for texts, example in zip(words, examples, strict=True)]
 
 
 TABLES = {
@@ -67,6 +81,8 @@ TABLES = {
     "two files joined": table(rows=ROWS[:2]) + table(rows=ROWS[2:]),
     "pandas' index": table(("", "text", "label"), [(n, *row) for n, row in enumerate(ROWS)]),
     "more columns": table(("topic", "label", "text", "note"), [("x", label, text, "") for text, label in ROWS]),
+    "unusual names": table(("said", "kind")),
+    "Excel's ordinary CSV": table(delimiter=";").encode("gbk"),
     "no header or quoting": "".join(f"{label}\t{text}\n" for text, label in ROWS),
     "no header, label last": table(ROWS[0], ROWS[1:]),
     "jsonl": jsonl(*({"id": 1, "Text": text, "label": label} for text, label in ROWS)).replace("\n", "\r\n\r\n"),
@@ -76,12 +92,12 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_each_form_of_a_table_gives_the_same(read, form):
     task = read(TABLES[form])
-    assert not task.tagging
+    assert task.kind == "class"
     assert pairs(task.train) == pairs(task.test) == [[row] for row in ROWS]
 
 
 def test_whatever_pythons_csv_writes_is_read_back(read):
-    text = st.text('ab ,;|"\n\u2028', min_size=1).map(str.strip).filter(bool)
+    text = st.text('ab ,;|"\n\u2028', min_size=1).map(str.strip).filter(lambda text: "a" in text)
 
     @settings(max_examples=40)
     @given(st.lists(text, min_size=2, max_size=6), st.sampled_from(",;|\t"))
@@ -109,6 +125,33 @@ COLUMNS = {
     "Windows": "\ufeff" + columns(between="\t\n\n").replace("\n", "\r\n"),
     "CoNLL-2003": columns("{word} NNP B-NP {tag}\n", before="-DOCSTART- -X- -X- O\n\n"),
     "numbered, with comments": columns("{n}\t{word}\t{tag}\t_\n", before="# id = 1\n"),
+    "header, commas and sentence ids": table(
+        ("Sentence #", "Word", "Tag"),
+        [(f"S {n}" * (not k), *word) for n, one in enumerate(SENTENCES) for k, word in enumerate(one)],
+    ),
+    "sentence ids": "".join(f"s{n}\t{word}\t{tag}\n" for n, one in enumerate(SENTENCES) for word, tag in one),
+    "tag first": columns("{tag}\t{word}\n"),
+    "underscores": columns().replace("-", "_"),
+    "lower case": columns().replace("B-", "b-").replace("\tO", "\to"),
+    "types alone": columns().replace("B-", "").replace("I-", ""),
+    "BIOES": columns().replace("I-", "E-").replace("B-LOC", "S-LOC"),
+    "word/tag": "\n".join(" ".join(map("/".join, one)) for one in SENTENCES),
+    "jsonl": jsonl(*({"id": 1, "tokens": [w for w, _ in one], "ner_tags": [t for _, t in one]} for one in SENTENCES)),
+    "ERNIE": "text_a\tlabel\n" + "\n".join("\t".join(map("\2".join, zip(*one, strict=True))) for one in SENTENCES),
+    "lists in CSV": table(("words", "tags"), [[*map(list, zip(*one, strict=True))] for one in SENTENCES]),
+    "doccano": spans(lambda text, found: {"id": 1, "text": text, "label": found, "Comments": []}),
+    "doccano with relations": spans(
+        lambda text, found: {
+            "text": text,
+            "entities": [{"id": 1, "label": kind, "start_offset": a, "end_offset": b} for a, b, kind in found],
+            "relations": [],
+        }
+    ),
+    "spaCy": spans(lambda text, found: [text, {"entities": found}]),
+    "CLUENER": spans(lambda text, found: {"text": text, "label": {k: {text[a:b]: [[a, b - 1]]} for a, b, k in found}}),
+    "Label Studio": spans(
+        lambda text, found: label_studio(text, [{"start": a, "end": b, "labels": [k]} for a, b, k in found])
+    ),
     "header": "Word\tTag\n" + columns(),
 }
 
@@ -116,7 +159,7 @@ COLUMNS = {
 @pytest.mark.parametrize("form", COLUMNS)
 def test_each_form_of_columns_gives_the_same(read, form):
     task = read(COLUMNS[form])
-    assert task.tagging and pairs(task.train) == SENTENCES
+    assert task.kind == "tags" and pairs(task.train) == SENTENCES
 
 
 def test_flags_settle_what_a_file_leaves_open(read):
@@ -127,24 +170,91 @@ def test_flags_settle_what_a_file_leaves_open(read):
     assert pairs(read(columns("x {word} {tag} O\n"), text_field="2", label_field="3").train) == SENTENCES
 
 
+PAIRS = [("Is it red?", "The car is red.", "yes"), ("Is it red?", "It is a blue one.", "no")] * 2
+
+
+@pytest.mark.parametrize(
+    "names", ["text text_pair", "sentence1 sentence2", "text_a text_b", "premise hypothesis", "question passage"]
+)
+def test_both_texts_of_a_pair_are_taken(read, names):
+    task = read(table((*names.split(), "label"), PAIRS))
+    assert [(*one.texts, *one.labels) for one in task.train] == PAIRS
+
+
+def test_two_columns_of_text_that_may_be_no_pair(read):
+    content = table(("title", "text", "label"), [(f"Title no {n}", *row) for n, row in enumerate(ROWS)])
+    with pytest.raises(UserError, match=r"any of 'title', 'text' could be the text.*'title,text'"):
+        read(content)
+    assert read(content, text_field="title,text").train[0].texts == ("Title no 0", ROWS[0][0])
+
+
+SEVERAL = [("a b", ["plot"]), ("c d", ["plot", "cast"]), ("e f", ["cast"]), ("g h", [])]
+FLAGS = [(text, int("plot" in found), int("cast" in found)) for text, found in SEVERAL]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (jsonl(*({"text": text, "label": found} for text, found in SEVERAL)), {}),
+        (jsonl(*(label_studio(text, [{"choices": found}]) for text, found in SEVERAL)), {}),
+        (jsonl(*({"text": text, "cats": {"plot": a, "cast": b}} for text, a, b in FLAGS)), {"label_field": "cats"}),
+        ("".join(" ".join([*(f"__label__{one}" for one in found), text]) + "\n" for text, found in SEVERAL), {}),
+        (table(rows=SEVERAL), {}),
+        (table(rows=[(text, "#".join(found)) for text, found in SEVERAL]), {"label_separator": "#"}),
+        (table(("text", "plot", "cast"), FLAGS), {"label_field": "plot,cast"}),
+    ],
+    ids=range(7),
+)
+def test_several_labels_for_a_text(read, content, flags):
+    task = read(content, **flags)
+    assert task.kind == "classes" and [(*one.texts, [*one.labels]) for one in task.test] == SEVERAL
+
+
+def test_a_label_with_a_separator_may_be_one_class(read):
+    rows = [("a b", "good"), ("c d", "very good"), ("e f", "Sci/Tech"), ("g h", "cash, cheque")]
+    assert pairs(read(table(rows=rows)).train) == [[row] for row in rows]
+    assert read(table(rows=[*ROWS, ("a b", "question complaint")]), label_separator="none").kind == "class"
+
+
+def test_spellings_of_one_class(read, warnings):
+    task = read(table() + "Hi there,QUESTION\nOne more,1.0\n", "text,label\nHi you,Com plaint\nAnd me,1\n")
+    assert task.labels == ["complaint", "question", "1"] and [one.labels for one in task.test] == [
+        ("complaint",),
+        ("1",),
+    ]
+    assert "'QUESTION is question', '1.0 is 1', 'Com plaint is complaint'" in warnings[-1]
+
+
+def test_notes_beside_the_examples_are_passed_over_but_another_split_is_not(read, warnings):
+    sheets = {"notes": [["Exported today"]], "data": [("text", "label"), *ROWS]}
+    assert len(read(workbook(sheets), suffix=".xlsx").train) == 4 and "notes" in warnings[0]
+    with pytest.raises(UserError, match="several sets of examples"):
+        read(zipped({"train.csv": table(), "test.csv": table()}), suffix=".zip")
+
+
 REFUSALS = [
-    (table() + "one, two,question\n", "train.txt, line 6: 3 fields, not 2"),
-    (table() + "alone\n,question\n", "2 bad rows.*line 6: it has no label.*line 7: it has no text"),
+    (table() + "one, two,question\n", "train.txt, line 6: the table has 2 columns, and this row 3"),
+    (table() + "alone,\n,question\n", "2 bad rows.*line 6: it has no label.*line 7: it has no text"),
     (table() + '"open,question\nmore,complaint\n', "line 6: a quote is not closed"),
-    (table(("said", "kind")), "line 1: .* may be a header. If it is, add --label-field 'kind'"),
-    (table(("sentence1", "sentence2", "label"), [("a", "b", "c")]), "not clear which .* --text-field"),
+    (
+        table(("What they said to us", "Kind of it")),
+        "line 1: .* may be a header. If it is, add --label-field 'Kind of it'",
+    ),
+    (table(("text", "topic", "sentiment"), [(*row, "good") for row in ROWS]), "any of 'topic', 'sentiment' could be"),
+    (table(("id", "label"), [(f"a{n}", "xy"[n % 2]) for n in range(6)]), "there is no column of text"),
+    (table(rows=[(f"img_{n}.jpg", "xy"[n % 2]) for n in range(6)]), "no column of text among"),
+    (table() + "Both,question|complaint\n", "looks like several. If so, give --label-separator '|'"),
+    (table(rows=[("a b", n / 7) for n in range(20)]), "regression is not supported"),
     (table(rows=ROWS[:1]), "only the label 'question'"),
     (table(rows=[]), "has no examples"),
-    (table().encode("gb18030"), "line 4: this is not UTF-8"),
-    ("\n", "is empty"),
-    ("Just some\nlines of prose\n", "not a text and a label"),
-    (jsonl({"text": "a", "label": 1}, {"text": "b"}) + "{", "line 2: 'label' is missing.*line 3: it is not a JSON"),
-    (jsonl({"text": "a", "label": ["x", "y"]}, {"text": "a", "label": 0.5}), "2 bad rows.*one text or class"),
-    (jsonl({"text": "\ud83d", "label": "x"}), "line 1: .*surrogate"),
-    (json.dumps([{"text": "a", "label": "x"}]), "is not JSONL"),
-    (columns() + "#tag\tb-per\n", "line 8: 'b-per' is not a tag"),
-    ("word,label\nAda,B-PER\nran,O\n", "not in CoNLL columns"),
-    (columns() + "stray\nRome\tLOC\n", "line 8: 1 column, where .* 2.*line 9: 'LOC' is not a tag"),
+    ("\n", "no examples. Check the path"),
+    ("Just some\nlines of prose\n", "it has no labels"),
+    (jsonl({"text": "a", "label": 1}, {"text": "b"}) + "{", "line 2: it has no label.*line 3: it is not valid JSON"),
+    (jsonl({"text": "a\ud83d", "label": "x"}), "line 1: .*surrogate"),
+    (jsonl({"tokens": ["a", "b"], "ner_tags": [0, 3]}), "write their names in their place"),
+    (jsonl({"text": "Ada", "label": [[0, 9, "PER"]]}), "line 1: the characters 0 to 9"),
+    (columns("{word}\t{tag}\tO\n"), "any of '2', '3' could be the tags"),
+    (columns() + "stray\nRome\tLOC\n", "'LOC', beside 'Rome', is not a tag.*line 8: the table has 2 columns"),
 ]
 
 
@@ -155,19 +265,25 @@ def test_a_refusal_names_the_cause(read, content, message):
 
 
 def test_the_two_files_must_belong_together(read):
-    with pytest.raises(UserError, match=r"train\.txt has tagged words, but .*test\.txt has labelled texts"):
+    with pytest.raises(UserError, match=r"train\.txt has tagged words, but .*test\.txt has a label for each text"):
         read(columns(), table())
     with pytest.raises(UserError, match=r"lacks: '0', '1', first on line 2\. Spell them as .* 'complaint', 'question'"):
         read(table(), "text,label\na,0\nb,1\n")
+    for unlabelled in (
+        "index,text\n0,a b\n1,c d\n",
+        "text,label\na b,-1\nc d,-1\n",
+        "text,label\na b,\n",
+        "a b\nc d\n",
+    ):
+        with pytest.raises(UserError, match="the test file has no labels"):
+            read(table(rows=[(text, n % 2) for n, (text, _) in enumerate(ROWS)]), unlabelled)
     with pytest.raises(UserError, match="has no entity"):
         read(columns(), "a\tO\n")
     with pytest.raises(UserError, match="no column of tags"):
         read("The\tDET\ncat\tNOUN\n", suffix=".conll")
 
 
-def test_a_rare_unseen_label_is_named_and_stays_in_the_test(read, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(log, "warning", lambda message, *values: warnings.append(message % values))
+def test_a_rare_unseen_label_is_named_and_stays_in_the_test(read, warnings):
     task = read(table(), table() + "Thanks,praise\n")
     assert len(task.test) == 5 and task.labels == ["complaint", "question"]
     assert "lacks: 'praise', first on line 6. No model can get these right (1 of 5)" in warnings[0]

@@ -10,10 +10,10 @@ from seqeval.metrics.sequence_labeling import get_entities
 from sklearn.metrics import accuracy_score, f1_score
 
 from mlm_pretrain.finetuning.comparison import Result, compare, table
-from mlm_pretrain.finetuning.entities import entities
 from mlm_pretrain.finetuning.noise import noise
 from mlm_pretrain.finetuning.scores import Outcome, judge
 from mlm_pretrain.finetuning.task import Task
+from mlm_pretrain.formats.tags import entities
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
@@ -51,7 +51,7 @@ def first_right(*counts, of):
 
 
 def comparison(*models):
-    task = Task(False, [], [None] * len(models[0][0].answers), [])
+    task = Task("class", [], [None] * len(models[0][0].answers), [])
     return compare(task, [Result(f"m{number}", 1e-3, 1, one) for number, one in enumerate(models)])
 
 

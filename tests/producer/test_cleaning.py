@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import random
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,8 +13,8 @@ import pytest
 
 from producer.cleaning.minhash import fingerprints
 from producer.cleaning.words import Words
+from tests.formats.test_formats import parquet
 from tests.producer.shards import append, ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
-from tests.producer.test_formats import parquet
 from tests.producer.test_held_out_sets import held, sets_of, take_shards
 from tests.support import ROOT, SHARED, needs_shared, read_lines
 from tests.text.samples import chinese, documents, english
@@ -270,6 +271,10 @@ SAVED = {
     "test.tsv": lambda: "".join(f"{text}\t1\r\n" for text in ["text", *TEST]).encode("utf-16"),
     "test.parquet": lambda: parquet(text=TEST),
     "field.json": lambda: json.dumps([{"body": text} for text in TEST]),
+    "no labels.csv": lambda: "Review\n" + "\n".join(TEST),
+    "numbered.csv": lambda: "".join(f"{n % 2};{text}\n" for n, text in enumerate(TEST)),
+    "in doubt.csv": lambda: f"title,body\n{TEST[0]},{TEST[1]}\n{TEST[2]},{TEST[3]}\n{TEST[4]},{TEST[4]}\n",
+    "conll.txt": lambda: "\n".join("".join(f"{word}\tO\n" for word in text.split()) for text in TEST),
     "pairs.csv": lambda: f"sentence1,sentence2\n{TEST[0]},{TEST[1]}\n{TEST[2]},{TEST[3]}\n{TEST[4]},{TEST[4]}\n",
 }
 
@@ -285,6 +290,7 @@ def test_what_overlaps_a_test_file_is_kept_out(tmp_path, produce, name):
     done = produce(corpus, "--text-field", "body", "--keep-out", write(tmp_path / name, SAVED[name]()), "--passes", 2)
     assert tokens_in(done.records) == tokens_of([*kept, *cut.values()] * 2)
     assert (done.summary["documents"], done.summary["rejected"]) == (16, {"test_overlap": 7})
+    assert re.search(rf"--keep-out .*{name} has \d texts?", done.log)
 
 
 def test_a_test_file_that_does_not_give_all_its_text_is_refused(tmp_path, produce):
@@ -292,8 +298,8 @@ def test_a_test_file_that_does_not_give_all_its_text_is_refused(tmp_path, produc
     for test, cause in [
         (tmp_path / "absent.txt", "no such file"),
         (write(tmp_path / "empty.txt", ""), "has no text"),
-        (write(tmp_path / "other.csv", "query_id,label\nBa?,1\n"), "'query_id'"),
-        (write(tmp_path / "broken.jsonl", '{"text": "Ba."}\n{"text": "Da.\n{"text": "Ki."}\n'), "broken.jsonl:2"),
+        (write(tmp_path / "other.csv", "query_id,label\nq1,yes\n"), "has no text"),
+        (write(tmp_path / "broken.jsonl", '{"text": "Ba."}\n{"text": "Da.\n{"text": "Ki."}\n'), "broken.jsonl, line 2"),
     ]:
         done = produce(corpus, "--keep-out", test, status=2)
         assert cause in done.log and test.name in done.log and not done.records

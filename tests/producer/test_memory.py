@@ -6,8 +6,8 @@ import sys
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.formats.test_formats import parquet
 from tests.producer.shards import ALL_TEXT, jsonl, write
-from tests.producer.test_formats import parquet
 from tests.support import soak
 from tests.text.samples import documents
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.formats.test_formats import parquet, table
 from tests.producer.shards import append, debris, jsonl, read_records, stems, tokens_in, tokens_of, write
-from tests.producer.test_formats import parquet, table
 from tests.support import read_lines, wait_until
 from tests.text.samples import chinese, documents
 

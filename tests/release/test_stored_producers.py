@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import itertools
 import json
 import lzma
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
+from tests.formats.reading import workbook, zipped
 from tests.producer.shards import original, read_records
 from tests.release import texts
 from tests.release.texts import json_array, jsonl, parquet, plain, table
@@ -113,6 +115,42 @@ def test_a_file_that_was_begun_as_plain_text_gives_each_word_once(release, today
     texts.write(Path(name), "".join(map(form.format, documents)))
     log = taken_up(release, today, models, name).log
     assert published() == words_in(documents) and ("begun as plain text" in log) == is_told
+
+
+@only("second")
+def test_an_archive_whose_members_are_now_read_differently_gives_each_word_once(release, today, models):
+    documents = texts.documents(SIZE)
+    forms = {
+        "html": "<html><nav>Menu</nav><div class='sidebar'>Offers</div><p>{}</p></html>",
+        "srt": "1\n00:00:01,000 --> 00:00:02,000\nHello\n\n2\n00:00:03,000 --> 00:00:04,000\n{}\n",
+        "eml": "From: a@example.org\nSubject: Hello\nContent-Type: text/plain; charset=utf-8\n\n{}\n",
+    }
+    members = {
+        "0.xlsx": workbook({"a": [["text"], ["Hello you"]]}),
+        "1.txt": "Le café est très bon.\nHi\n".encode("cp1252"),
+    }
+    for number, (text, (suffix, form)) in enumerate(zip(documents, itertools.cycle(forms.items()))):
+        members[f"{number}.{suffix}"] = form.format(text)
+    texts.write(Path("a.zip"), zipped(members))
+    done = taken_up(release, today, models, "a.zip")
+    assert published() == words_in(documents) and "taken as new" not in done.log
+    assert 0 < done.json["documents"] < len(documents) / 2
+
+
+@only("second")
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("pages.html", "<html><footer>Ours</footer><p>{}</p></html>\n"),
+        ("labelled.txt", "__label__7 {}\n"),
+        ("dump.xml", "<mediawiki><page>{}</page></mediawiki>\n\n"),
+    ],
+)
+def test_a_file_that_is_now_read_differently_gives_each_word_once(release, today, models, name, form):
+    documents = [text.replace("\n", " ") for text in texts.documents(SIZE)]
+    texts.write(Path(name), "".join(map(form.format, documents)))
+    log = taken_up(release, today, models, name).log
+    assert published() == words_in(documents) and "taken as new" not in log
 
 
 @only("first")

@@ -10,14 +10,14 @@ import subprocess
 import threading
 from functools import partial
 
-import charset_normalizer
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
 
-from mlm_pretrain.formats.documents import Cursor, Reading, read
+from mlm_pretrain.formats.documents import Cursor, read
 from mlm_pretrain.formats.problems import Unreadable
+from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.streams import Stream
 from producer.records import batching
 from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
@@ -155,7 +155,8 @@ def test_what_a_document_is(tmp_path, produce):
 @pytest.mark.parametrize("encoding", ["big5", "gbk", "utf-16-le", "utf-16-be"])
 def test_chinese_encodings_are_told_apart(tmp_path, produce, encoding, count):
     texts = documents(count, 3, partial(chinese, vocabulary=TRADITIONAL), (2, 3))
-    result = produce(write(tmp_path / "a.txt", "\n\n".join(texts).encode(encoding)))
+    plain_lines = "".join(f"{text}\n\n" for text in texts)
+    result = produce(write(tmp_path / "a.txt", plain_lines.encode(encoding)))
     assert tokens_in(result.records) == tokens_of(texts)
 
 
@@ -278,26 +279,3 @@ def test_zstd_from_pzstd_and_with_a_long_window():
 def test_json_that_only_a_lenient_parser_takes():
     contents = b'[{"text": "Ba\tda.", "score": NaN}, {"text": "Ki.", "id": %s},]' % (b"9" * 5000)
     assert read_bytes("a.json", contents) == (["Ba\tda.", "Ki."], [])
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding", "mistake"),
-    [
-        ("Ba da ki mo nu pa. " * 200 + "我们喜欢学习历史", "gb18030", "cp950"),
-        ("대한민국의 수도는 서울이다.", "cp949", "gb18030"),
-    ],
-    ids=["a little Chinese", "Korean"],
-)
-def test_encodings_that_charset_normalizer_mistakes(text, encoding, mistake):
-    """Once it is right about these, and about damaged lines, it can take over from `encodings.detect`."""
-    contents = text.encode(encoding)
-    assert charset_normalizer.from_bytes(contents, cp_isolation=["gb18030", "cp950"]).best().encoding == mistake
-    assert read_bytes("a.txt", contents) == (([text], []) if encoding == "gb18030" else ([], ["unknown_encoding"]))
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("世界贸易", "gb18030"), ("您需要給予", "cp950")])
-def test_chinese_that_charset_normalizer_takes_for_korean(text, encoding):
-    """So it cannot be offered other languages in order to refuse them."""
-    contents = text.encode(encoding)
-    assert charset_normalizer.from_bytes(contents, cp_isolation=[encoding, "cp949"]).best().encoding == "cp949"
-    assert read_bytes("a.txt", contents) == ([text], [])

@@ -15,9 +15,9 @@ import pytest
 import zstandard
 
 from mlm_pretrain.formats import archives, streams
-from tests.producer.reading import read_file, tarred, texts_in, zipped
+from tests.formats.reading import read_file, tarred, texts_in, zipped
+from tests.formats.test_formats import parquet
 from tests.producer.shards import debris, jsonl, read_records, stems, tokens_in, tokens_of, write
-from tests.producer.test_formats import parquet
 from tests.text.samples import chinese, documents
 
 TEXTS = [*documents(8, 1), *documents(2, 2, chinese)]
@@ -80,7 +80,7 @@ def test_an_archive_through_a_pipe(tmp_path, processes, command, name):
 def test_a_bad_member_or_line_costs_only_itself_and_is_named_once(tmp_path, produce, pack):
     members = {
         "a.jsonl": jsonl(TEXTS[:2]) + "oops\n",
-        "logo.png": b"\x89PNG\r\n",
+        "logo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
         "cut.txt.gz": gzip.compress(b"No.")[:12],
         "b.jsonl": "oops\n" + jsonl(TEXTS[2:]),
     }

@@ -10,9 +10,9 @@ import pyarrow.ipc
 import pytest
 
 from mlm_pretrain.formats import json_rows
-from tests.producer.reading import read_file, texts_in, zipped
+from tests.formats.reading import read_file, texts_in, zipped
+from tests.formats.test_formats import parquet
 from tests.producer.shards import tokens_in, tokens_of, write
-from tests.producer.test_formats import parquet
 from tests.text.samples import documents
 
 TEXTS = ['"Ba, da.', "Ki, mo; nu.", 'Pa "ri".', "我们, 北京。"]
@@ -62,15 +62,14 @@ def test_a_column_by_its_number(name, contents):
 
 def test_a_table_without_a_header_keeps_its_first_row(tmp_path, produce):
     path = write(tmp_path / "a.tsv", rows("{0}\t{1}"))
-    assert "column's number" in produce(path, status=2).log
+    assert tokens_in(produce(path).records) == tokens_of(TEXTS)
     assert "The fields are: '1', '2'." in produce(path, "--text-field", 3, status=2).log
     assert tokens_in(produce(path, "--text-field", 2).records) == tokens_of(TEXTS)
 
 
-def test_a_number_that_may_not_do_what_was_meant():
-    assert "--text-field 'body'" in read_file("a.tsv", "id\tbody\n" + rows("{0}\t{1}"), text_field="2").advice[0]
-    assert "give --text-field 2" in read_file("a.tsv", rows("{0}\t{1}"), text_field="1").advice[0]
-    assert "finds no tabs" in read_file("a.txt", "0 Ba da.\n1 Ki mo.\n", text_field="2").advice[0]
+def test_a_number_never_takes_a_header_or_the_labels():
+    assert texts_in("a.tsv", "id\tbody\n" + rows("{0}\t{1}"), text_field="2") == TEXTS
+    assert "its column '1' has no text" in read_file("a.tsv", rows("{0}\t{1}"), text_field="1").said
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_a_bad_element_of_a_list_costs_only_itself():
     line = json.dumps({"a": [{"b": "Ba."}, {"c": "No."}, {"b": 7}, {"b": "Da."}]})
     result = read_file("a.jsonl", line + '\n{"a": []}', text_field="a.b")
     assert (result.texts, result.rejected) == (["Ba.", "Da."], ["no_text_field", "not_text", "empty_text"])
-    assert "The fields are: 'a.b'." in read_file("a.jsonl", line, text_field="c.d").said
+    assert "The fields are: 'a.b'." in read_file("a.jsonl", f"{line}\n{line}", text_field="c.d").said
 
 
 @pytest.mark.parametrize("save", [arrow, feather, parquet])
@@ -135,7 +134,8 @@ def test_a_folder_that_datasets_saved(tmp_path, produce):
     write(folder / "train" / "cache-0123456789abcdef.arrow", arrow(text=texts))
     for number, name in enumerate(names):
         write(folder / "train" / name, arrow(text=texts[number::2]))
+    write(folder / "test" / names[0], arrow(text=["Zu zu."]))
     result = produce(folder)
     assert tokens_in(result.records) == tokens_of(texts) and result.summary["rejected"] == {}
-    assert "every split is trained" in result.log
+    assert "test is a dataset's split for testing" in result.log and produce(folder / "test").summary["documents"] == 1
     assert texts_in("state.json", '{"text": "Ba."}') == ["Ba."]

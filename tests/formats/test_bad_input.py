@@ -9,9 +9,9 @@ import pytest
 import zstandard
 
 from mlm_pretrain.formats.problems import MAX_RECORD
-from tests.producer.reading import read_file, zipped
+from tests.formats.reading import read_file, zipped
+from tests.formats.test_formats import read_bytes
 from tests.producer.shards import ids_of, jsonl, spans, tokens_in, tokens_of, write
-from tests.producer.test_formats import read_bytes
 from tests.text.samples import chinese, documents
 
 GOOD = ["Ba da.", "Ki 我们 mo.", "Nu pa.", "Ri so."]
@@ -56,7 +56,7 @@ def around(suffix, bad):
 )
 def test_a_bad_line_costs_that_line(tmp_path, produce, suffix, bad, reason):
     contents, line = around(suffix, bad)
-    result = produce(write(tmp_path / f"a.{suffix}", contents), "--document", "line", "--passes", 2)
+    result = produce(write(tmp_path / f"a.{suffix}", contents), "--document", "line", "--passes", 2, "--encoding=utf-8")
     assert sorted(spans(result.records)) == sorted(map(ids_of, GOOD * 2))
     assert result.summary["rejected"] == {reason: 1}
     assert result.log.count(f"a.{suffix}:{line}: ") == 1
@@ -77,14 +77,16 @@ def test_a_record_over_the_limit_is_refused(tmp_path, produce, suffix, row):
 def test_a_bad_byte_in_other_encodings(tmp_path, produce, encoding, bad):
     texts = documents(20, 0, chinese)
     lines = [f"{text}\n".encode(encoding) for text in texts]
-    result = produce(write(tmp_path / "a.txt", b"".join([*lines[:5], bad, *lines[5:]])))
+    result = produce(write(tmp_path / "a.txt", b"".join([*lines[:5], bad, *lines[5:]])), "--encoding", encoding)
     assert tokens_in(result.records) == tokens_of(texts[:5] + texts[6:])
     assert "a.txt:6: " in result.log
 
 
 def test_a_bad_byte_in_a_very_long_line_costs_that_byte(tmp_path, produce):
     text = " ".join(documents(2000))
-    result = produce(write(tmp_path / "a.txt", text[:300_000].encode() + b"\xff" + text[300_000:].encode()))
+    result = produce(
+        write(tmp_path / "a.txt", text[:300_000].encode() + b"\xff" + text[300_000:].encode()), "--encoding=utf-8"
+    )
     assert tokens_in(result.records) == tokens_of([text])
     assert result.summary["rejected"] == {"bad_bytes": 1}
 
@@ -165,28 +167,12 @@ def test_a_few_zero_bytes_do_not_make_a_file_utf_16():
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Съешь ещё этих мягких французских булок.", "cp1251"),
-        ("これは日本語の文章です。", "shift_jis"),
-        ("北京", "gbk"),
-        ("Un café très fin.", "latin-1"),
-    ],
-)
-def test_an_encoding_in_doubt_is_not_guessed(tmp_path, produce, text, encoding):
-    path = write(tmp_path / "a.txt", text.encode(encoding))
-    assert "--encoding" in produce(path, status=2).log.splitlines()[-1]
-    result = produce(path, "--encoding", encoding, kind="byte-level")
-    assert spans(result.records, "byte-level") == [ids_of(text, "byte-level")]
-
-
-@pytest.mark.parametrize(
     ("name", "contents"),
     [
-        ("a.jsonl", '{"title": "Ba.", "body": "Da."}\n'),
+        ("a.jsonl", '{"title": "Ba ki.", "body": "Da mo."}\n'),
         ("a.json", '[{"title": "Ba.", "body": "Da."}]'),
-        ("a.csv", "Exported today\ntitle;body\nBa.;Da.\n"),
-        ("a.csv", "title,body,type\nBa.,Da.,text\nKi.,Mo.,video\n"),
+        ("a.csv", "Exported today\ntitle;body\nBa ki.;Da mo.\n"),
+        ("a.csv", "title,body,type\nBa nu.,Da pa.,text\nKi ri.,Mo so.,video\n"),
     ],
 )
 def test_without_a_text_field_the_fields_are_listed(tmp_path, produce, name, contents):

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from tests.producer.reading import read_file, texts_in
+from tests.formats.reading import read_file, texts_in
 from tests.producer.shards import tokens_in, tokens_of, write
 from tests.text.samples import documents
 
@@ -12,7 +12,7 @@ PAGE = """<!DOCTYPE html>
 <html><head><meta charset="utf-8"><title>Tea &amp; rice</title>
 <style>p { color: red }</style><script>if (a < b) document.write("<p>No.</p>")</script></head>
 <body><!-- No. --><![endif]-->
-<h1 class="x > y">我<b>们</b></h1>
+<h1 title="x > y">我<b>们</b></h1>
 <p>It is un<i>done</i>,
    and 1 < 2.<br>Next&#x21;<img alt="No.">
 <svg><title>No.</title></svg><noscript>No.</noscript>
@@ -21,7 +21,7 @@ PAGE = """<!DOCTYPE html>
 if a:
     b</pre></body></html>
 """
-SHOWN = "Tea & rice\n我们\nIt is undone, and 1 < 2.\nNext!\nOne\nTwo\na b\nif a:\n    b"
+SHOWN = "Tea & rice\n我们\nIt is undone, and 1 < 2.\nNext!\n  One\n  Two\na b\nif a:\n    b"
 NEWS = (
     "<doc>\n<url>http://example.org/{0}</url>\n<docno>c0ffee-{0}</docno>\n"
     "<contenttitle>标题{0}</contenttitle>\n<content>我们喜欢学习历史和文化。</content>\n</doc>\n"
@@ -41,6 +41,16 @@ def wiki(texts):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_page_is_the_text_that_a_browser_shows(name, encoding):
     assert texts_in(name, PAGE.replace("\n", "\r\n").encode(encoding)) == [SHOWN]
+
+
+def test_menus_footers_readings_and_hidden_text_are_left_out():
+    page = (
+        '<html><body><header>Site</header><nav><a href="/">Home</a></nav><ul><li><a href="a">Shop</a></ul>'
+        '<div class="sidebar">Offers</div><article><h1>Tea</h1><p><ruby>茶<rp>(</rp><rt>chá</rt><rp>)</rp></ruby>好。'
+        '<p>It <span style="display: none">PILLS</span>grows.<p hidden>No.<footer>Tags</footer></article>'
+        "<div><footer>© Us</footer></div>"
+    )
+    assert texts_in("a.html", page) == ["Tea\n茶好。\nIt grows."]
 
 
 def test_pages_one_after_another_are_a_document_each():
@@ -111,7 +121,7 @@ def test_documents_all_on_one_very_long_line():
 def test_other_xml_is_read_by_its_flag():
     item = "<item><id>7</id><title>Ba</title><body><![CDATA[Da <term>ki</term>, mo.]]></body></item>\n"
     feed = f'<?xml version="1.0"?>\n<feed>\n{item * 2}</feed>'
-    assert "--format xml" in read_file("a.xml", feed).advice[0]
+    assert "--format xml" in read_file("a.xml", feed).said
     assert texts_in("a.xml", feed, format="xml") == ["Ba\nDa ki, mo."] * 2
 
 
@@ -122,7 +132,7 @@ def test_other_xml_is_read_by_its_flag():
 def test_a_document_that_is_still_being_written_waits(name, whole):
     for size in range(len(whole) // 2 + 1, len(whole), 3):
         first = read_file(name, whole[:size], finished=False)
-        assert first.texts + read_file(name, whole, first.cursors[-1]).texts == read_file(name, whole).texts
+        assert first.texts + read_file(name, whole, *first.cursors[-1:]).texts == read_file(name, whole).texts
 
 
 def conllu(*rows):

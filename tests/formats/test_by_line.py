@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.producer.reading import read_file, texts_in, zipped
+from tests.formats.reading import read_file, texts_in, zipped
 from tests.producer.shards import append, ids_of, spans, tokens_in, tokens_of, write
 from tests.producer.test_held_out_sets import held
 from tests.text.samples import chinese, documents, english

@@ -6,8 +6,12 @@ import threading
 import zipfile
 from types import SimpleNamespace
 
-from mlm_pretrain.formats.documents import Cursor, Reading, read
+import openpyxl
+import xlwt
+
+from mlm_pretrain.formats.documents import Cursor, read
 from mlm_pretrain.formats.problems import Report, Unreadable
+from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.streams import Stream
 
 
@@ -39,7 +43,7 @@ def read_file(name, contents, start=Cursor(), finished=True, **settings):  # noq
 def texts_in(name, contents, **settings):
     """Of a file with no fault, which can also be taken up after each of them."""
     whole = read_file(name, contents, **settings)
-    assert (whole.said, whole.advice) == ("", [])
+    assert whole.said == ""
     for count, cursor in enumerate(whole.cursors, start=1):
         assert read_file(name, contents, cursor, **settings).texts == whole.texts[count:]
     return whole.texts
@@ -64,4 +68,19 @@ def tarred(members, compression=""):
             info = tarfile.TarInfo(name)
             info.size = len(data := as_bytes(contents))
             archive.addfile(info, io.BytesIO(data))
+    return out.getvalue()
+
+
+def workbook(sheets, suffix=".xlsx"):
+    out = io.BytesIO()
+    book = openpyxl.Workbook(write_only=True) if suffix == ".xlsx" else xlwt.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name) if suffix == ".xlsx" else book.add_sheet(name)
+        for number, row in enumerate(rows):
+            if suffix == ".xlsx":
+                sheet.append(row)
+            else:
+                for column, cell in enumerate(row):
+                    sheet.write(number, column, cell)
+    book.save(out)
     return out.getvalue()

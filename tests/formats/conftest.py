@@ -1,0 +1,1 @@
+from tests.producer.conftest import *  # noqa: F403
