@@ -46,7 +46,7 @@ def produce(config: ProduceConfig, stop: threading.Event) -> dict[str, Any]:
     """Produce until the passes are done or `stop` is set, and return the summary."""
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
     sources = sources_of(config.only(ReadingSettings), own, config.watch)
-    segmenter, rejections = Segmenter(config.user_dictionary), Rejections()
+    segmenter, rejections = Segmenter(config.user_dictionary, config.encoding), Rejections()
     try:
         files.make_folder(config.spool)
     except (FileExistsError, NotADirectoryError):
@@ -69,7 +69,7 @@ def _produce(
 ) -> None:
     cleaning, running = config.only(CleaningSettings), config.only(RunningSettings)
     publishing = config.only(PublishingSettings)
-    test_sets = Decontaminator(texts_to_keep_out(config.keep_out, sources, stop)) if config.keep_out else None
+    test_sets = Decontaminator(texts_to_keep_out(config.keep_out, sources)) if config.keep_out else None
 
     # The tokenizer and the record length are part of the name that the producer's state is kept under.
     texts = sample(sources, config.seed, cleaning.share_to_file, stop)  # read only by --train-tokenizer

@@ -1,4 +1,4 @@
-"""The learning rate, and which examples make each step. docs/fine-tuning.md#defaults has the measurements."""
+"""The learning rate, and which examples make each step. docs/fine-tuning.md#defaults says how they were chosen."""
 
 import random
 import re

@@ -19,6 +19,7 @@ _NUMBER = re.compile(
 )  # In CoNLL-U, 3-4 is a word as written, and 3 and 4 its parts.
 _PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$-]{0,9}|[a-z]{1,3}|[.,:`'$()]+")
 _WORD = re.compile(r"\s|[^\s\x02\u3040-\u9fff]{1,25}|[^\s\x02]{1,6}")
+_OUTSIDE, _TYPED = re.compile("[Oo]"), re.compile("(?:[bi]|[BIESLUM])[-_].+")
 _WORD_NAMES = ("word", "words", "token", "tokens", "form")
 _LONGEST = 10_000  # words of a sentence, in a file that does not end them
 
@@ -89,9 +90,10 @@ def layout_of(sample: Sequence[Cells], field: str) -> Layout:
 
 def are_tags(values: Sequence[str]) -> bool:
     """No column of classes is so full of `O`, or of B- and I-."""
-    typed = sum(bool(re.match("(?i)[BI][-_].", value)) for value in values)
-    outside = sum(value in ("O", "o") for value in values)
-    return (outside + typed > 0 and mostly(values, TAG.fullmatch, 0.7)) or outside > 0.3 * len(values) > 0
+    outside, typed = (sum(map(bool, map(pattern.fullmatch, values))) for pattern in (_OUTSIDE, _TYPED))
+    are_segments = {"B", "E"} <= set(values) <= set("BMIES")
+    is_mostly_tags = outside + typed > 0.2 * len(values) and mostly(values, TAG.fullmatch, 0.7)
+    return is_mostly_tags or are_segments or outside > 0.3 * len(values)
 
 
 def _are_ids(values: Sequence[str]) -> bool:

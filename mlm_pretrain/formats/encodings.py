@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import string
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.formats.problems import Unreadable
@@ -17,6 +18,7 @@ _WINDOWS = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254")
 _CANDIDATES = ("ascii", *_UNICODE, "gb18030", "big5", "cp932", "euc-jp", "cp949", *_WINDOWS)
 _UNSURE, _SURE = 0.02, 0.8  # of chardet's confidence
 _LIKE_UTF8 = re.compile(rb"\xc3[\xa0-\xbc]|(?:[\xce-\xd9][\x80-\xbf]){3}|\xe2\x80|(?:[\xe3-\xec][\x80-\xbf]{2}){2}")
+_PRINTABLE = string.printable.encode()
 _ASCII_RUN = re.compile(rb"([\t-~]{12})[\t-~]+([\t-~]{12})")
 _DECLARATION = re.compile(
     rb"""\s*(?=<).{0,2000}?<(?:\?xml|meta)\s[^>]*(?:encoding|charset)=["']?([\w-]+)""", re.I | re.S
@@ -47,6 +49,8 @@ def declared(head: bytes) -> str | None:
 
 def detect(sample: bytes, named: str | None) -> str | None:
     """None while there is only ASCII. What is plainly Unicode overrules `named`, since one folder may hold both."""
+    if not named and not sample.translate(None, _PRINTABLE) and not sample.startswith(b"%PDF"):
+        return None
     import chardet
 
     # Long runs of ASCII fit every encoding, and would outvote the few bytes that tell. Only UTF-16 has zeros.

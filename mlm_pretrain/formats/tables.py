@@ -134,14 +134,15 @@ def _trimmed(cells: list[str]) -> list[str]:
 def rows(table: Iterable[Cells], layout: Layout, reject: Reject) -> Iterator[Row]:
     """The header may come again, where files were joined."""
     header, names = layout.header or Cells(0, []), layout.names
-    titles, padding = _trimmed(header.cells), [""] * len(names)
+    titles, width = _trimmed(header.cells), len(names)
     for line, cells, ends_line in table:
-        if line <= header.line or _trimmed(cells) in ([], titles):
+        filled = _trimmed(cells)
+        if line <= header.line or not filled or filled == titles:
             continue
-        if _fits(cells, len(names)):
-            yield Row(line, dict(zip(names, cells + padding, strict=False)), ends_line=ends_line)
+        if len(cells) == width or _fits(cells, width):
+            yield Row(line, dict(zip(names, cells + [""] * (width - len(cells)), strict=False)), None, ends_line)
         else:
-            reject("bad_row", line, f"the table has {len(names)} columns, and this row {len(cells)}. Check its quotes.")
+            reject("bad_row", line, f"the table has {width} columns, and this row {len(cells)}. Check its quotes.")
 
 
 class Delimited:

@@ -14,6 +14,7 @@ _FASTTEXT = re.compile(r"(?<![^\s,])__label__([^\s,]+)[\s,]*")
 _NUMBERED = re.compile(r"^([-+]?\d{1,2}|[A-Z]{3,4}:[a-z]+)[ ,\t]+(?=\S)")  # The second kind is TREC's.
 _TAG = r"[A-Za-z][A-Za-z$*+-]{0,19}|[.,:`'$#()-]{1,2}"
 _WORD_AND_TAG = {mark: re.compile(rf"(?:\[(?=[^{mark}]))?(.+?)[{mark}]({_TAG})(?:\]\w+)?") for mark in "/|_"}
+_TWO_TAGGED_WORDS = re.compile(r"[/|_]\S+\s+\S+[/|_]")
 _SENTENCE_ID = re.compile(r"^\s*\d{8}-[\d-]+/m")  # as in the People's Daily corpus
 
 
@@ -46,6 +47,8 @@ def _label_pattern(head: str) -> re.Pattern[str] | None:
 
 
 def _word_pattern(head: str) -> re.Pattern[str] | None:
+    if not _TWO_TAGGED_WORDS.search(head, 0, 300):  # This spares nearly every file the rest.
+        return None
     lines = sample_of(head, 20)
     tokens = [token for line in lines for token in _tokens(line[:2000])]
     for mark, pattern in _WORD_AND_TAG.items():
