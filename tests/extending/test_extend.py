@@ -203,7 +203,7 @@ def test_refusals_and_failures_leave_nothing_behind(tmp_path, extend, monkeypatc
     assert "--choose needs --corpus" in extend("--choose", 5, words=WORDS, status=2)
     assert "has 64 positions already" in extend("--positions", 63, status=2)
     assert "has every word of" in extend(words=["ba", "[MASK]"], status=2)
-    assert "Check --words" in extend("--words", tmp_path / "missing.txt", status=2)
+    assert "missing.txt: no such file" in extend("--words", tmp_path / "missing.txt", status=2)
 
     grow = tables.with_positions
     with monkeypatch.context() as patch:
