@@ -97,6 +97,10 @@ def _check_training(path: Path, task: Task) -> None:
     """For files that can be read, but hardly mean what they say."""
     if len(task.labels) < 2:
         raise UserError(f"{path} has only the label {some(task.labels)}. Give examples of at least two.")
+    if task.kind != "tags" and "O" in task.labels and any(label.startswith(("B-", "B_")) for label in task.labels):
+        raise UserError(
+            f"{path} has tags, but no sentences. Put a word and its tag on each line, and then a blank one."
+        )
     if sum(len(example.words) for example in task.train) > _LONG_SENTENCE * len(task.train):
         log.warning("%s has few and very long sentences, so few steps. Put an empty line after each one.", path)
     if task.kind == "class" and 2 * len(task.labels) > len(task.train):

@@ -20,6 +20,7 @@ _NUMBER = re.compile(
 _PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$-]{0,9}|[a-z]{1,3}|[.,:`'$()]+")
 _WORD = re.compile(r"\s|[^\s\x02\u3040-\u9fff]{1,25}|[^\s\x02]{1,6}")
 _OUTSIDE, _TYPED = re.compile("[Oo]"), re.compile("(?:[bi]|[BIESLUM])[-_].+")
+_ALL_QUOTED = re.compile(r'".+"\t".*"')
 _WORD_NAMES = ("word", "words", "token", "tokens", "form")
 _LONGEST = 10_000  # words of a sentence, in a file that does not end them
 
@@ -28,7 +29,7 @@ Split = Callable[[str], list[str]]
 
 class Layout(NamedTuple):
     names: list[str]
-    header: int  # its line, or 0
+    header: int  # its line, or the last of a title
     word: int  # the place of the words' column
     sentence: list[int]  # those of the columns that change when the sentence does, in a file without blank lines
     is_tagged: bool  # It has a column of tags, or of parts of speech.
@@ -41,7 +42,7 @@ def find_layout(head: str, field: str) -> tuple[Layout, Split]:
     width = max(Counter(len(line.split()) for line in filled).most_common(1), default=(2, 0))[0]
 
     def split(line: str) -> list[str]:
-        if not (line := line.rstrip(" \t\n")) or mark in ";,":
+        if not (line := line.rstrip(" \t\n")) or mark in ";," or _ALL_QUOTED.fullmatch(line):
             return next(csv.reader([line], delimiter=mark), []) if line else []
         if mark == "\t" and "\t" in line:
             return [cell.strip(" ") for cell in line.split("\t")]
@@ -54,9 +55,13 @@ def find_layout(head: str, field: str) -> tuple[Layout, Split]:
 
 
 def layout_of(sample: Sequence[Cells], field: str) -> Layout:
-    rows = [row for row in sample if any(row.cells) and not _is_remark(row.cells)]
+    first = next(
+        (row.line for row in sample[:7] if any(_OUTSIDE.fullmatch(c) or _TYPED.match(c) for c in row.cells)), 0
+    )
+    title = max((row.line for row in sample if row.line < first and not any(row.cells)), default=0)
+    rows = [row for row in sample if row.line > title and any(row.cells) and not _is_remark(row.cells)]
     width = max(Counter(len(row.cells) for row in rows).most_common(1), default=(1, 0))[0]
-    whole, names, header = [row for row in rows if len(row.cells) == width], [str(n + 1) for n in range(width)], 0
+    whole, names, header = [row for row in rows if len(row.cells) == width], [str(n + 1) for n in range(width)], title
     is_regular, usual = (
         len(whole) >= 0.7 * len(rows),
         {*TEXT_NAMES, *LABEL_NAMES, *_WORD_NAMES, plain(field)} - {*names},

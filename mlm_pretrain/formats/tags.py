@@ -7,7 +7,7 @@ Span = tuple[int, int]  # of characters, without the last
 Entity = tuple[str, int, int]  # its type, its first word and its last
 
 TAG = re.compile(r"(?i)O|(?P<letter>[BIESLUM])(?:[-_](?P<type>.+))?|(?P<type_first>\w{3,})-(?P<letter_last>[BI])")
-CHINESE = re.compile("[\u3000-\u9fff\uff00-\uffef]")
+CHINESE = re.compile("[\u3000-\u9fff\uff00-\uff0f\uff1a-\uff20\uff5b-\uff9f]")
 ERNIE_SPACE = "\x02"  # stands between the words in ERNIE's files
 _AS_IOBES = {"L": "E", "U": "S", "M": "I"}  # BILOU and BMES have other letters for the same.
 

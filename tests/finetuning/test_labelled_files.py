@@ -130,6 +130,8 @@ COLUMNS = {
         [(f"S {n}" * (not k), *word) for n, one in enumerate(SENTENCES) for k, word in enumerate(one)],
     ),
     "sentence ids": "".join(f"s{n}\t{word}\t{tag}\n" for n, one in enumerate(SENTENCES) for word, tag in one),
+    "title": "Our sentences\nMay 2024\n\n" + columns(),
+    "all quoted": columns('"{word}"\t"{tag}"\n').replace('"""', '""""'),
     "tag first": columns("{tag}\t{word}\n"),
     "underscores": columns().replace("-", "_"),
     "lower case": columns().replace("B-", "b-").replace("\tO", "\to"),
