@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     names: list[str]
     header: int  # its line, or the last of a title
     word: int  # the place of the words' column
-    sentence: list[int]  # those of the columns that change when the sentence does, in a file without blank lines
+    sentence: list[int]  # those of the columns that change when the sentence does. Without any, a blank line ends it.
     is_tagged: bool  # It has a column of tags, or of parts of speech.
 
 
@@ -89,7 +89,8 @@ def layout_of(sample: Sequence[Cells], field: str) -> Layout:
     is_tree = width == 10 and mostly(columns[0], _NUMBER.fullmatch) and "_" in itertools.chain(*columns[3:])
     are_words = mostly(columns[word], _WORD.fullmatch)
     is_tagged = is_regular and width > 1 and are_words and bool(tags or has_parts_of_speech or is_tree)
-    sentence = [place for place in ids if place < word and not has_gaps and _runs(columns[place])]
+    running = [place for place in ids if place != word and _runs(columns[place])]
+    sentence = [place for place in running if "sent" in plain(names[place]) or (place < word and not has_gaps)]
     return Layout(names, header, word, sentence, is_tagged)
 
 
@@ -124,8 +125,9 @@ def sentences(table: Iterable[Cells], layout: Layout, is_whole: Callable[[], boo
         if line <= layout.header or (cells and _is_remark(cells) and not words):
             continue
         if not any(cell.strip() for cell in cells) or cells == layout.names:
-            yield from _sentence(words, layout, ends_line)
-            words = []
+            if not layout.sentence:
+                yield from _sentence(words, layout, ends_line)
+                words = []
         elif len(cells) == len(layout.names):
             ids = [cells[place] for place in layout.sentence]
             if (any(ids) and ids != sentence) or len(words) == _LONGEST:

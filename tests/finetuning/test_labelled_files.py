@@ -132,6 +132,9 @@ COLUMNS = {
     "sentence ids": "".join(f"s{n}\t{word}\t{tag}\n" for n, one in enumerate(SENTENCES) for word, tag in one),
     "title": "Our sentences\nMay 2024\n\n" + columns(),
     "all quoted": columns('"{word}"\t"{tag}"\n').replace('"""', '""""'),
+    "sentence ids last": table(
+        ("word", "tag", "sent_id"), [(*word, n) for n, one in enumerate(SENTENCES) for word in one]
+    ).replace("\nByron", "\n\nByron"),
     "tag first": columns("{tag}\t{word}\n"),
     "underscores": columns().replace("-", "_"),
     "lower case": columns().replace("B-", "b-").replace("\tO", "\to"),
