@@ -39,8 +39,11 @@ def without_test_text(documents, task):
 
 def write_few(task, folder):
     examples = random.Random(0).sample(task.train, len(task.train))
-    if task.tagging:
-        sentences = (zip(one.texts, one.labels, strict=True) for one in examples[:FEW_SENTENCES])
+    if task.kind == "tags":
+        sentences = (
+            zip((one.texts[0][start:end] for start, end in one.words), one.labels, strict=True)
+            for one in examples[:FEW_SENTENCES]
+        )
         (path := folder / "few.conll").write_text("\n".join("".join(f"{w}\t{t}\n" for w, t in s) for s in sentences))
         return path
     classes = defaultdict(list)
