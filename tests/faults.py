@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import gc
 import itertools
 import json
 import os
@@ -367,6 +368,18 @@ def note_reductions(path):
         return all_reduce(tensor, **options)
 
     dist.all_reduce = noting
+
+
+@_later
+def collect_garbage_every(steps):
+    """safetensors leaves cycles at each checkpoint, and beside torch's million objects a full collection is rare."""
+
+    def wrapper(at, _, take):
+        if at % steps == 0:
+            gc.collect()
+        return take()
+
+    _around_steps(wrapper)
 
 
 @_later

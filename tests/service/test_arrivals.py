@@ -15,7 +15,7 @@ import pytest
 from tests import faults
 from tests.bad_shards import BAD, RECORDS
 from tests.shards import POSITIONS, SUFFIXES, file, fill, record, shard_files, write_shard, write_sqlite
-from tests.support import PRODUCER, read_lines, wait_until
+from tests.support import PRODUCER, wait_until
 from tests.trainers import Job
 
 NEVER = 10_000
@@ -226,20 +226,32 @@ def test_three_trainers_and_two_producers_share_a_spool(processes, tmp_path):
     assert sorted(seen) == list(range(600))
 
 
+def usage_after_each(job, deliveries, shards):
+    """The trainer's memory, open files and threads after each delivery of so many shards."""
+    before = faults.settle_interned_strings(), faults.collect_garbage_every(shards)
+    trainer = job.start(*before, checkpoint_min_seconds=0.2, max_steps=9999)
+    process, samples = psutil.Process(trainer.pid), []
+    for done in range(0, deliveries * shards, shards):
+        fill(job.spool, [4] * shards, labelled=False, first=4 * done)
+        trainer.wait_for(f"checkpoint of step {done + shards} written")
+        samples.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
+    assert len(job.ledger) == deliveries * shards
+    assert samples[-1][1] <= samples[0][1] + 2 and samples[-1][2] == samples[0][2]
+    return samples
+
+
 @pytest.mark.slow
+def test_open_files_and_threads_stay_flat(job):
+    usage_after_each(job, 2, 100)
+
+
+@pytest.mark.soak
 def test_memory_and_open_files_stay_flat_over_1000_shards(job):
     """Caches fill during the first thousand."""
-    trainer = job.start(faults.settle_interned_strings(), checkpoint_min_seconds=0.2, max_steps=9999)
-    process, samples = psutil.Process(trainer.pid), []
-    for hundred in range(20):
-        fill(job.spool, [4] * 100, labelled=False, first=400 * hundred)
-        trainer.wait_for(f"checkpoint of step {100 * (hundred + 1)} written")
-        samples.append((process.memory_info().rss, process.num_fds(), process.num_threads()))
-    assert len(read_lines(job.run / "shards.jsonl")) == 2000
+    samples = usage_after_each(job, 20, 100)
     growth = [after[0] - before[0] for before, after in itertools.pairwise(samples[-11:])]
     assert statistics.median(growth) < 100 << 10, "a kilobyte a shard"
     assert sum(growth) < 4 << 20
-    assert samples[-1][1] <= samples[0][1] + 2 and samples[-1][2] == samples[0][2]
 
 
 @pytest.mark.slow
