@@ -11,6 +11,7 @@ for name in (
     "tests.trainers",
     "torch._dynamo",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.bert.modeling_bert",
     "transformers.models.bert.tokenization_bert",
 ):
     importlib.import_module(name)

@@ -112,6 +112,7 @@ def test_threads_and_low_memory(chat, endless):
     assert "8-bit weights" in err
 
 
+@pytest.mark.slow
 def test_at_a_terminal_ctrl_c_stops_only_the_answer_and_ctrl_d_leaves(processes, endless):
     ours, theirs = pty.openpty()
     flags = ["--device", "cpu", "--tokens-to-generate", 10**7]

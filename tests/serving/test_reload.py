@@ -10,7 +10,7 @@ from mlm_pretrain.common.errors import UserError
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.serving import source
 from tests import shards
-from tests.serving.servers import client_of, serving, start_server
+from tests.serving.servers import client_of, serving
 from tests.support import wait_until
 
 
@@ -75,7 +75,7 @@ def test_no_request_fails_or_sees_half_a_model_while_a_trainer_publishes_and_pru
     trainer = job.start(checkpoint_every_steps=1, keep_checkpoints=1)
     shards.fill(job.spool, [4])
     trainer.wait_for("checkpoint of step 1 written")
-    server = start_server(processes, job.run)
+    server = job.command("serve", job.run, "--device=cpu", "--port=0")
     client = client_of(server)
 
     def keep_asking():
