@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.models.samples import save_peer
 from tests.shards import fill
-from tests.support import ROOT
+from tests.support import ROOT, soak
 
 EXAMPLES = ROOT / "examples"
 LIBRARIES = ["bert4torch", "transformers"]
@@ -39,7 +39,7 @@ def last_accuracy(output):
     return float(re.findall(r"accuracy ([\d.]+)%", output)[-1])
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("roberta", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["bert", soak("roberta")])
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_the_encoder_starts_from_the_checkpoint_and_learns(job, tmp_path, texts, monkeypatch, capsys, library, family):
     checkpoint = pretrain(job, tmp_path, family)

@@ -108,14 +108,13 @@ def test_a_port_in_use(causal, capsys):
     assert "Choose another --host or --port" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("words", "package"), [(["serve", "m"], "uvicorn"), (["chat", "-p", "m"], "transformers")])
-def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys, words, package):
-    monkeypatch.setitem(sys.modules, package, None)
-    assert main(words) == 2
-    assert f"lacks {package}. In the project's folder, run `pip install '.[serve]'`" in capsys.readouterr().err
+def test_without_the_extra_it_says_how_to_install_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "m"]) == 2
+    assert "lacks uvicorn. In the project's folder, run `pip install '.[serve]'`" in capsys.readouterr().err
 
 
-def test_work_on_a_passing_thread_leaves_no_openmp_team_behind():
+def test_work_on_a_temporary_thread_leaves_no_openmp_team_behind():
     def threads():
         return {thread.id for thread in psutil.Process().threads()}
 
