@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from mlm_pretrain.common import UserError, log, program
 from mlm_pretrain.common.signals import stop_requests
 from mlm_pretrain.config.parsing import as_flags
-from mlm_pretrain.config.train import DeviceSettings, TrainConfig, names_a_pipe
+from mlm_pretrain.config.train import DeviceSettings, TrainConfig, names_a_descriptor
 from mlm_pretrain.distributed import launcher
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
@@ -28,12 +28,13 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
     run = RunFolder(config.out)
     with launcher.refusing_once():
         complete = Settings(run).complete(config)
-    # Both come before the seconds that torch takes to import, in which `stop`, `status` and `report` must find the run.
+    # The signal handlers and the lock come before the seconds that torch takes to import, in which `stop`, `status`
+    # and `report` must already find the run.
     with stop_requests() as stop, _starting(run):
         if not launcher.is_worker() and (ranks := launcher.count_ranks(complete.only(DeviceSettings))) > 1:
             if callbacks:
                 raise UserError("callbacks cannot be sent to the processes of gpus=. Start your script with torchrun.")
-            if any(map(names_a_pipe, complete.inputs)):
+            if any(map(names_a_descriptor, complete.inputs)):
                 raise UserError(
                     "a pipe cannot reach the processes of --gpus. Save its text, or give it to mlm-produce."
                 )
@@ -53,6 +54,6 @@ def _starting(run: RunFolder) -> Iterator[None]:
         if not launcher.is_worker():
             stack.enter_context(run.locked("starter"))
         elif launcher.leads_users_job():
-            with suppress(UserError, OSError):  # It comes again once the ranks have met, and can all end on it.
+            with suppress(UserError, OSError):  # The error comes again once the ranks have met, and can all exit.
                 stack.enter_context(run.locked("starter"))
         yield

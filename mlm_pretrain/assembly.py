@@ -84,7 +84,7 @@ class Session:
         tidy(self.run, self.history, self.config.only(CheckpointSettings), thin=self.features.thin_checkpoints)
 
     def saved_objective(self, step: int | None = None) -> Objective:
-        """That of the step's checkpoint, or else of the newest, or else the one that the run began with."""
+        """The objective in the step's checkpoint, or else in the newest, or else as the run began."""
         for folder in (self.run.checkpoints / f"step-{step}", self.run.latest):
             if folder.exists():
                 return load_objective(folder, self.learner.objective.settings)

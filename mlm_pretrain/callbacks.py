@@ -10,7 +10,7 @@ from bert4torch.callbacks import Callback
 
 from mlm_pretrain.common import log
 from mlm_pretrain.config.train import CheckpointSettings, EvaluationSettings
-from mlm_pretrain.dataset import Batches, Step
+from mlm_pretrain.dataset import Step
 from mlm_pretrain.evaluation.evaluator import Evaluator
 from mlm_pretrain.evaluation.samples import continuation, encode_prompt
 from mlm_pretrain.guards.divergence import DivergenceMonitor
@@ -46,7 +46,7 @@ class DivergenceCheck(Callback):
         self._monitor, self._step_size = monitor, trainer.optimizing.step_size
         self._checked_step, self._checked_loss, self._retired = trainer.progress.step, None, False
 
-    def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
+    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         for step in steps:
             self._monitor.before_step(step.new, step.shard_slices)
             yield step
@@ -86,7 +86,7 @@ class Evaluating(Callback):
         self._every_steps, self._at_rest, self._in_order, self._must_warn = every_steps, at_rest, in_order, for_patience
 
     def before_step(self, shard_slices: Sequence[ShardSlice]) -> bool:
-        """Whether a new set was scored."""
+        """Score any new set, and return whether there was one."""
         begun = [shard.name for shard in shard_slices if not self._trainer.progress.steps_into(shard.claim)]
         is_new = self._evaluator.has_new_set(begun if self._in_order else None)
         if not self._trainer.progress.step:
@@ -170,7 +170,7 @@ class Checkpointing(Callback):
         self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, trainer.is_at_its_best
         self._saved_step = saved_step
         self._saved_at = -math.inf
-        self._retired = self._owed = False
+        self._retired = self._is_due = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.save_if_best()
@@ -186,11 +186,11 @@ class Checkpointing(Callback):
         settings = self._settings
         is_milestone = logs["step"] % settings.milestone_steps == 0
         by_steps = is_milestone or logs["step"] % settings.checkpoint_every_steps == 0
-        self._owed |= by_steps or self._trainer.took_short_step or self._trainer.took_last_repeat or self._is_best()
+        self._is_due |= by_steps or self._trainer.took_short_step or self._trainer.took_last_repeat or self._is_best()
         rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
         if self._is_skipping() or (self._is_on_trial() and not self._is_best() and not is_milestone):
             return
-        if self._owed or (not self._writer.is_busy() and self._retired and rested):
+        if self._is_due or (not self._writer.is_busy() and self._retired and rested):
             self._save()
 
     def on_idle(self) -> None:
@@ -203,7 +203,7 @@ class Checkpointing(Callback):
         self._writer.wait()
 
     def _is_on_trial(self) -> bool:
-        """A raised --lr does its harm by and by as the rate rises to it, which must not displace good checkpoints."""
+        """Whether the rate is rising to a raised --lr. Its harm shows late, and must not displace good checkpoints."""
         return self._trainer.is_rising and self._monitor.has_higher_lr()
 
     def _is_skipping(self) -> bool:
@@ -217,7 +217,7 @@ class Checkpointing(Callback):
             )
             self._writer.save(progress, state)
             self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self._retired = self._owed = False
+        self._retired = self._is_due = False
 
 
 @dataclass
@@ -232,7 +232,7 @@ class BetweenSteps:
     settings: dict[str, Any]
     _judged: tuple[bool, Scores] | None = None
 
-    def watch(self, steps: Iterator[Step[Batches]]) -> Iterator[Step[Batches]]:
+    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         for step in steps:  # A set may come just before its text, and is scored before the model has seen that.
             with self.trainer.busy():
                 if self.evaluating.before_step(step.shard_slices):
@@ -258,5 +258,7 @@ class BetweenSteps:
         if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
             self._judged = news
             self.writer.settle()
-            if step and (self.settings["watch"] or not self.settings["inputs"]):  # or the last words follow at once
+            if step and (
+                self.settings["watch"] or not self.settings["inputs"]
+            ):  # Otherwise the run ends now, and says this.
                 log.info("at rest at step %d. %s", step, closing_words(history, self.settings))

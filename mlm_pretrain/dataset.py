@@ -5,8 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Generic, TypeVar
+from functools import partial
 
 import numpy as np
 
@@ -17,42 +16,20 @@ from mlm_pretrain.config.train import SpoolSettings
 from mlm_pretrain.run.progress import BufferExtent, Delivery, ShardSlice
 from mlm_pretrain.spool.supply import Claim
 from mlm_pretrain.stream.backlog import Backlog
-from mlm_pretrain.stream.decoding import Decoder, claim_random
+from mlm_pretrain.stream.decoding import Decoder
 from mlm_pretrain.stream.repeats import Repeat, Repeats
 from mlm_pretrain.stream.replay import ReplayMixer
-from mlm_pretrain.text.records import Ids, MakeExample, PlainRecord, Record, count_labels
-
-Batches = TypeVar("Batches")
+from mlm_pretrain.text.records import MakeExample, PlainRecord, Record, count_labels
+from mlm_pretrain.training.step import PreparedStep
 
 _TICK_SECONDS = 0.2  # how often a wait looks for a request to stop
 _IDLE_SECONDS = 1.0  # A shorter wait is not worth a checkpoint, or a line in the log.
 _STALL_SECONDS, _REMINDER_SECONDS = 30.0, 3600.0
 
 
-class ShardDataset:
-    """A claim's examples, shuffled. They and their order follow from the seed and the claim's number."""
-
-    def __init__(self, claim: Claim, decoder: WorkerProcess[Decoder], seed: int) -> None:
-        self.claim, self._decoder, self._seed = claim, decoder, seed
-        decoder.call(Decoder.open, claim.number, claim.shard)
-
-    def read(self, places: Sequence[int]) -> tuple[list[Record], list[PlainRecord]]:
-        return self._decoder.call(Decoder.read, self.claim.number, {place: int(self._order[place]) for place in places})
-
-    def close(self) -> None:
-        self._decoder.call(Decoder.forget, self.claim.number)
-
-    @cached_property
-    def _order(self) -> Ids:
-        order = np.arange(len(self.claim.shard))
-        for number, trained in (*self.claim.earlier, (self.claim.number, 0)):
-            order = claim_random(number, 0, self._seed).permutation(order)[trained:]
-        return order
-
-
 @dataclass(frozen=True)
-class Step(Generic[Batches]):
-    batches: Batches
+class Step:
+    prepared: PreparedStep
     new: list[Record]  # or in a repeat, those that take their place
     shard_slices: list[ShardSlice]
     counts: dict[str, int]  # as its line of the metrics has them
@@ -62,10 +39,10 @@ class Step(Generic[Batches]):
     is_last_repeat: bool
 
 
-Load = Callable[[], Step[Batches]]
+Load = Callable[[], Step]
 
 
-class StepStream(Generic[Batches]):
+class StepStream:
     """Cuts the claims into steps, across their boundaries, and has a thread load each step during the one before.
 
     `prepare` turns a step's records, and the place of the first in the whole stream, into what the model takes.
@@ -76,15 +53,15 @@ class StepStream(Generic[Batches]):
         backlog: Backlog,
         mixer: ReplayMixer,
         make_example: MakeExample,
-        prepare: Callable[[Sequence[Record], int], Batches],
+        prepare: Callable[[Sequence[Record], int], PreparedStep],
         settings: SpoolSettings,
         position: int,
         seed: int,
     ) -> None:
         self._backlog, self._mixer, self._prepare = backlog, mixer, prepare
         self._decoder = WorkerProcess(Decoder(make_example, seed, keep_plain=mixer.is_on))
-        self._settings, self._position, self._seed = settings, position, seed
-        self._datasets: dict[int, ShardDataset] = {}
+        self._settings, self._position = settings, position
+        self._open: set[int] = set()  # the claims that the decoder has
         self._repeats: Repeats | None = None
 
     def steps(
@@ -93,7 +70,7 @@ class StepStream(Generic[Batches]):
         on_idle: Callable[[], None],
         on_stall: Callable[[], None],
         repeats: Repeats | None,
-    ) -> Generator[Step[Batches], None, None]:
+    ) -> Generator[Step, None, None]:
         """Ends when `stopping()`, or after --exit-when-idle.
 
         `on_idle` is called again and again while there is no data, and `on_stall` while data that is due does not come.
@@ -113,7 +90,7 @@ class StepStream(Generic[Batches]):
     def _gather(self, timeout: float = 0) -> bool:
         return self._backlog.gather(self._room(), timeout)
 
-    def _plan_ahead(self) -> Load[Batches] | None:
+    def _plan_ahead(self) -> Load | None:
         if self._gather():
             return self._plan()
         is_dry = self._backlog.supply.is_dry() and not len(self._backlog)
@@ -121,7 +98,7 @@ class StepStream(Generic[Batches]):
 
     def _wait(
         self, stopping: Callable[[], bool], on_idle: Callable[[], None], on_stall: Callable[[], None]
-    ) -> Load[Batches] | None:
+    ) -> Load | None:
         """Wait until a step is due: a full one, a short one or a repeat. None if the stream ends instead."""
         settings, seen, since = self._settings, len(self._backlog), time.monotonic()
         said, remind_at, tick = "", 0.0, 0.0
@@ -163,18 +140,19 @@ class StepStream(Generic[Batches]):
         first = f"waiting for shards in {self._settings.spool}{leftovers if len(self._backlog) else ''}"
         return formatting.lines([first, *(f"  {remark}" for remark in self._backlog.supply.remarks)])
 
-    def _plan(self) -> Load[Batches]:
+    def _plan(self) -> Load:
         return partial(self._load, self._backlog.deal(min(self._room(), len(self._backlog)), self._position))
 
-    def _load(self, plan: list[tuple[Claim, range]]) -> Step[Batches]:
-        plain, new, shard_slices = [], [], []
+    def _load(self, plan: list[tuple[Claim, range]]) -> Step:
+        plain: list[PlainRecord] = []
+        new: list[Record] = []
+        shard_slices = []
         for claim, places in plan:
-            dataset = self._datasets.pop(claim.number, None) or ShardDataset(claim, self._decoder, self._seed)
-            taken, unmasked = dataset.read(places)
-            if retires := places.stop == claim.size:
-                dataset.close()
-            else:
-                self._datasets[claim.number] = dataset
+            if claim.number not in self._open:
+                self._decoder.call(Decoder.open, claim.number, claim.shard, claim.earlier)
+            taken, unmasked = self._decoder.call(Decoder.read, claim.number, places)
+            retires = places.stop == claim.size
+            (self._open.discard if retires else self._open.add)(claim.number)
             shard = claim.number, claim.name, claim.shard.manifest.source, claim.contents.sha256
             shard_slices.append(ShardSlice(*shard, len(taken), *_sizes(taken), retires, claim.shard.manifest.origin))
             plain += unmasked
@@ -185,7 +163,7 @@ class StepStream(Generic[Batches]):
         old = self._mixer.old_examples(plain, self._position, self._examples)
         return self._step(new, old, shard_slices, is_short=is_short)
 
-    def _repeat(self, repeat: Repeat) -> Step[Batches]:
+    def _repeat(self, repeat: Repeat) -> Step:
         assert self._repeats and self._repeats.delivery
         again, old = self._mixer.repeat(self._repeats.delivery.before, self._position, self._examples)
         self._repeats.note_repeat(len(again) + len(old), repeat)
@@ -199,17 +177,17 @@ class StepStream(Generic[Batches]):
         *,
         is_short: bool = False,
         is_last_repeat: bool = False,
-    ) -> Step[Batches]:
+    ) -> Step:
         records = first + old
         (tokens, labels), samples = _sizes(records), sum(shard_slice.samples for shard_slice in shard_slices)
         counts = {"samples": samples, "tokens": tokens, "labels": labels}
         if self._mixer.is_on:
             new_tokens = sum(shard_slice.tokens for shard_slice in shard_slices)
             counts |= {"replayed": len(records) - samples, "replayed_tokens": tokens - new_tokens}
-        batches = self._prepare(records, self._position)
+        prepared = self._prepare(records, self._position)
         self._position += len(records)
         delivery = self._repeats.delivery if self._repeats else None
-        return Step(batches, first, shard_slices, counts, is_short, self._mixer.extent, delivery, is_last_repeat)
+        return Step(prepared, first, shard_slices, counts, is_short, self._mixer.extent, delivery, is_last_repeat)
 
     def _examples(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> list[Record]:
         return self._decoder.call(Decoder.examples, PackedRows(records), rng)

@@ -42,7 +42,7 @@ class Trainer:
         self.stop_training = False  # A callback sets it to stop after the step, with a checkpoint.
         self.config = config  # All the run's settings, for users' callbacks alone.
         self.progress = progress
-        self.last_finite = progress  # the same, but from before any streak of skipped steps that is going on
+        self.last_finite = progress  # the progress before any streak of skipped steps that is going on
         self.schedule = Schedule(learner.optimizing)
         self.learner, self.optimizing, self.run, self.history = learner, learner.optimizing, run, history
         self.budget, self._stop_requested = budget, stop_requested
@@ -67,7 +67,7 @@ class Trainer:
     def is_at_its_best(self) -> bool:
         return self.history.scores.best_step == self.progress.step
 
-    def fit(self, steps: Iterator[Step[Any]], callbacks: Sequence[Callback]) -> None:
+    def fit(self, steps: Iterator[Step], callbacks: Sequence[Callback]) -> None:
         hooks, per_epoch = self._callback_list(callbacks), self.optimizing.steps_per_epoch
         logs: dict[str, Any] = {}
         hooks.on_train_begin()
@@ -84,7 +84,7 @@ class Trainer:
             hooks.on_batch_begin(done, in_epoch)
 
             rate = self._next_rate(done, step.counts)
-            result = self.learner.step(step.batches, rate, self._begins_shard(step))
+            result = self.learner.step(step.prepared, rate, self._begins_shard(step))
             seconds = time.perf_counter() - clock
             clock += seconds
             logs = _metrics(done + 1, step, rate, result, seconds, waited)
@@ -106,7 +106,7 @@ class Trainer:
         yield
         self._busy_seconds += time.perf_counter() - began
 
-    def _begins_shard(self, step: Step[Any]) -> bool:
+    def _begins_shard(self, step: Step) -> bool:
         """A shard's second step counts too, since its first may have had only a record or two of it."""
         return any(self.progress.steps_into(shard.claim) <= 1 for shard in step.shard_slices)
 
@@ -129,7 +129,7 @@ class Trainer:
         hooks.set_all(trainer=self, model=self.learner.model.network, optimizer=self.learner.optimizer, params=params)
         return hooks
 
-    def _record(self, step: Step[Any], result: StepResult, logs: dict[str, Any]) -> None:
+    def _record(self, step: Step, result: StepResult, logs: dict[str, Any]) -> None:
         losses = None if result.skipped else result.record_losses
         self.progress = self.history.record_step(self.progress, step.shard_slices, logs, losses)
         self.progress = replace(self.progress, replay=step.replay or self.progress.replay, delivery=step.delivery)
@@ -156,9 +156,7 @@ def _records(counts: Mapping[str, int]) -> int:
     return counts["samples"] + counts.get("replayed", 0)
 
 
-def _metrics(
-    number: int, step: Step[Any], rate: float, result: StepResult, seconds: float, waited: float
-) -> dict[str, Any]:
+def _metrics(number: int, step: Step, rate: float, result: StepResult, seconds: float, waited: float) -> dict[str, Any]:
     return {
         "step": number,
         "loss": None if result.skipped else result.loss,

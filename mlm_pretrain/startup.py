@@ -62,7 +62,7 @@ def first_model(config: TrainConfig) -> Model:
 
 
 def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Objective, TrainConfig]:
-    """Every refusal comes before the settings are stored."""
+    """The objective to train, and the resolved settings, which are stored once nothing can refuse them."""
     if checkpoint:
         asked, config = config.grad_accum, settings.resume(config)
         if config.grad_accum != asked:
@@ -85,7 +85,7 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
 
 
 def _first_model_again(config: TrainConfig) -> Model | None:
-    """For a run that has trained without keeping its first model, and so has only that model's source to go by."""
+    """The first model from its source, for a run that has trained without keeping a copy."""
     try:
         model = first_model(config)
     except UserError as error:

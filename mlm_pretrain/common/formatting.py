@@ -26,7 +26,7 @@ def loss(value: float | None) -> str:
 
 
 def figure(value: float, decimals: int = 2) -> str:
-    """A ruined model's losses and perplexities have any number of digits."""
+    """A diverged model's losses and perplexities have any number of digits."""
     return f"{value:,.{decimals}f}" if abs(value) < 1e6 else f"{value:.2e}"
 
 

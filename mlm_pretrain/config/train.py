@@ -32,8 +32,8 @@ def split_name(text: str) -> tuple[str, Path]:
     return Path(text).absolute().stem.replace("=", "_"), user_path(text)
 
 
-def names_a_pipe(path: Path | str) -> bool:
-    """Standard input, or what a shell gives for `<(...)`. Only the process that was started with it has it."""
+def names_a_descriptor(path: Path | str) -> bool:
+    """Whether it is standard input or a shell's `<(...)`. Unlike a named pipe, no other process can open those."""
     return str(path) in ("-", "/dev/stdin") or str(path).startswith(("/dev/fd/", "/proc/self/fd/"))
 
 
@@ -165,7 +165,7 @@ class OptimizingSettings(Group):
         return FULL_STEP if self.grad_accum == "auto" else self.batch_size * self.grad_accum
 
     def step_size_at(self, position: int) -> int:
-        """After so many records. A small corpus needs small steps to make enough of them, and a large one does not."""
+        """The records in a step, after so many. A small corpus needs small steps to make enough of them."""
         grown = max(FIRST_STEP, position // GROWTH_STEPS)
         return min(grown, FULL_STEP) if self.grad_accum == "auto" else self.step_size
 

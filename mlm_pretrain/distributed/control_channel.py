@@ -18,7 +18,7 @@ _BROADCAST = "a broadcast follows"
 
 
 class ControlChannel:
-    """Has a gloo group of its own, so it works beside a reduction. Each exchange also spreads any rank's `stop`."""
+    """Has a gloo group of its own, so it works beside an all-reduce. Each exchange also spreads any rank's `stop`."""
 
     def __init__(self, timeout: timedelta, stop: threading.Event, orphaned: Callable[[], bool]) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
@@ -29,14 +29,14 @@ class ControlChannel:
         threading.Thread(target=_empty, args=(self._outbox,), name="outbox", daemon=True).start()
 
     def post(self, messages: Sequence[object]) -> threading.Event:
-        """On rank 0: one message for each of the ranks from 1 on. They go in turn, and the event says when."""
+        """On rank 0: queue one message for each of the other ranks. The event is set when they have arrived."""
         return self._in_turn(lambda: self._exchange([None, *messages]))
 
     def post_to_all(self, message: object) -> threading.Event:
         return self.post([message] * (dist.get_world_size() - 1))
 
     def send_to_all(self, message: object) -> None:
-        """Returns when it has arrived."""
+        """Send a message to the other ranks, and wait until it has arrived."""
         self.post_to_all(message).wait()
 
     def broadcast(self, message: object) -> None:

@@ -108,7 +108,7 @@ class Evaluator:
             )
 
     def _earlier_scores(self, held_out: HeldOut, step: int) -> dict[str, float | None]:
-        """Of the first and the best model. Without them, a new set would make the present model the best."""
+        """What the first and the best model score on a new set, or that set would make the present model the best."""
         self._settle()
         scores, folders = {}, self._first_and_best()
         folders.pop(step, None)

@@ -38,7 +38,7 @@ def load_set(name: str, path: Path, objective: Objective, reader: CorpusReader, 
 
 
 def held_out_records(path: Path, objective: Objective, max_length: int) -> list[Record]:
-    """For scoring a model outside a run."""
+    """The examples of one set, for scoring a model outside a run."""
     reader = CorpusReader(objective.model.tokenizer, objective.model.expected, max_length)
     return load_set(path.name, path, objective, reader).records
 

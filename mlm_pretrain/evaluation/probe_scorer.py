@@ -21,7 +21,7 @@ class ProbeScorer:
         return self._learner.objective.divergence_limits(examples)
 
     def cost_now(self, examples: Sequence[Record]) -> float:
-        """Of the live weights or of their EMA, whichever is worse. A checkpoint holds both."""
+        """The cost of the live weights or of their EMA, whichever is worse. A checkpoint holds both."""
         lines = [self._learner.score(examples)]
         if self._learner.ema:
             with self._learner.ema_weights():

@@ -50,7 +50,7 @@ class PublishedSets:
         return list(self._sets.values())
 
     def take_new(self, with_shards: Collection[str] | None = None) -> None:
-        """All, or those that came with one of these shards. What cannot be done now is tried again.
+        """Copy all new sets, or those that came with one of these shards. What fails now is tried again later.
 
         It costs a listing of two small folders if there is no news.
         """
@@ -73,7 +73,7 @@ class PublishedSets:
             self._last_errno = error.errno
 
     def drop_those_of_earlier_runs(self) -> None:
-        """Before a run's first step: those whose producer has nothing in the spool, unless that is all of them."""
+        """Before a run's first step: drop the sets whose producer has no shard in the spool, unless that is all."""
         spool, gone = self._spool, []
         shards = [path.name for path in spool.rglob(f"train_*{format.DATA}") if format.ARCHIVE not in path.parts]
         for number in self._sets:
@@ -84,7 +84,7 @@ class PublishedSets:
             self._drop(number, "its text was used up before this run")
 
     def _is_junk(self, stem: Path) -> bool:
-        with suppress(BadShard, OverflowError):  # Loading it says what is wrong.
+        with suppress(BadShard, OverflowError):  # Loading the set will say what is wrong with it.
             if shard := self._junk.junk_of(stem):
                 if stem.name not in self._refused:
                     log.warning("a held-out set does not count, since %s is junk", formatting.printable(shard))
@@ -93,11 +93,11 @@ class PublishedSets:
         return False
 
     def _withdraw_junk(self) -> None:
-        """As if the set had never come, so that it is taken anew if its shard is moved back from quarantine."""
+        """Remove every trace of a junk set, so that it is taken anew if its shard is moved back from quarantine."""
         for number, one in list(self._sets.items()):
             copy = self._copies[number]
             if self._is_junk(copy / copy.name[7:]):
-                self._forget(one.digest)  # First, since after a crash only the copy can tell that this is owed.
+                self._forget(one.digest)  # Before the copy goes: after a crash, only the copy leads back here.
                 files.remove(self._folder / _STAGING)
                 files.rename(copy, self._folder / _STAGING)
                 del self._sets[number], self._copies[number]
@@ -137,7 +137,7 @@ class PublishedSets:
             return None
 
     def _thin(self) -> None:
-        """Keep the first and the newest, and of the others fewer the older they are."""
+        """Keep the first and the newest set, and of the others fewer the older they are."""
         while len(numbers := list(self._sets)) > MOST_SETS:
             threes = zip(numbers, numbers[1:], numbers[2:], strict=False)
             _, number = min(((after - before) / (numbers[-1] - one), one) for before, one, after in threes)
@@ -150,7 +150,7 @@ class PublishedSets:
 
 
 def _name_by_origin(manifest: format.Manifest, taken: Collection[str]) -> str:
-    """Such as `texts/news.txt`. No name of --eval-data can have a slash, and TensorBoard takes every character."""
+    """A name such as `texts/news.txt`. No name of --eval-data can have a slash, so the two never clash."""
     first, *others = manifest.origin.get("files") or [manifest.source or ""]
     parts = [re.sub(r"[^\w.-]+", "_", part)[-_LONGEST_PART:] for part in first.split("/") if part.strip(".")]
     if not parts:
@@ -161,7 +161,7 @@ def _name_by_origin(manifest: format.Manifest, taken: Collection[str]) -> str:
 
 
 def _last_shard(stem: Path) -> str | None:
-    """The set is published just before it."""
+    """The shard that a set is published just before."""
     with suppress(BadShard):
         return next(reversed(format.Manifest.read(stem).shards), None)
     return None

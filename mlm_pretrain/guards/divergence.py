@@ -63,7 +63,7 @@ class _State:
 
 
 class DivergenceMonitor:
-    """It goes on from the state in `checkpoint`. `shard_of` opens a claim, given its number."""
+    """Goes on from its state in `checkpoint`. `shard_of` opens a claim, given its number."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class JunkScreen:
         return None if shard.manifest.screened else judge(_sample(shard), self._tokenizer)
 
     def is_surely_language(self, shard: Shard) -> bool:
-        """This asks for more than passing the screen, which a small shard of anything does."""
+        """Whether a shard is clearly language. Passing the screen is not enough, as a small shard of anything does."""
         records, tokenizer = _sample(shard), self._tokenizer
         words = [_WORD.findall(tokenizer.backend.decode(row).lower()) for row in _unframed(records, tokenizer)]
         return sum(map(len, words)) >= 2000 and _word_order(words)[0] > _WORD_ORDER and not judge(records, tokenizer)
@@ -62,7 +62,7 @@ def judge(records: Sequence[Ids], tokenizer: Tokenizer) -> str | None:
 
 
 def _sample(shard: Shard) -> list[Ids]:
-    """No more records than one pass has, since a little text is no more to judge by for being there many times."""
+    """At most one pass's records, since text that is there many times gives no more to judge by."""
     records, tokens, one_pass = [], 0, len(shard) // shard.manifest.passes
     with closing(shard):
         for index in random.Random(0).sample(range(len(shard)), min(one_pass, _SAMPLE_TOKENS)):
@@ -78,7 +78,7 @@ def _unframed(records: Sequence[Ids], tokenizer: Tokenizer) -> list[list[int]]:
 
 
 def _faults(rows: list[list[int]], tokenizer: Tokenizer) -> Iterator[str]:
-    """Each limit lies between the values of real text and of junk, and nearer to junk's."""
+    """The signs of junk. Each limit lies between the values of real text and of junk, and nearer to junk's."""
     if (share := _share(token == tokenizer.unk_id for row in rows for token in row)) > 0.3:
         yield (
             f"{share:.0%} of its tokens are unknown to the vocabulary. "
@@ -132,7 +132,7 @@ def _unproducible(rows: list[list[int]], texts: list[str], tokenizer: Tokenizer)
 
 
 def _common_ones_are_short(rows: list[list[int]], tokenizer: Tokenizer) -> bool:
-    """As in any language, but for lists of keywords. Another tokenizer's common ids stand for any words at all."""
+    """Whether common tokens are short words, as in language. Another tokenizer's ids stand for any words at all."""
     common = (tokenizer.backend.decode([token]) for token, _ in Counter(chain(*rows)).most_common(20))
     return _share(sum(map(str.isalpha, text)) <= 3 for text in common) >= 0.5
 
@@ -174,7 +174,7 @@ def _word_order(words: list[list[str]]) -> tuple[float, float]:
 
 
 def _order(pairs: Iterable[tuple[str, str]]) -> tuple[float, float]:
-    """The least and the most that it can be, from 0 if neighbours come either way round to 1 if always the same way.
+    """Bounds on how fixed the order of pairs is: 0 if neighbours come either way round, and 1 if always the same way.
 
     Language says "of the" far more often than "the of", and "th" than "ht". What is shuffled or random does not.
     """

@@ -13,12 +13,12 @@ from mlm_pretrain.spool.claims import is_set_aside
 from mlm_pretrain.spool.reader import Shard
 
 # In the order in which a shard passes through them, so that a search cannot miss one that moves on meanwhile.
-_PLACES = (".producers/*/staged/", "", f"{format.CLAIMED}/*/*/", f"{format.QUARANTINE}/")
+_PLACES = (f"{format.PRODUCERS}/*/{format.STAGED}/", "", f"{format.CLAIMED}/*/*/", f"{format.QUARANTINE}/")
 _TRIES, _PAUSE_SECONDS = 20, 0.05  # for a shard whose files are on the move
 
 
 class JunkFinder:
-    """A shard that still waits is put to the `screen`, if that is on, which will tell the supply the same."""
+    """A shard that has not been claimed yet is judged here by `screen`, as the supply will judge it later."""
 
     def __init__(self, spool: Path, ledger: Ledger, screen: Callable[[Shard], str | None] | None) -> None:
         self._spool, self._ledger, self._screen = spool, ledger, screen

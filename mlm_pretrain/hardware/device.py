@@ -35,7 +35,7 @@ def choose_device(name: str, index: int = 0) -> torch.device:
 
 
 def _require_no_gpu() -> None:
-    """Or a run would crawl on the CPU, next to a GPU that needs attention."""
+    """Refuse if there is a GPU that torch cannot use, or the run would crawl on the CPU beside it."""
     try:
         cards = nvidia_smi.cards()
     except DriverFault as fault:

@@ -28,7 +28,7 @@ def gpus_are_hidden() -> bool:
 
 
 def cards() -> list[Card]:
-    """All of them: nvidia-smi does not heed CUDA_VISIBLE_DEVICES."""
+    """All the machine's GPUs, since nvidia-smi does not heed CUDA_VISIBLE_DEVICES."""
     if not is_installed():
         return []
     try:

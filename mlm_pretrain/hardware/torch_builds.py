@@ -47,7 +47,7 @@ def is_misfit(error: str) -> bool:
 
 
 def choose(cards: Sequence[Card]) -> Build | None:
-    """One for all the cards, or else for the newest."""
+    """A build for all the cards, or else for the newest."""
     runnable = [build for build in BUILDS if build.oldest_driver <= cards[0].driver]
     for_all = [build for build in runnable if all(map(build.has_code_for, cards))]
     for_newest = [build for build in runnable if build.has_code_for(newest(cards))]

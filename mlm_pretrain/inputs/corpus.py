@@ -19,7 +19,7 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 
 # All of the text counts, so none is cleaned away or held out. The shards are only for this process to read.
 _ALL_OF_IT = {"clean": False, "held_out": 0, "mask": "none", "workers": 1}
-# However the producer would cut a file for training: a score compares only with those of the same records.
+# Always by paragraph, whatever the producer would choose: a score compares only with those of the same records.
 _ONE_CUT = {"document": "paragraph"}
 _NO_PAUSES = {"max_ready": sys.maxsize, "min_free_gigabytes": 0}
 
@@ -73,7 +73,7 @@ class CorpusReader:
             while producer.is_running(wait_seconds=0.2) and not producer.obstacle:
                 if self.stopping():
                     raise Cancelled
-        if producer.obstacle:  # Left to itself, it would wait out a full disk.
+        if producer.obstacle:  # The producer would wait for ever on a full disk.
             raise OSError(errno.ENOSPC, "no room")
         if isinstance(failure := producer.failure, UserError):
             use = "evaluated on" if flag == "--eval-data" else f"used as {flag}"

@@ -17,7 +17,7 @@ _OWN_NAME = "own"  # One name for any inputs, so that naming a further file take
 
 
 class OwnProducer:
-    """Without an INPUT, it does nothing."""
+    """Starts and watches the producer of `train INPUT`. Without an INPUT, it does nothing."""
 
     def __init__(self, settings: InputSettings, run: RunFolder, spool: Path, history: History) -> None:
         self._settings, self._run, self._spool, self._history = settings, run, spool, history
@@ -39,7 +39,7 @@ class OwnProducer:
             self._producer.close()
 
     def is_producing(self) -> bool:
-        """One that has failed has not finished either."""
+        """Whether the producer has not finished. One that has failed has not."""
         return self._producer is not None and (self._producer.is_running() or self.failure() is not None)
 
     def lacks_room(self) -> bool:
@@ -49,12 +49,12 @@ class OwnProducer:
     def failure(self) -> Exception | None:
         if not self._producer:
             return None
-        if self.has_an_end and self._producer.obstacle.get("kind") == "quarantine":  # It would wait for ever.
+        if self.has_an_end and self._producer.obstacle.get("kind") == "quarantine":  # The producer would wait for ever.
             return UserError(self._producer.obstacle["message"].removeprefix("paused: "))
         return self._producer.failure
 
     def require_trained_text(self, step: int) -> None:
-        """At rest. It is a fault if the run has no step, or if all the shards that were made just now are bad."""
+        """For a run at rest: refuse if it has no step, or if all the shards that were made just now are bad."""
         made = self._producer.summary.get("shards", 0) if self._producer else 0
         lines = list(islice(self._history.ledger.backwards(), made or 1))
         is_all_bad = bool(lines) and all(line["outcome"] == "quarantined" for line in lines)

@@ -17,7 +17,7 @@ _TRACEBACK_BYTES = 10_000
 
 
 class ProducerProcess:
-    """It gets a copy of `tokenizer` in `folder`. What it logs at `level` or above goes into our log."""
+    """The child gets a copy of `tokenizer` in `folder`. What it logs at `level` or above goes into our log."""
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer, folder: Path, level: int) -> None:
         files.remove(folder)
@@ -63,7 +63,7 @@ class ProducerProcess:
                     case {"error": message}:
                         self.failure = UserError(message)
                     case {"level": said_at, "message": message, "obstacle": kind}:
-                        if not self._is_closing:  # What it says of its own stop is not true of the parent's.
+                        if not self._is_closing:  # What the child says as it stops would mislead in our log.
                             if said_at >= level:
                                 log.log(said_at, "%s", message)
                             self.obstacle = {"kind": kind, "message": message} if kind else {}

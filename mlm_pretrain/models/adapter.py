@@ -143,7 +143,7 @@ class Adapted(Architecture):
                 raise UserError(f"transformers cannot build this {self.model_type} model: {cause_of(error)}") from None
 
     def load(self, tensors: Tensors, dropout: float | None, source: str) -> tuple[Self, Network]:
-        """Strictly: only the head may be missing. A head with weights of its own is not tied, whatever the config."""
+        """Only the head's weights may be missing. A head with weights of its own is untied, whatever the config."""
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": torch.float32}
         options["use_kernels"] = False  # Or it fetches code from the hub, and runs it.
         with _transformers():

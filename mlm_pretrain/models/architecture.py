@@ -61,7 +61,7 @@ class Architecture:
 
     @classmethod
     def feed_forward_width(cls, width: int) -> int:
-        """Of a model that --model names by its size."""
+        """The feed-forward width of a model that --model names by its size."""
         return 4 * width
 
     def problem(self) -> str | None:
@@ -123,7 +123,7 @@ class Architecture:
         return f"{self.prefix}.{self.parts[1]}."
 
     def weight_names(self, network: Network) -> dict[str, str]:
-        """For each entry of the network's state_dict, tied duplicates included."""
+        """transformers' name for each entry of the network's state_dict, tied duplicates included."""
         body, names = self.body_names(network), {}
         for name in network.state_dict():
             attribute, dot, rest = name.partition(".")

@@ -25,7 +25,7 @@ _SHARED_KEYS = {key: key for key in ("model_type", "vocab_size", "initializer_ra
 
 
 class DecoderForward(Forward):
-    """Every token has a label, so all the logits of a batch would take more memory than all the rest."""
+    """Makes logits in pieces: every token has a label, so all of them would take more memory than all the rest."""
 
     output = "lm_head"
 
@@ -42,7 +42,7 @@ class DecoderForward(Forward):
 
 
 class ReferenceDecoder(DecoderForward):
-    """On the padded batch. Padding needs no mask, since it comes last."""
+    """bert4torch's forward pass, on the padded batch. Padding needs no mask, since it comes last."""
 
     def calls(self, module: str) -> bool:
         return bool(module)
@@ -57,7 +57,7 @@ class ReferenceDecoder(DecoderForward):
 
 
 class TunedDecoder(TunedForward, DecoderForward):
-    """For layers that normalise first."""
+    """The tuned pass of a decoder whose layers normalise first."""
 
     compilable = ("_project", "_mix")
 
@@ -89,7 +89,7 @@ class TunedDecoder(TunedForward, DecoderForward):
         return [rows.unflatten(1, (-1, attention.attention_head_size)) for rows in projected]
 
     def _mix(self, layer: Network, hidden: Tensor, context: Tensor) -> Tensor:
-        """All that comes after."""
+        """All of a layer that comes after attention."""
         hidden = hidden + self._drop(self._linear(layer.multiHeadAttention.o, context))
         inner = self._widen(layer.feedForward, self._norm(layer.ffnLayerNorm, hidden).to(self.dtype))
         return hidden + self._drop(self._linear(layer.feedForward.outputDense, inner))

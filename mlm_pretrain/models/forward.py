@@ -15,7 +15,7 @@ Network = Any
 
 
 class Forward:
-    """Matrix products are in `dtype`."""
+    """One way to compute a network. Matrix products are in `dtype`."""
 
     output: ClassVar[str]  # the network's attribute that gives the logits
     name, library = "bert4torch's forward pass", "bert4torch"

@@ -44,7 +44,7 @@ def choose_forward(
 
 
 def choose_scoring_forward(model: Model, device: torch.device) -> Forward:
-    """The same for a model that is only scored, whose check therefore makes no gradient."""
+    """`choose_forward` for a model that is only scored, whose check therefore makes no gradient."""
     candidates, check = (
         _tuned(model, device, torch.float32, compile=False),
         partial(scoring_disagreement, model, device),

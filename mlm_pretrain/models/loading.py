@@ -78,7 +78,7 @@ def _shape_of_size(settings: ModelSettings, size: str, model_type: str) -> tuple
 
 
 def _shape_in(settings: ModelSettings, path: Path) -> tuple[Architecture, Tokenizer]:
-    """Of a model folder or a config file."""
+    """The architecture and the tokenizer of a model folder or a config file."""
     if path.is_dir():
         architecture = read_config(find_config(path))
         tokenizer = Tokenizer.load(settings.tokenizer or settings.model, settings.lowercase)

@@ -43,7 +43,7 @@ class Model:
 
     @property
     def layers(self) -> list[torch.nn.Module]:
-        """From the lowest up. There are none if they share their weights, as ALBERT's do."""
+        """The transformer layers, from the lowest up. There are none if they share their weights, as ALBERT's do."""
         lists = (module for module in self.network.modules() if isinstance(module, torch.nn.ModuleList))
         return next((list(found) for found in lists if len(found) == self.architecture.num_hidden_layers), [])
 

@@ -27,7 +27,7 @@ class BatchSize(NamedTuple):
 
 
 class ParityCheck:
-    """It leaves the weights as they were, and without gradients. `compile_for` is as for `choose_forward`."""
+    """Compares passes with the reference, and leaves no gradients. `compile_for` is as for `choose_forward`."""
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, compile_for: BatchSize | None) -> None:
         self._model, self._network, reference = model, model.network, model.architecture.reference
@@ -48,7 +48,7 @@ class ParityCheck:
         self._tolerances = 4 * rounding + torch.tensor([tolerance, _ATTENTION_TOLERANCE])
 
     def disagreement(self, forward: Forward) -> float | None:
-        """Its relative distance from the reference, or None if rounding explains that."""
+        """The pass's relative distance from the reference, or None if rounding explains that."""
         try:
             self._try_training(forward)
             if isinstance(forward, TunedForward) and is_flash(forward.attention):
@@ -59,7 +59,7 @@ class ParityCheck:
         return None if (distances <= self._tolerances).all() else distances.max().item()
 
     def _try_training(self, forward: Forward) -> None:
-        """Dropout and activation checkpointing have kernels and compiled graphs of their own, and a random result."""
+        """Run a training pass, as dropout and activation checkpointing have their own kernels and compiled graphs."""
         with self._model.in_mode(training=True), forward.in_one_step():
             forward.backpropagate(self._trial_batch, 1 / len(self._trial_batch.labels))
         if not self._tuned.telling_gradients(self._network)[0][self._trial_batch.ids].isfinite().all():
@@ -103,7 +103,7 @@ def _check_flash_dropout(device: torch.device, dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def scoring_disagreement(model: Model, device: torch.device, forward: Forward) -> float | None:
-    """As `Check.disagreement`, for a pass in fp32 of which only the logits are wanted."""
+    """As `ParityCheck.disagreement`, for a pass in fp32 of which only the logits are wanted."""
     batch = _check_batch(model).to(device)
     with model.in_mode(training=False), without_tf32(device):
         found, exact = forward(batch), model.architecture.reference(model.network)(batch)
@@ -121,7 +121,7 @@ def _check_batch(model: Model) -> Batch:
 
 
 def _random_batch(model: Model, lengths: list[int]) -> Batch:
-    """With a label at every third position."""
+    """Random ids, with a label at every third position."""
     rng = np.random.default_rng(0)
     records = []
     for length in lengths:

@@ -1,4 +1,4 @@
-"""How others see that a trainer has stalled, or has no room. It takes no space: a file's time, and a lock on it."""
+"""The heartbeat: how others see that a trainer has stalled, or has no room. It is a file's time, and a lock on it."""
 
 import math
 import threading
@@ -35,7 +35,7 @@ def failed_start(run: RunFolder) -> str | None:
 
 
 class Heartbeat:
-    """It beats for as long as the thread that made it keeps `working`, so a frozen process and a hung one both show."""
+    """Beats for as long as the thread that made it keeps `working`, so a frozen process and a hung one both show."""
 
     def __init__(self, run: RunFolder, notifier: Notifier) -> None:
         self._run, self._notifier, self._thread = run, notifier, threading.current_thread()
@@ -48,7 +48,7 @@ class Heartbeat:
     def beating(self) -> Iterator[None]:
         done = threading.Event()
         self._beat()
-        threading.Thread(target=self._beat_until, args=[done], name="pulse", daemon=True).start()
+        threading.Thread(target=self._beat_until, args=[done], name="heartbeat", daemon=True).start()
         try:
             yield
         finally:
@@ -91,7 +91,7 @@ class Heartbeat:
         while not done.wait(_BEAT_SECONDS):
             if not (hung := time.monotonic() - self._worked_at > self._patience and not self._full):
                 self._beat()
-            elif not was_hung and not self._run.has_supervisor():  # That would say it too.
+            elif not was_hung and not self._run.has_supervisor():  # A supervisor would report the stall itself.
                 self._notifier.send("stalled", STALLED)
             was_hung = hung
 

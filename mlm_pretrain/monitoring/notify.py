@@ -21,7 +21,7 @@ _MOST_AT_ONCE = 32  # A flood of junk must not become a flood of processes.
 
 
 class Notifier:
-    """Any thread may use it."""
+    """Runs the command of --notify for each event. Any thread may use it."""
 
     def __init__(self, command: str | None, run: RunFolder) -> None:
         self._command, self._run = command, run
@@ -46,7 +46,7 @@ class Notifier:
         except Exception as error:
             if isinstance(error, UserError) or files.is_disk_full(error):
                 self.send("diverged" if isinstance(error, Diverged) else "stopped", str(error), error=True)
-            elif not self._run.has_supervisor():  # That sees every crash, and will tell of it.
+            elif not self._run.has_supervisor():  # A supervisor reports every crash itself.
                 self.send("crashed", f"The trainer crashed: {type(error).__name__}: {cause_of(error)}")
             raise
 

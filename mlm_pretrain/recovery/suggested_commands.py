@@ -19,7 +19,7 @@ def command(*words: object) -> str:
 
 
 class SuggestedCommands:
-    """For a run whose newest checkpoint is of `step`. A resume keeps the run's settings, so it names only changes."""
+    """For a run whose newest checkpoint is of `step`. A resume keeps its settings, so commands name only changes."""
 
     def __init__(self, run: RunFolder, step: int, *, is_running: bool = False, spool: Path | None = None) -> None:
         self._run, self._path, self._step, self._is_running = run, run.path.resolve(), step, is_running
@@ -29,14 +29,14 @@ class SuggestedCommands:
         self._inputs: list[str] = self.settings.get("inputs") or []
 
     def on_shards(self, name: str, *flags: object) -> str:
-        """`rewind` or `release`."""
+        """The command `rewind` or `release`, with --spool if that has moved."""
         return command(name, self._path, *flags, *self._moved)
 
     def export(self, *flags: object) -> str:
         return command("export", self._path, *flags, "--to", self._unused("model"))
 
     def resume(self, *flags: object) -> str:
-        """It first lifts whatever has ended the run."""
+        """The command to resume, which first lifts whatever has ended the run."""
         before = [command("stop", self._path)] * self._is_running
         if self._run.finish.exists() and (read_json(self._run.activity) or {}).get("state") == "finished":
             before.append(shlex.join(["rm", str(self._run.finish)]))
@@ -68,7 +68,7 @@ class SuggestedCommands:
         return ["--lr", f"{self.settings['lr'] * factor:.2g}"]
 
     def lower_rate(self) -> list[str]:
-        """A third, or the recipe's highest if the rate is far above that."""
+        """The flags for a third of the rate, or for the recipe's highest if the rate is far above that."""
         recipe = RECIPES[self.settings["recipe"]]
         return self.rate(min(1 / 3, recipe.lr_from_scratch / (self.settings["lr"] or 1)))
 

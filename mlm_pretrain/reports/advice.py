@@ -18,7 +18,7 @@ _MANY = 0.1  # of the records
 
 
 class Advisor:
-    """`scores` and `mishaps` are those up to `latest`."""
+    """`scores` and `incidents` are those up to `latest`."""
 
     def __init__(self, run: RunFolder, latest: Progress, scores: Scores, incidents: Incidents) -> None:
         self._checkpoints, self._latest, self._scores, self._incidents = Checkpoints(run), latest, scores, incidents
@@ -45,7 +45,7 @@ class Advisor:
         return self._catch_up() or self._further(verdict)
 
     def _catch_up(self) -> str:
-        """For a run that has not trained all that it was given."""
+        """Advice for a run that has not trained all that it was given."""
         if not self._is_running and self._has_shards_left():
             return f"Shards are waiting. To train them, run `{self._commands.resume()}`."
         if self._incidents.is_owed_records:
@@ -55,7 +55,7 @@ class Advisor:
         return ""
 
     def _further(self, verdict: Verdict) -> str:
-        """For a run that has nothing left to train, and has lost nothing of what it knew."""
+        """Advice for a run that has nothing left to train, and has lost nothing of what it knew."""
         if self._incidents.quarantined and verdict.kind in ("no-gain", "unknown"):
             return f"The reasons are in {self._commands.spool / format.QUARANTINE}, each with its remedy."
         if verdict.kind == "no-gain":
@@ -72,7 +72,7 @@ class Advisor:
         return False
 
     def _will_repeat(self) -> bool:
-        """That takes a score to go by, and a corpus that has not outgrown the replay sample."""
+        """Repeats take a score to go by, and a corpus that has not outgrown the replay buffer."""
         return bool(self._latest.delivery and self._scores.overall and not self._latest.replay.lowest)
 
     def _for_no_gain(self) -> str:
@@ -87,7 +87,7 @@ class Advisor:
         return f"The {scores.metric.name} has hardly moved. For a higher rate, {commands.again(*commands.rate(3))}."
 
     def _for_set(self, name: str) -> str:
-        """For a set on which the model has got worse, while on others it has not."""
+        """Advice for a set on which the model has got worse, while on others it has not."""
         scores, commands, settings = self._scores, self._commands, self._settings
         if not scores.is_published(name):
             if not self._checkpoints.has_first():

@@ -21,7 +21,7 @@ class Verdict:
 
 
 def judge(scores: Scores, settings: dict[str, Any], step: int | None = None, *, is_final: bool = False) -> Verdict:
-    """On the model of `step`, given the scores up to it. Bad news comes first. One that `is_final` has no trend."""
+    """The verdict on the model of `step`, bad news first. A model that `is_final` is given no trend."""
     if not scores.sets:
         return Verdict("unknown", "No verdict, since nothing is held out.")
     if not scores.overall or max(len(scores.curve(name)) for name in scores.deciding) < 2:
@@ -57,7 +57,7 @@ def remark_on_choice(scores: Scores, step: int, kept: Collection[int]) -> str | 
 
 
 def _standing_for(scores: Scores, step: int) -> int:
-    """A step that was not scored goes by the better one beside it."""
+    """The step whose score stands for this one: itself, or the better of the scored steps beside it."""
     curve = scores.overall
     beside = [*[one for one in curve if one <= step][-1:], *[one for one in curve if one >= step][:1]]
     return min(beside, key=curve.__getitem__)
@@ -68,7 +68,7 @@ def _change(scores: Scores) -> str:
     then, now = scores.at_start, scores.overall[last]
     start = f"at step {min(starts):,}" if len(starts) == 1 else "when each set came"
     named = f" on {scores.deciding[0]}" * (len(scores.deciding) == 1 < len(scores.sets))
-    share = f" ({now / then - 1:+.1%})" if then else ""
+    share = f" ({scores.metric.score(now - then) / abs(then):+.1%})" if then else ""
     first, final = _shown(scores.metric, then), _shown(scores.metric, now)
     return f"Held-out {scores.metric.name}{named} went from {first} {start} to {final} at step {last:,}{share}."
 

@@ -33,14 +33,14 @@ def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -
 
 
 def closing_words(history: History, settings: dict[str, Any]) -> str:
-    """For the log of a trainer that has come to rest."""
+    """The verdict, for the log of a trainer that has come to rest."""
     run, last = RunFolder(history.metrics.path.parent), next(history.metrics.backwards(), {})
     warm_up = remark_on_warm_up(last.get("step", 0), last.get("lr"), settings)
     return " ".join(filter(None, (read_verdict(run, history.scores).text, warm_up)))
 
 
 def remark_on_warm_up(step: int, rate: float | None, settings: dict[str, Any]) -> str | None:
-    """For a run that has come to rest."""
+    """A warning for a run that has come to rest within its warm-up."""
     if not 0 < step < (settings.get("warmup_steps") or 0) or rate is None:
         return None
     return (

@@ -33,7 +33,7 @@ class Checkpoints:
         self._run = run
 
     def folders(self) -> list[Path]:
-        """From the oldest to the newest."""
+        """The checkpoints, from the oldest to the newest."""
         return step_folders(self._run.checkpoints)
 
     def recover(self) -> Checkpoint | None:
@@ -67,7 +67,7 @@ class Checkpoints:
 
     def add(self, progress: Progress, fill: Callable[[Path], None], probe: probe_store.State | None = None) -> None:
         folder = self._run.checkpoints / f"step-{progress.step}"
-        if not folder.exists():  # It does if an earlier try got as far as the link.
+        if not folder.exists():  # It exists if an earlier try failed only at the link.
             self._write(folder, progress, fill, probe_store.store(self._run, probe) if probe else None)
         self._point(self._run.latest, folder)
 
@@ -103,12 +103,12 @@ class Checkpoints:
             files.remove(self._run.best)
 
     def prune(self, keep: int, milestone_steps: int, *, thin: bool = False) -> None:
-        """With `thin`, a few older ones stay as well, fewer the older they are."""
+        """Keep the newest few checkpoints. With `thin`, a few older ones stay as well, fewer the older they are."""
         spared = self._spread_over_time() if thin else set()
         for folder in self._older_than(keep):
             if folder not in spared:
                 self._retire(folder, milestone_steps)
-        for milestone in step_folders(self._run.milestones):  # A crash may have come between the two halves of that.
+        for milestone in step_folders(self._run.milestones):  # A crash may have come in the middle of `_retire`.
             files.remove(milestone / TRAINER)
         for folder in (*self.folders(), *step_folders(self._run.damaged)):
             probe_store.move_records_out(self._run, folder)
@@ -148,7 +148,7 @@ class Checkpoints:
             files.remove(staging)
 
     def _older_than(self, newest: int) -> list[Path]:
-        """All but the `newest` few checkpoints, the best, and the last from before the probe's loss began to rise."""
+        """All checkpoints but the `newest` few, the best, and the last that the divergence monitor found healthy."""
         folders, spared = self.folders(), [self._run.best.resolve().name]
         with suppress(IndexError, KeyError):
             spared.append(f"step-{probe_store.kept_in(folders[-1])['healthy_step']}")
@@ -161,7 +161,7 @@ class Checkpoints:
         for seconds, count in _PERIODS.items():
             last_of_each = list({age // seconds: folder for folder, age in ages.items()}.values())
             spared |= set(last_of_each[-1 - count : -1])  # The present period is not over.
-        if 3600 < max(ages.values(), default=0) < 2 * 604_800:  # until it takes the place of a week's
+        if 3600 < max(ages.values(), default=0) < 2 * 604_800:  # The oldest stands in until a whole week is over.
             spared.add(next(iter(ages)))
         return spared
 

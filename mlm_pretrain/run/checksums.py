@@ -7,7 +7,7 @@ FILE = "trainer/SHA256SUMS"
 
 
 def read(checkpoint: Path) -> dict[str, str]:
-    """By the files' names. Raises ValueError if the list cannot be parsed."""
+    """The digests, by the files' names. Raises ValueError if the list cannot be parsed."""
     listed = (line.split("  ", 1) for line in (checkpoint / FILE).read_text().splitlines())
     return {name: digest for digest, name in listed}
 

@@ -24,30 +24,30 @@ class History:
         self._score(self.evaluations.forwards())
 
     def record_step(
-        self, before: Progress, portions: Sequence[ShardSlice], metrics: Line, record_losses: Sequence[float] | None
+        self, before: Progress, shard_slices: Sequence[ShardSlice], metrics: Line, record_losses: Sequence[float] | None
     ) -> Progress:
         """Write a step's line, and those of the shards that it retires. Return the progress after it.
 
         `record_losses` has each record's summed loss, and is None for a skipped step.
         """
         self.metrics.append(metrics)
-        step, tallies, losses = before.step + 1, dict(before.open), iter(record_losses or ())
-        for portion in portions:
-            tally = tallies.pop(portion.claim, ShardProgress(first_step=step))
-            tally = replace(tally, samples=tally.samples + portion.samples, tokens=tally.tokens + portion.tokens)
+        step, open_claims, losses = before.step + 1, dict(before.open), iter(record_losses or ())
+        for shard in shard_slices:
+            so_far = open_claims.pop(shard.claim, ShardProgress(first_step=step))
+            so_far = replace(so_far, samples=so_far.samples + shard.samples, tokens=so_far.tokens + shard.tokens)
             if record_losses is None:
-                tally = replace(tally, lost=tally.lost + portion.samples)
+                so_far = replace(so_far, lost=so_far.lost + shard.samples)
             else:
-                loss = sum(islice(losses, portion.samples))
-                tally = replace(tally, labels=tally.labels + portion.labels, loss=tally.loss + loss)
-            if portion.retires:
-                self._record_trained(portion, tally, step)
+                loss = sum(islice(losses, shard.samples))
+                so_far = replace(so_far, labels=so_far.labels + shard.labels, loss=so_far.loss + loss)
+            if shard.retires:
+                self._record_trained(shard, so_far, step)
             else:
-                tallies[portion.claim] = tally
-        records = before.records + sum(portion.samples for portion in portions) + metrics.get("replayed", 0)
-        next_claim = max([before.next_claim, *(portion.claim + 1 for portion in portions)])
-        after = replace(before, step=step, records=records, next_claim=next_claim, open=tallies)
-        self._partly_trained.note(after, portions)
+                open_claims[shard.claim] = so_far
+        records = before.records + sum(shard.samples for shard in shard_slices) + metrics.get("replayed", 0)
+        next_claim = max([before.next_claim, *(shard.claim + 1 for shard in shard_slices)])
+        after = replace(before, step=step, records=records, next_claim=next_claim, open=open_claims)
+        self._partly_trained.note(after, shard_slices)
         return after
 
     def scores_with(self, lines: Sequence[Line]) -> Scores:
@@ -121,12 +121,12 @@ class History:
                 return line | {"trained": to.offset(line["claim"]), "step": to.step} if stale else line
             if line["claim"] in held or (undo and line["claim"] not in to.open):
                 return None
-            tally = to.open.get(line["claim"], ShardProgress(first_step=to.step))
-            lost.append(line["samples"] - tally.samples)
+            so_far = to.open.get(line["claim"], ShardProgress(first_step=to.step))
+            lost.append(line["samples"] - so_far.samples)
             if undo:
-                line |= {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None}
-            line |= {"undone_samples": lost[-1], "undone_tokens": line["tokens"] - tally.tokens}
-            return line | {"first_step": tally.first_step, "last_step": to.step, "lost": tally.lost + lost[-1]}
+                line |= {"labels": so_far.labels, "loss": so_far.mean_loss, "flagged": None}
+            line |= {"undone_samples": lost[-1], "undone_tokens": line["tokens"] - so_far.tokens}
+            return line | {"first_step": so_far.first_step, "last_step": to.step, "lost": so_far.lost + lost[-1]}
 
         for journal in (self.metrics, self.evaluations):
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
@@ -155,26 +155,26 @@ class History:
         self._scored = downsample(self._run, lines)
         self.scores = Scores(self._scored)
 
-    def _record_trained(self, shard: ShardSlice, tally: ShardProgress, step: int) -> None:
+    def _record_trained(self, shard: ShardSlice, so_far: ShardProgress, step: int) -> None:
         if self.ledger.with_content(shard.sha256):
             log.warning("%s has the same content as a shard that was already trained. Was it copied twice?", shard.name)
-        loss, flagged = tally.mean_loss, None
+        loss, flagged = so_far.mean_loss, None
         if loss is not None:
             earlier = (line["loss"] for line in self.ledger.backwards() if line.get("loss") is not None)
-            if flagged := outliers.remark_on(loss, tally.labels, list(islice(earlier, outliers.NEIGHBOURS))):
+            if flagged := outliers.remark_on(loss, so_far.labels, list(islice(earlier, outliers.NEIGHBOURS))):
                 log.warning("flagged %s: %s", shard.name, flagged)
         self.ledger.append(
             {
                 "name": shard.name,
                 "claim": shard.claim,
                 "outcome": "trained",
-                "samples": tally.samples,
-                "tokens": tally.tokens,
-                "labels": tally.labels,
+                "samples": so_far.samples,
+                "tokens": so_far.tokens,
+                "labels": so_far.labels,
                 "loss": loss,
                 "flagged": flagged,
-                "lost": tally.lost,
-                "first_step": tally.first_step,
+                "lost": so_far.lost,
+                "first_step": so_far.first_step,
                 "last_step": step,
                 "source": shard.source,
                 "sha256": shard.sha256,

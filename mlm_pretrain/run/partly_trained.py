@@ -23,11 +23,11 @@ class PartlyTrainedFile:
         self._path = run.underway
         self._shards: list[Line] = (Journal(self._path).first() or {}).get("shards", [])
 
-    def note(self, progress: Progress, portions: Sequence[ShardSlice] = (), gone: Collection[int] = ()) -> None:
+    def note(self, progress: Progress, shard_slices: Sequence[ShardSlice] = (), gone: Collection[int] = ()) -> None:
         if not progress.open and not self._shards:
             return
         names = {shard["claim"]: (shard["name"], shard["source"]) for shard in self._shards}
-        names |= {portion.claim: (portion.name, portion.source) for portion in portions}
+        names |= {shard.claim: (shard.name, shard.source) for shard in shard_slices}
         self._shards = [shard for shard in _lines(progress, names) if shard["claim"] not in gone]
         # Only the file's first line counts: to cut or replace it would make ext4 write it out at every step.
         with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
@@ -45,10 +45,10 @@ def partly_trained(run: RunFolder) -> list[Line]:
 def _lines(progress: Progress, names: Names) -> list[Line]:
     return [
         dict(zip(("name", "source"), names.get(number, (None, None)), strict=True))
-        | {"claim": number, "outcome": "partly trained", "samples": tally.samples, "tokens": tally.tokens}
-        | {"labels": tally.labels, "loss": tally.mean_loss, "flagged": None, "lost": tally.lost}
-        | {"first_step": tally.first_step, "last_step": progress.step}
-        for number, tally in sorted(progress.open.items())
+        | {"claim": number, "outcome": "partly trained", "samples": so_far.samples, "tokens": so_far.tokens}
+        | {"labels": so_far.labels, "loss": so_far.mean_loss, "flagged": None, "lost": so_far.lost}
+        | {"first_step": so_far.first_step, "last_step": progress.step}
+        for number, so_far in sorted(progress.open.items())
     ]
 
 

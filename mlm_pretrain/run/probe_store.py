@@ -1,6 +1,7 @@
-"""How the probe is stored. Its records decode to the user's text, and a checkpoint gets copied and uploaded.
+"""How the divergence monitor's probe is stored.
 
-So they lie beside the replay sample, the run's other trained text, and a checkpoint has only their SHA-256.
+Its records decode to the user's text, and a checkpoint gets copied and uploaded. So they lie beside the replay buffer,
+the run's other trained text, and a checkpoint has only their SHA-256.
 """
 
 import hashlib
@@ -40,7 +41,7 @@ def kept_in(checkpoint: Path) -> State:
 
 
 def load(checkpoint: Path) -> State:
-    """With the records, unless they have been removed from the run."""
+    """The monitor's state with the probe's records, unless those have been removed from the run."""
     run, state = RunFolder(checkpoint.parents[1]), kept_in(checkpoint)
     if digest := state.pop(_DIGEST, None):
         if data := _read_records(run, digest):
@@ -58,7 +59,7 @@ def prune(run: RunFolder, checkpoints: Sequence[Path]) -> None:
 
 
 def move_records_out(run: RunFolder, checkpoint: Path) -> None:
-    """An earlier release kept them in the checkpoint. That matches its checksums at each moment of the move."""
+    """The second release kept the records in the checkpoint, which matches its checksums throughout the move."""
     if not (path := checkpoint / FILE).exists():
         return
     try:

@@ -1,4 +1,4 @@
-"""The times that a run went back to an earlier checkpoint. Its other journals forget what was undone."""
+"""The times that a run was rolled back to an earlier checkpoint. Its other journals forget what was undone."""
 
 import time
 from typing import Literal
@@ -13,10 +13,10 @@ def entry(cause: Literal["rewind", "ruin", "damage"], from_step: int, to_step: i
 
 
 def record(run: RunFolder, line: Line) -> None:
-    """Once, though a crash may make it try again. A full disk costs the line, and must not hold the run up."""
+    """Append a line once, though a crash may repeat the call. A full disk costs the line, and holds nothing up."""
     journal = Journal(run.rollback_log)
     try:
-        journal.rewind(lambda _: True, lambda _: None)  # A crash may have torn the last.
+        journal.rewind(lambda _: True, lambda _: None)  # A crash may have torn the last line.
         if next(journal.backwards(), None) != line:
             journal.append(line)
         journal.sync()

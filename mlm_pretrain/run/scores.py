@@ -49,7 +49,7 @@ class Scores:
 
     @property
     def metric(self) -> Metric:
-        """Of the overall figure."""
+        """The metric of the sets that decide."""
         return self.metric_of(self.deciding[0]) if self.deciding else LOSS
 
     @cached_property
@@ -66,7 +66,7 @@ class Scores:
 
     @property
     def at_start(self) -> float:
-        """The same figure, with each set at its `start`."""
+        """The overall cost, with each set at its `start`."""
         return self.mean([self.curve(name)[self.start(name)] for name in self.deciding])
 
     @property
@@ -77,7 +77,7 @@ class Scores:
         return next(((line["blend"], line["blend_with"]) for line in blended), None)
 
     def mean(self, values: Sequence[float]) -> float:
-        """Of one value for each of the sets that decide."""
+        """The weighted mean of one value for each of the sets that decide."""
         weights = [min(self.labels(name), _AMPLE_LABELS) for name in self.deciding]
         return sum(weight / sum(weights) * value for weight, value in zip(weights, values, strict=True))
 
@@ -91,18 +91,18 @@ class Scores:
 
     @property
     def noise(self) -> float:
-        """Of the overall figure."""
+        """The noise of the overall cost."""
         if self.metric == LOSS:
             return _loss_noise(min(self.overall.values()), sum(map(self.labels, self.deciding)))
         return self.mean([self.noise_of(name, 0) for name in self.deciding]) / math.sqrt(len(self.deciding))
 
     def noise_of(self, name: str, cost: float) -> float:
-        """Of one set, near that cost."""
+        """The noise of one set's cost, near that value."""
         stated = self.sets[name][-1].get("noise")
         return _loss_noise(cost, self.labels(name)) if stated is None else max(stated, math.ulp(1))
 
     def least_gain(self, cost: float) -> float:
-        """From that overall cost, a smaller gain is not worth further steps."""
+        """The least gain from that overall cost that is worth further steps."""
         return _LEAST_GAIN * cost if self.metric == LOSS else self.noise
 
     def was_decided_otherwise(self, step: int) -> bool:

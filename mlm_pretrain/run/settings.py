@@ -12,7 +12,7 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, hub, log
 from mlm_pretrain.config.fields import fields_of, flag
-from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, names_a_pipe, rebase_sets
+from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, names_a_descriptor, rebase_sets
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
@@ -40,7 +40,7 @@ class Settings:
     def complete(self, config: TrainConfig) -> TrainConfig:
         """Add what the user did not give: the run's own values, or the defaults if it is new."""
         given = config.given
-        # One that has made no step has nothing to keep, so a first command that was wrong can simply be typed anew.
+        # A run that has made no step has nothing to keep, so a first command that was wrong can be typed anew.
         has_trained = any(map(step_of, step_folders(self._run.checkpoints)))
         kept = self._kept(given) if has_trained or not config.model else {}
         values = kept | given
@@ -60,7 +60,7 @@ class Settings:
         stored = {name: self.stored[name] for name in fields_of(TrainConfig) if name in self.stored}
         left_open = set(_OF_ONE_START)
         # If nothing says where text comes from, it is as last time. But a pipe is not there again.
-        if not given.keys() & {"inputs", "spool"} and not any(map(names_a_pipe, stored.get("inputs", ()))):
+        if not given.keys() & {"inputs", "spool"} and not any(map(names_a_descriptor, stored.get("inputs", ()))):
             left_open -= {"inputs", "watch"}
         if given.get("continual", stored.get("continual")) != stored.get("continual"):
             left_open.update(_FOLLOWING_CONTINUAL)
@@ -69,7 +69,7 @@ class Settings:
         return {name: value for name, value in stored.items() if name not in left_open}
 
     def _spool(self, stored: str | None, *, has_input: bool) -> Path | str | None:
-        """The run's own is found again when the run has been moved, and when another has fed it in between."""
+        """The spool for a run that names none. Its own is found again when the run has been moved."""
         own = self._run.spool
         return own if has_input and (own.exists() or not stored) else stored
 
@@ -105,7 +105,7 @@ class Settings:
         return None
 
     def commits(self) -> dict[str, str]:
-        """By the hub names that the run began from."""
+        """The commit of each hub name that the run began from."""
         return {self.stored[name]: commit for name, commit in self.stored.get("revisions", {}).items()}
 
     def fits(self, config: TrainConfig) -> bool:
@@ -118,7 +118,7 @@ class Settings:
     def resume(self, config: TrainConfig) -> TrainConfig:
         """Refuse a change that the checkpoint does not fit, and keep what was fixed at the first start."""
         config = dataclasses.replace(config, objective=config.objective or self.stored["objective"])
-        if config.lowercase == "auto":  # It is decided at the first start.
+        if config.lowercase == "auto":  # The first start has decided what auto means.
             config = dataclasses.replace(config, lowercase=self.stored["lowercase"])
         for name, commit in self.stored.get("revisions", {}).items():  # A pin of what the run has is no change.
             if hub.split(getattr(config, name) or "") == (hub.split(self.stored[name])[0], commit):
@@ -135,8 +135,8 @@ class Settings:
     def _with_its_step(self, config: TrainConfig) -> TrainConfig:
         was = OptimizingSettings(batch_size=self.stored["batch_size"], grad_accum=self.stored["grad_accum"])
         if config.grad_accum == "auto" and was.grad_accum != "auto":
-            cut = was if was.step_size % config.batch_size else config
-            return dataclasses.replace(config, batch_size=cut.batch_size, grad_accum=was.step_size // cut.batch_size)
+            kept = was if was.step_size % config.batch_size else config
+            return dataclasses.replace(config, batch_size=kept.batch_size, grad_accum=was.step_size // kept.batch_size)
         if was.grad_accum == "auto" and config.grad_accum != "auto":
             raise self._refusal(
                 "--grad-accum", "auto, under which --batch-size alone cuts a step", str(config.grad_accum)
@@ -167,7 +167,7 @@ class Settings:
         self.stored = values
 
     def take_back_inputs(self) -> None:
-        """The producer has refused them, so they must not hold for the next start."""
+        """Restore the earlier input settings: the producer has refused these, so they must not hold next time."""
         earlier = {name: self._before[name] for name in (*_OF_SHARDS, "max_length") if name in self._before}
         write_json(self._run.settings, self.stored | earlier | {"format_version": FORMAT_VERSION})
 
@@ -183,7 +183,7 @@ def _values(config: TrainConfig) -> dict[str, Any]:
     """Paths are made absolute, so that the same run is recognised from any directory."""
     values: dict[str, Any] = dataclasses.asdict(config)
     values["eval_data"] = rebase_sets(Path.cwd(), config.eval_data)
-    del values["notify"]  # It may hold a secret, and these go into the log and the report.
+    del values["notify"]  # The command may hold a secret, and the settings go into the log and the report.
     for name, value in values.items():
         if isinstance(value, Path):
             values[name] = str(value.resolve())
@@ -206,7 +206,7 @@ def _revisions(config: ModelSettings) -> dict[str, str]:
 
 
 def _fingerprints(config: ModelSettings) -> dict[str, str]:
-    """Of the local files that the settings name, which can change while their names stay."""
+    """Digests of the local files that the settings name, which can change while their names stay."""
     found = {}
     model = Path(config.model)
     with suppress(OSError, ValueError):
@@ -219,7 +219,7 @@ def _fingerprints(config: ModelSettings) -> dict[str, str]:
 
 
 def _same(name: str, given: Any, stored: Any) -> bool:
-    """What a run started from may have been removed since, or moved along with the whole project."""
+    """Whether a setting is unchanged. A file that the run began from may since have been removed, or moved."""
     if given == stored or name not in (*_MAYBE_PATHS, "weights") or not given or not stored:
         return bool(given == stored)
     return os.path.isabs(stored) and not os.path.exists(stored) and Path(given).name == Path(stored).name

@@ -19,6 +19,7 @@ ONE_FILE = ("", ".db")  # SQLite and gdbm shelves have no suffix, and ndbm's is 
 PARTS = (BACKUP, INDEX, DATA, *ONE_FILE)  # All but the manifest, in the order in which they move.
 
 CLAIMED, QUARANTINE, ARCHIVE = ".claimed", "quarantine", ".archive"
+PRODUCERS, STAGED = ".producers", "staged"  # a folder for each producer, and in that, its unpublished shards
 HELD_OUT = ".held-out"  # shards for trainers to copy and score, in the order of their names
 REASON = ".reason.txt"
 

@@ -1,4 +1,4 @@
-"""General text for every step. The run keeps a sample of it, so that a start need not read it again."""
+"""--anchor: general text for every step. The run keeps a sample of it, so that a start need not read it again."""
 
 import hashlib
 import itertools
@@ -15,7 +15,7 @@ from mlm_pretrain.spool.format import MANIFEST, part
 from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer, prune
 
-_SOURCE = "source.json"  # written last, so that it vouches for the rest
+_SOURCE = "source.json"  # written last, so its presence means that the sample is whole
 
 
 def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> ReplayBuffer:
@@ -24,7 +24,7 @@ def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> ReplayBuffer:
         raise UserError(f"--anchor {path} is in {folder}, where the run keeps its own copy. Move it elsewhere.")
     wanted = {"path": str(path.resolve()), "model": list(reader.expected), "max_length": reader.max_length}
     signature = _signature(path)
-    with suppress(UserError, KeyError, TypeError, ValueError):  # Whatever is wrong with it, it can be made again.
+    with suppress(UserError, KeyError, TypeError, ValueError):  # A sample that is faulty in any way is made again.
         stored = read_json(folder / _SOURCE) or {}
         if wanted.items() <= stored.items() and signature in (None, stored["signature"]):
             kept = ReplayBuffer(folder, BufferExtent.from_json(stored["extent"]))
@@ -53,7 +53,7 @@ def load_anchor(path: Path, folder: Path, reader: CorpusReader) -> ReplayBuffer:
 
 
 def _signature(path: Path) -> str | None:
-    """It changes when the files at `path` do. None if there are none."""
+    """A digest that changes when the files at `path` do. None if there are none."""
     shards = [part(stem, MANIFEST) for stem in find_stems(path)]
     found = sorted(filter(Path.is_file, shards or [path, *path.rglob("*")]))
     listed = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in found]

@@ -18,7 +18,7 @@ Repeat = Literal["more", "last"]
 
 
 class Repeats:
-    """It follows the stream, which may be a step ahead of training.
+    """Follows the stream of steps, which may be a step ahead of training.
 
     `score` has the model scored as it is, if anything is held out.
     """
@@ -34,7 +34,7 @@ class Repeats:
         return bool(self._history.scores.overall)
 
     def note_new(self, records: int) -> None:
-        """For a step with new records, before they enter the replay sample."""
+        """Count a step with new records, before they enter the replay buffer."""
         self._step += 1
         old = self.delivery or Delivery(self._buffer.extent)
         self.delivery = old._replace(records=old.records + records, round_ends=(self._step,))
@@ -71,5 +71,5 @@ class Repeats:
         return "more" if is_improving and not self._has_had_enough(delivery) else "last"
 
     def _has_had_enough(self, delivery: Delivery) -> bool:
-        """A corpus that has outgrown the replay sample needs no repeats."""
+        """A corpus that has outgrown the replay buffer needs no repeats."""
         return delivery.repeated >= MOST_PASSES * delivery.records or self._buffer.extent.lowest > 0

@@ -52,7 +52,7 @@ class ReplayMixer:
         return self._step_size_at(position) - sum(count for _, count in self._shares(position))
 
     def old_examples(self, new: Sequence[PlainRecord], position: int, examples_of: MakeExamples) -> list[Record]:
-        """For a step with these new records, which then enter the replay buffer."""
+        """The old examples for a step with these new records, which then enter the replay buffer."""
         if not self.is_on:
             return []
         old = self._old(len(new), position, rng := self._random(position))

@@ -1,6 +1,6 @@
-"""A bounded, uniform sample of records on disk, in files that only grow.
+"""The replay buffer: a bounded, uniform sample of records on disk, in files that only grow.
 
-Each record gets a level at random: 0 for half of them, 1 for a quarter, and so on. The sample is all the records from
+Each record gets a level at random: 0 for half of them, 1 for a quarter, and so on. The buffer is all the records from
 some level up, and when it is too large, it gives up its lowest level. So nothing is ever rewritten, and a checkpoint
 need only say how long each level's files were.
 """
@@ -30,7 +30,7 @@ _BUFFERED = 2**16
 
 
 class ReplayBuffer:
-    """Opening one cuts its files back to `extent`. `sync` is safe on another thread."""
+    """Opening a buffer cuts its files back to `extent`. `sync` is safe on another thread."""
 
     def __init__(self, folder: Path, extent: BufferExtent) -> None:
         if extent.levels and not folder.exists():
@@ -40,7 +40,7 @@ class ReplayBuffer:
         files.make_folder(folder)
         _remove(folder, lambda level: level >= extent.lowest + len(extent.levels))
         self._levels = {n: _Level(folder, n, *sizes) for n, sizes in enumerate(extent.levels, extent.lowest)}
-        if not len(self):  # One that was removed fills again at the pace of a new one.
+        if not len(self):  # A buffer whose files were removed fills again at the pace of a new one.
             _remove(folder, lambda level: True)
             self._lowest, self._levels = 0, {}
 
@@ -48,7 +48,7 @@ class ReplayBuffer:
         return self.count()
 
     def count(self, after: BufferExtent | None = None) -> int:
-        """With `after`, only of the records that have come since the sample had that extent."""
+        """The number of records, or with `after`, of those that have come since the buffer had that extent."""
         return sum(len(places) for _, places in self._places(after))
 
     @property
@@ -65,7 +65,7 @@ class ReplayBuffer:
             self._lowest += 1
 
     def draw(self, count: int, rng: np.random.Generator, after: BufferExtent | None = None) -> list[PlainRecord]:
-        """`count` different records. There are fewer only if the sample has too few that are whole."""
+        """`count` different records. There are fewer only if the buffer has too few that are whole."""
         size = self.count(after)
         return list(itertools.islice(self._at(rng.choice(size, min(size, 8 * count), replace=False), after), count))
 
@@ -92,7 +92,7 @@ class ReplayBuffer:
 
 
 def prune(folder: Path, needed: Sequence[BufferExtent]) -> None:
-    """Of the levels that the last of these has given up, keep only as much as the others have."""
+    """Shrink the levels that the newest extent has given up to what the older ones still need."""
     kept = {number: sizes for extent in needed for number, sizes in enumerate(extent.levels, extent.lowest)}
     _remove(folder, lambda level: level < needed[-1].lowest and level not in kept)
     for number in kept.keys() & range(needed[-1].lowest):
@@ -152,7 +152,7 @@ class _Level:
 
 
 class _Column(AppendOnlyFile):
-    """It starts as the first `size` bytes of its file, or as many as are left of them."""
+    """A growing file that starts as its first `size` bytes, or as many as are left of them."""
 
     def __init__(self, path: Path, size: int) -> None:
         super().__init__(path, _BUFFERED)
@@ -167,7 +167,7 @@ class _Column(AppendOnlyFile):
             return self._written + len(self._unwritten)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Nothing, for a part that cannot be read."""
+        """The bytes, or none for a part that cannot be read."""
         if offset + size > self.size:
             return b""
         with self._lock:
@@ -187,7 +187,7 @@ class _Column(AppendOnlyFile):
             return os.pread(file.fileno(), size, offset)
 
     def _write(self) -> None:
-        """At its own place, so that if the file was cut or removed meanwhile, later records are still whole."""
+        """Write at the expected offset, so that later records are whole even if the file was cut or removed."""
         files.make_folder(self.path.parent)
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
             while self._unwritten:

@@ -45,7 +45,7 @@ class EMA:
             self._swap()
 
     def state_tensors(self) -> dict[str, Tensor]:
-        """The average itself is a checkpoint's model, so its state is the weights that training goes on from."""
+        """The EMA itself is a checkpoint's model, so its state is the live weights, which training goes on from."""
         live = {LIVE + name: parameter.detach() for name, parameter in self._parameters.items()}
         return live | {_STEPS: torch.tensor(self.steps)}
 

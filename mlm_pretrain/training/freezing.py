@@ -1,4 +1,4 @@
-"""--freeze."""
+"""--freeze: train only the upper layers."""
 
 import re
 from typing import Literal
@@ -12,7 +12,7 @@ _EMBEDDINGS = re.compile(r"embed|_emb\b")  # with their norm, and their projecti
 
 
 def freeze(model: Model, lowest: int | Literal["embeddings"] | None) -> dict[str, Parameter]:
-    """The embeddings, and so many layers above them. The backward pass then ends there. Returns what is held."""
+    """Freeze the embeddings and so many layers above them, and return those parameters."""
     if lowest is None:
         return {}
     network, layers, count = model.network, model.layers, 0 if lowest == "embeddings" else lowest

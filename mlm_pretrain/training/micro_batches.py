@@ -16,7 +16,7 @@ from mlm_pretrain.text.records import Record
 
 
 class MicroBatchPlan(NamedTuple):
-    """The most that a micro-batch has. A record with more tokens than that goes alone."""
+    """The most records and tokens that a micro-batch has. A record with more tokens than that goes alone."""
 
     records: float = math.inf
     tokens: float = math.inf
@@ -24,14 +24,14 @@ class MicroBatchPlan(NamedTuple):
 
     @classmethod
     def first(cls, batch_size: int, tokens: int | Literal["auto"] | None, device: torch.device) -> Self:
-        """On a CPU, more records at once are no faster, and a process that takes too much memory is simply killed."""
+        """The plan to begin with. On a CPU, more records at once are no faster, and too many get the process killed."""
         if isinstance(tokens, int):
             return cls(tokens=tokens)
         adapts = tokens == "auto"
         return cls(math.inf if adapts and device.type != "cpu" else batch_size, adapts=adapts)
 
     def split(self, records: Sequence[Record]) -> list[list[int]]:
-        """The records of each micro-batch. One without labels adds nothing to loss or gradient, and is in none."""
+        """The records of each micro-batch. A record without labels adds nothing to the loss, and is in none."""
         parts: list[list[int]] = []
         tokens = 0
         for index, record in enumerate(records):
@@ -59,7 +59,7 @@ class MicroBatchPlan(NamedTuple):
 def micro_batches(
     model: Model, records: Sequence[Record], seed: int, position: int, first_slot: int, plan: MicroBatchPlan
 ) -> list[MicroBatch]:
-    """On the host. Each one's dropout follows from the seed and its place in the whole stream."""
+    """Pack a step's records on the host. Dropout follows from the seed and the place in the whole stream."""
     batches, pin = [], partial(_pin, model.device)
     for chosen in plan.split(records):
         own = [records[index] for index in chosen]

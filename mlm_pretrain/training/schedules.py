@@ -39,12 +39,12 @@ class Schedule:
         return math.sqrt(min(max(1, records), FULL_STEP) / FULL_STEP) if self.settings.schedule == "growing" else 1.0
 
     def rate_after(self, done: int, previous: float | None) -> float:
-        """The same, but if the last step had less than this schedule says, the rate only rises to it by and by.
+        """As `rate`, but if the last step had less than this schedule says, the rate rises to it gradually.
 
         That happens after a resume with a later end or a higher rate. It needs no state, so it resumes exactly too.
         """
         rate = self.rate(done)
-        if previous is None or previous >= self.rate(done - 1) * (1 - 1e-9):  # It has been through a factor.
+        if previous is None or previous >= self.rate(done - 1) * (1 - 1e-9):  # Dividing by `factor` has rounded it.
             return rate
         warmup = self.settings.warmup_steps or 0
         goal = self._planned(warmup) if done < warmup else rate
@@ -69,7 +69,7 @@ class Schedule:
 
 
 def _share_of_period(done: int, period: int, multiplier: int) -> float:
-    """In whole numbers, since a logarithm can put a restart one step late."""
+    """How far `done` is into its period. It takes no logarithm, which can put a restart one step late."""
     while multiplier > 1 and done >= period:
         done, period = done - period, period * multiplier
     return done % period / period

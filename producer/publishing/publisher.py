@@ -13,7 +13,7 @@ from typing import Any
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.produce import PublishingSettings
 from mlm_pretrain.formats.problems import Stopped
-from mlm_pretrain.spool.format import MAX_FILES
+from mlm_pretrain.spool.format import MAX_FILES, STAGED
 from mlm_pretrain.spool.writer import ShardWriter, publish
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.publishing.backpressure import QUARANTINE_STREAK, Backpressure
@@ -24,7 +24,6 @@ from producer.records.batching import Record
 from producer.records.mixing import Feed
 from producer.sources.inputs import Source, label
 
-STAGED = "staged"
 SAVE_SECONDS = 10.0  # at most, between saves of the position and the open shard
 SHARD_SECONDS = 15.0  # at least, between the partly filled shards of an input that is never quiet
 _MANIFEST_BYTES = 1024

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
+from mlm_pretrain.spool.format import PRODUCERS
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.holdout import choose_lines_of, has_sample
 from producer.publishing import moved_inputs
@@ -24,7 +25,6 @@ from producer.sources.contents import Contents
 from producer.sources.inputs import Source
 from producer.sources.marks import reopen_fruitless
 
-PRODUCERS = ".producers"
 REJECTED = "rejected.txt"  # in a producer's folder
 # These cannot change while a producer goes on from where it was.
 _FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")

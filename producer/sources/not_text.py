@@ -10,7 +10,7 @@ _SIGNS = {
         *([f".{role}.lock"] for role in ("supervisor", "starter", "trainer")),  # One is there before any other file.
         ["settings.json", "metrics.jsonl", "checkpoints"],
     ],
-    "a spool": [[".producers"], [format.CLAIMED], [format.HELD_OUT]],
+    "a spool": [[format.PRODUCERS], [format.CLAIMED], [format.HELD_OUT]],
     "a model": [["config.json", "model.safetensors"], ["config.json", "pytorch_model.bin"]],
 }
 

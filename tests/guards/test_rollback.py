@@ -115,7 +115,7 @@ def test_of_shards_that_are_mixed_only_the_guilty_one_stays_in_quarantine(proces
 
 
 @pytest.mark.slow
-def test_a_slow_ruin_is_not_taken_for_new_text_and_a_healthy_checkpoint_is_kept(processes, tmp_path):
+def test_a_slow_divergence_is_not_taken_for_new_text_and_a_healthy_checkpoint_is_kept(processes, tmp_path):
     job = reader(processes, tmp_path / "job", "causal", keep_checkpoints=1)
     feed(job, "first", count=16 * 128)
     job.train()

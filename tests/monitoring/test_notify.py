@@ -83,7 +83,7 @@ def test_a_full_disk_shows_for_as_long_as_it_lasts(job, events, tmp_path):
     assert [event for event, _ in events()] == ["disk-full"]
 
 
-def test_a_hung_trainer_stops_its_pulse_and_says_so(job, events, tmp_path):
+def test_a_hung_trainer_stops_its_heartbeat_and_says_so(job, events, tmp_path):
     feed(job, "good")
     trainer = job.start(faults.impatient_heartbeat(), faults.hold_step(2, tmp_path / "gate"))
     trainer.wait_for("held")

@@ -83,7 +83,7 @@ class TunedModernbert(TunedForward):
         return rotate(query, *angles), rotate(key, *angles), value
 
     def _mix(self, layer: Network, hidden: Tensor, context: Tensor) -> Tensor:
-        """All that comes after."""
+        """All of a layer that comes after attention."""
         hidden = hidden + self._drop(self._linear(layer.attn.Wo, context), layer.attn.attention_dropout)
         inner, gate = self._linear(layer.mlp.Wi, layer.mlp_norm(hidden)).chunk(2, dim=-1)
         return hidden + self._linear(layer.mlp.Wo, self._drop(layer.mlp.act(inner) * gate, layer.mlp.drop.p))

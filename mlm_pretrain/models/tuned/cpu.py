@@ -34,7 +34,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
-    """That kernel for each record in turn, which then needs no mask."""
+    """torch's fused kernel for each record in turn, which then needs no mask."""
     if rate:
         return block_attention(query, key, value, queries, keys, rate)
     records = zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths), strict=True)

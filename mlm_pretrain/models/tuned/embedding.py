@@ -22,7 +22,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def gradient_of(parameter: Tensor) -> Tensor:
-    """Its `grad`, to add to."""
+    """A parameter's `grad`, made of zeros if it has none."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad

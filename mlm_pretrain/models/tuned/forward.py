@@ -41,17 +41,17 @@ class TunedForward(Forward):
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
-        """Those that may work here, by name, fastest first."""
+        """The attention functions that may work here, by name, fastest first."""
         raise NotImplementedError
 
     @staticmethod
     def probe_length(network: Network) -> int:
-        """Of a record that is long enough to show any fault to the start-up check."""
+        """The length of a record that is long enough to show any fault to the parity check."""
         return 24
 
     @staticmethod
     def telling_gradients(network: Network) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """For that check: of the word embeddings, of a parameter near them, and of some queries and keys."""
+        """For the parity check: the gradients of the word embeddings, a parameter near them, and queries and keys."""
 
         def of(*parts: str) -> list[Tensor]:
             return [gradient_of(p) for name, p in network.named_parameters() if any(part in name for part in parts)]

@@ -26,7 +26,7 @@ class WorkingWeights:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For a while in which no parameter changes."""
+        """Keep the copies, for a while in which no parameter changes."""
         self._holding = True
         try:
             yield
@@ -34,7 +34,7 @@ class WorkingWeights:
             self._holding, self._stacked, self._aligned, self._biases = False, {}, {}, []
 
     def stacked(self, *linears: Linear) -> Affine:
-        """One layer with the outputs of all."""
+        """One linear layer with the outputs of all of these."""
         is_as_needed = len(linears) == 1 and linears[0].weight.dtype == self._dtype
         if is_as_needed or torch.compiler.is_compiling() or not self._holding:
             return self._stack(linears)
@@ -51,7 +51,7 @@ class WorkingWeights:
         return self._stacked[linears]
 
     def aligned(self, head: Linear) -> Affine:
-        """With rows of zeros up to an aligned number, and outside autograd."""
+        """The head's weights, with rows of zeros up to an aligned number, and outside autograd."""
         if head.weight.is_cpu and head.weight.dtype == self._dtype:
             return head.weight, head.bias
         copies = self._aligned if self._holding else {}
@@ -60,7 +60,7 @@ class WorkingWeights:
         return copies[head]
 
     def pass_on_biases(self) -> None:
-        """After a backward pass. They are many and small, so three operations take them all."""
+        """Give the biases their copies' gradients. They are many and small, so three operations take them all."""
         if all(copy.grad is None for copy, _ in self._biases):
             return
         parameters = [parameter for _, own in self._biases for parameter in own]
