@@ -84,6 +84,13 @@ def choose(request):
     return some if request.param == "some" else lambda points, count: points
 
 
+@pytest.fixture(params=[5, soak(1)], ids=["some", "all"])
+def crash_everywhere(request, monkeypatch):
+    """The command that kills the producer after every fifth durable operation, and in the soak after each."""
+    monkeypatch.setenv("STRIDE", str(request.param))
+    return [sys.executable, ROOT / "tests/producer/crash_everywhere.py"]
+
+
 @pytest.fixture(scope="session")
 def run_sh():
     """The command for run.sh, on the environment that runs these tests if run.sh made that, else on its own."""

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tests import faults
 from tests.distributed.launching import LOOPBACK, free_port, start_ranks, train_ranks
 from tests.shards import fill, record, shard_files, write_shard
-from tests.support import TRAINER, combinations, read_lines, wait_until
+from tests.support import TRAINER, combinations, read_lines, soak, wait_until
 from tests.trainers import Job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -181,7 +181,8 @@ def test_a_refusal_is_printed_once_and_not_restarted(job, processes, run_sh):
 
 
 @pytest.mark.slow
-def test_two_nodes_share_no_folder_and_survive_a_killed_rank(processes, tmp_path):
+@pytest.mark.parametrize("with_restarts", [False, soak(True)])
+def test_two_nodes_share_no_folder_and_train_as_two_ranks_do(processes, tmp_path, with_restarts):
     calm, job = (Job(processes, tmp_path / name) for name in ("calm", "job"))
     (elsewhere := tmp_path / "elsewhere").mkdir()
     flags = job.flags(spool="spool", out="run", model="model/config.json")
@@ -207,16 +208,17 @@ def test_two_nodes_share_no_folder_and_survive_a_killed_rank(processes, tmp_path
 
     nodes = start_nodes()
     feed(0)
-    workers(nodes[1])[1].kill()
-    nodes[0].wait_for("resuming at step 3")
-    feed(12)
-    os.kill(nodes[0].pid, signal.SIGTERM)
-    nodes[0].wait(60)
-    assert "stopped at step 6" in nodes[0].log
-    assert nodes[1].wait(60) == 0
+    if with_restarts:
+        workers(nodes[1])[1].kill()
+        nodes[0].wait_for("resuming at step 3")
+        feed(12)
+        os.kill(nodes[0].pid, signal.SIGTERM)
+        nodes[0].wait(60)
+        assert "stopped at step 6" in nodes[0].log
+        assert nodes[1].wait(60) == 0
 
-    nodes = start_nodes()
-    feed(24)
+        nodes = start_nodes()
+        feed(24)
     job.command("stop", job.run).finish()
     assert [node.wait(60) for node in nodes] == [0, 0]
     assert job.history() == calm.history()

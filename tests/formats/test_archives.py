@@ -5,10 +5,8 @@ import lzma
 import os
 import random
 import subprocess
-import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pyarrow
 import pytest
@@ -164,18 +162,22 @@ def test_archives_that_give_no_text_say_why():
 
 
 @pytest.mark.slow
-def test_a_kill_after_any_durable_operation_in_an_archive_changes_nothing(tmp_path, processes, tokenizer_folders):
+def test_a_kill_after_any_durable_operation_in_an_archive_changes_nothing(
+    tmp_path, processes, tokenizer_folders, crash_everywhere
+):
     texts = documents(40, sentences=(1, 3))
     inner = zipped({"b.txt": "\n\n".join(texts[10:20]), "c.jsonl": jsonl(texts[20:25])})
     write(tmp_path / "texts" / "a.tgz", tarred({"a.jsonl": jsonl(texts[:10]), "inner.zip": inner}, "gz"))
     write(tmp_path / "texts" / "d.zip", zipped({"d.jsonl": jsonl(texts[25:32]), "e.jsonl": jsonl(texts[32:])}))
     processes.run(
-        *(sys.executable, Path(__file__).with_name("crash_everywhere.py"), tmp_path / "runs", tmp_path / "texts"),
+        *(*crash_everywhere, tmp_path / "runs", tmp_path / "texts"),
         *("--spool", "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--max-length", 64, "--workers", 1),
         *("--shard-records", 20, "--mask", "token"),
     )
     *killed, undisturbed = sorted((tmp_path / "runs").iterdir(), key=lambda folder: int(folder.name))
     records = read_records(undisturbed / "spool")
-    assert tokens_in(records) == tokens_of(texts) and len(killed) > 20 and len(stems(undisturbed / "spool")) > 2
+    assert (
+        tokens_in(records) == tokens_of(texts) and int(killed[-1].name) > 20 and len(stems(undisturbed / "spool")) > 2
+    )
     for folder in killed:
         assert read_records(folder / "spool") == records and not debris(folder / "spool"), folder

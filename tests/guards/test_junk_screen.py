@@ -31,6 +31,7 @@ from tests.guards.texts import (
     records,
 )
 from tests.shards import SPECIAL
+from tests.support import soak
 from tests.text.samples import save, toy_tokenizer
 
 
@@ -116,7 +117,7 @@ def test_passes_make_no_boilerplate_of_a_little_text_and_hide_none(tmp_path, obj
     assert "repeats the same few lines" in reason
 
 
-@pytest.mark.parametrize("objective", ["mlm", pytest.param("causal", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("objective", ["mlm", soak("causal")])
 def test_junk_between_good_shards_changes_nothing_and_is_trained_if_moved_back(processes, tmp_path, objective):
     options = {"objective": objective, "continual": True, "max_steps": None}
     clean, dirty = (

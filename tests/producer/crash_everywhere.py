@@ -1,7 +1,8 @@
 """Run the producer once for each of its durable operations, die right after that one, and run it again.
 
 Usage: crash_everywhere.py FOLDER ARGUMENTS... Run N works in FOLDER/N, and the last is never disturbed.
-With ONLY_COMMITS in the environment, it dies only before and after each change of its state.
+With ONLY_COMMITS in the environment, it dies only before and after each change of its state. With STRIDE,
+it dies at only one in so many of those places.
 """
 
 import itertools
@@ -41,7 +42,7 @@ def run(folder, arguments, fatal):
 
 
 if __name__ == "__main__":
-    for number in itertools.count(1):
+    for number in itertools.count(1, int(os.environ.get("STRIDE", 1))):
         folder = Path(sys.argv[1], str(number))
         folder.mkdir(parents=True)
         if (status := run(folder, sys.argv[2:], number)) != -signal.SIGKILL:

@@ -3,10 +3,8 @@
 import itertools
 import json
 import os
-import sys
 import textwrap
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -26,6 +24,7 @@ from tests.producer.shards import (
     tokens_of,
     write,
 )
+from tests.support import wait_until
 from tests.text.samples import chinese, documents, english, toy_tokenizer
 
 
@@ -142,6 +141,7 @@ def test_text_that_a_later_pass_reads_first_is_held_out_of_all(tmp_path, produce
     append(path, jsonl(new))
     trained = Counter()
     while process.poll() is None or stems(spool):
+        wait_until(lambda: stems(spool) or process.poll() is not None)
         for stem in stems(spool):
             trained.update(spans(read_shard(stem)))
             stem.with_suffix(".json").unlink()
@@ -245,14 +245,14 @@ def test_what_waits_for_a_set_is_left_out_once_its_shard_is_quarantined(tmp_path
 
 
 @pytest.mark.slow
-def test_a_kill_after_any_durable_operation_changes_no_set(tmp_path, processes, tokenizer_folders):
+def test_a_kill_after_any_durable_operation_changes_no_set(tmp_path, processes, tokenizer_folders, crash_everywhere):
     processes.run(
-        *(sys.executable, Path(__file__).with_name("crash_everywhere.py"), tmp_path / "runs"),
+        *(*crash_everywhere, tmp_path / "runs"),
         *(write(tmp_path / "a.jsonl", jsonl(numbered(50, 1))), "--passes", 2, "--held-out", 0.2, "--workers", 1),
         *("--spool", "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--max-length", 64, "--shard-records", 20),
     )
     *killed, calm = sorted((tmp_path / "runs").iterdir(), key=lambda folder: int(folder.name))
-    assert len(killed) > 60 and len(sets_of(calm / "spool")) == 1
+    assert int(killed[-1].name) > 60 and len(sets_of(calm / "spool")) == 1
     for folder in killed:
         assert read_records(folder / "spool") == read_records(calm / "spool"), folder
         assert sets_of(folder / "spool") == sets_of(calm / "spool"), folder

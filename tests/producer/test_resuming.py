@@ -6,8 +6,6 @@ import os
 import random
 import signal
 import sqlite3
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -32,7 +30,9 @@ GROWING = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mixture", [False, True])
-def test_a_kill_after_any_durable_operation_changes_nothing(tmp_path, processes, tokenizer_folders, mixture):
+def test_a_kill_after_any_durable_operation_changes_nothing(
+    tmp_path, processes, tokenizer_folders, crash_everywhere, mixture
+):
     texts = documents(36, sentences=(1, 3))
     write(tmp_path / "a" / "a.jsonl.gz", gzip.compress(jsonl(texts[:14] + texts[:5]).encode()))
     write(tmp_path / "a" / "b.json", json.dumps(texts[14:30]))
@@ -44,13 +44,13 @@ def test_a_kill_after_any_durable_operation_changes_nothing(tmp_path, processes,
         else [tmp_path / "a", tmp_path / "b", "--passes", 2]
     )
     processes.run(
-        *(sys.executable, Path(__file__).with_name("crash_everywhere.py"), tmp_path / "runs", *inputs),
+        *(*crash_everywhere, tmp_path / "runs", *inputs),
         *("--spool", "spool", "--tokenizer", tokenizer_folders["wordpiece"], "--max-length", 64, "--workers", 1),
         *("--shard-records", 30, "--deduplicate", "--held-out", 0.15, "--held-out-file", "held.jsonl"),
     )
     *killed, undisturbed = sorted((tmp_path / "runs").iterdir(), key=lambda folder: int(folder.name))
     records, held = read_records(undisturbed / "spool"), read_lines(undisturbed / "held.jsonl")
-    assert len(killed) > 40 and len(stems(undisturbed / "spool")) > 2 and held
+    assert int(killed[-1].name) > 40 and len(stems(undisturbed / "spool")) > 2 and held
     for folder in killed:
         assert read_records(folder / "spool") == records, folder
         assert read_lines(folder / "held.jsonl") == held and not debris(folder / "spool"), folder

@@ -14,7 +14,7 @@ from tests.distributed.launching import train_ranks
 from tests.models.encoders import save_encoder
 from tests.serving.servers import serving
 from tests.shards import fill
-from tests.support import PRODUCER, ROOT, TRAINER, read_lines
+from tests.support import PRODUCER, ROOT, TRAINER, read_lines, soak
 from tests.trainers import Job
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def jobs(processes, folder, family, **options):
     return pair
 
 
-@pytest.mark.parametrize("family", ["distilbert", "modernbert", "deberta-v2"])
+@pytest.mark.parametrize("family", [soak("distilbert"), "modernbert", "deberta-v2"])
 def test_a_killed_continual_run_resumes_bit_for_bit_and_is_scored_exported_and_served(
     processes, tmp_path, capsys, family
 ):

@@ -11,7 +11,7 @@ from tests import faults
 from tests.distributed.launching import train_ranks
 from tests.shards import CLS, SEP, fill, record, shard_files, write_shard
 from tests.stream.runs import continual, pretrain, steps_of, whole_state
-from tests.support import read_lines
+from tests.support import read_lines, soak
 
 
 def learnable(serials):
@@ -42,7 +42,7 @@ def loss_of(job, link):
     ]
 
 
-@pytest.mark.parametrize("objective", ["mlm", pytest.param("causal", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("objective", ["mlm", soak("causal")])
 def test_it_repeats_while_that_helps_and_counts_each_record_once(processes, tmp_path, noted, objective):
     job = scored(processes, tmp_path, objective=objective)
     deliver(job, 0, 40)

@@ -12,7 +12,7 @@ from tests import faults
 from tests.distributed.launching import start_ranks, train_ranks
 from tests.shards import fill, shard_files
 from tests.stream.runs import continual, pretrain, whole_state
-from tests.support import read_lines
+from tests.support import read_lines, soak
 
 KILLED = -signal.SIGKILL
 
@@ -131,6 +131,7 @@ def test_random_kills(processes, tmp_path, kills, objective):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("objective", ["mlm", soak("causal")])
 def test_ranks_train_as_one_does_and_resume_exactly(processes, tmp_path, objective):
     make = partial(continual, processes, dropout=0, objective=objective, checkpoint_every_steps=5)
     alone, calm, job = (make(tmp_path / name) for name in ("alone", "calm", "job"))
