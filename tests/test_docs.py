@@ -161,6 +161,7 @@ def follow(processes, tmp_path, monkeypatch):
     return follow
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_readme_work(follow):
     Path("texts").mkdir()
     shutil.copy("first.txt", "texts")
@@ -171,6 +172,7 @@ def test_the_commands_of_the_readme_work(follow):
         assert part in printed
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_walk_through_work(follow):
     assert "unto moses." in follow(ROOT / "docs/walkthrough.md")
     names = {"texts/bible.txt", "texts/python.txt", "texts/dictionary.txt"}

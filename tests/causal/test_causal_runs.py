@@ -27,6 +27,7 @@ def causal(processes, tmp_path):
     return Job(processes, tmp_path / "job", objective="causal")
 
 
+@pytest.mark.slow
 def test_from_text_to_an_exported_model(job, processes, tmp_path):
     save_peer(model := tmp_path / "llama", "llama")
     for name, count in (("train", 60), ("held", 8)):

@@ -62,6 +62,7 @@ def trainer_of(script):
 
 
 @pytest.mark.parametrize("number", [soak(signal.SIGTERM), signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_to_the_group_of_run_sh_counts_once(job, processes, run_sh, number):
     fill(job.spool, [6])
     script = processes.start(*run_sh, "train", *job.flags())

@@ -57,6 +57,7 @@ def test_a_last_step_with_fewer_records_than_ranks_is_learned(processes, tmp_pat
     assert jobs[1].metrics[-1]["grad_norm"] == pytest.approx(jobs[0].metrics[-1]["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path, objective):
     options = {"dropout": 0, "schedule": "constant", "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))
@@ -71,6 +72,7 @@ def test_a_run_resumes_on_any_number_of_ranks(processes, tmp_path, objective):
 
 
 @combinations([(0, "mlm"), (2, "causal")], victim=[0, 2], objective=["mlm", "causal"])
+@pytest.mark.slow
 def test_a_killed_rank_hangs_nothing_and_three_ranks_resume_bit_for_bit(processes, tmp_path, victim, objective):
     options = {"checkpoint_every_steps": 3, "objective": objective}
     calm, job = (Job(processes, tmp_path / name, **options) for name in ("calm", "job"))

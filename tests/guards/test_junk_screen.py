@@ -118,6 +118,7 @@ def test_passes_make_no_boilerplate_of_a_little_text_and_hide_none(tmp_path, obj
 
 
 @pytest.mark.parametrize("objective", ["mlm", soak("causal")])
+@pytest.mark.slow
 def test_junk_between_good_shards_changes_nothing_and_is_trained_if_moved_back(processes, tmp_path, objective):
     options = {"objective": objective, "continual": True, "max_steps": None}
     clean, dirty = (

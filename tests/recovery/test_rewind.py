@@ -82,6 +82,7 @@ def moved(job, spool):
 
 
 @pytest.mark.parametrize("spool", ["spool", "renamed"])
+@pytest.mark.slow
 def test_a_run_that_was_moved_with_its_spool_is_rewound_and_goes_on(processes, tmp_path, spool):
     job = trained(processes, tmp_path / "job", keep_shards=True, eval_data=None)
     ended = whole_state(job)
@@ -94,6 +95,7 @@ def test_a_run_that_was_moved_with_its_spool_is_rewound_and_goes_on(processes, t
 
 
 @pytest.mark.parametrize("spool", ["spool", "renamed"])
+@pytest.mark.slow
 def test_a_run_that_was_moved_with_its_spool_gives_its_shards_back(processes, tmp_path, spool):
     job = trained(processes, tmp_path / "job", keep_shards=True, eval_data=None)
     flags = moved(job, spool)

@@ -30,7 +30,8 @@ def exported(job, text, start):
     return obey(job, sentence(text, start)).out.strip().removesuffix(".").partition(" to ")[2]
 
 
-@pytest.mark.parametrize("user", ["own", pytest.param("shared", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("user", ["own", "shared"], indirect=True)
+@pytest.mark.slow
 def test_a_run_that_was_rewound_gets_its_lost_records_back(user):
     user.train(keep_checkpoints=99)
     job, given = user.job, user.records
@@ -63,6 +64,7 @@ def test_a_shard_that_was_undone_whole_counts_as_lost(user):
     assert again["tokens"] - 2 * again["samples"] == pytest.approx(sum(words), rel=0.005)
 
 
+@pytest.mark.slow
 def test_a_rewind_into_the_repeats_goes_on_with_them(user):
     user.train(keep_checkpoints=99, checkpoint_every_steps=7)
     job, ended = user.job, whole_state(user.job)
@@ -88,9 +90,8 @@ def test_a_rollback_within_the_repeats_leaves_no_trace(user, processes, tmp_path
     assert job.weights == calm.job.weights
 
 
-@pytest.mark.parametrize(
-    ("user", "has_steps"), [("own", False), pytest.param("shared", True, marks=pytest.mark.slow)], indirect=["user"]
-)
+@pytest.mark.parametrize(("user", "has_steps"), [("own", False), ("shared", True)], indirect=["user"])
+@pytest.mark.slow
 def test_the_command_after_a_rollback(user, has_steps):
     if has_steps:
         user.train()

@@ -173,6 +173,7 @@ def assert_a_finger_reads_and_zooms(page, steps):
     assert (shown[0], shown[-1]) == (pytest.approx(20, abs=1.1), pytest.approx(50, abs=1.1))
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_small_and_keeps_a_spike_of_one_step_and_of_one_shard(job, page):
     lengthen(job, 60_000, 2, spike_at=37_777)
     ledger = job.ledger
@@ -207,6 +208,7 @@ def test_a_long_run_stays_small_and_keeps_a_spike_of_one_step_and_of_one_shard(j
     expect(page.locator("#readout div").first).to_have_text(f"{ledger[-6]['name']} (flagged)")
 
 
+@pytest.mark.slow
 def test_a_run_from_before_its_first_step_to_a_crash(job, page, tmp_path):
     (held,) = fill(tmp_path, [5])
     job.settings |= {"eval_data": f"news={held}", "checkpoint_every_steps": 3}
@@ -235,6 +237,7 @@ def test_a_run_from_before_its_first_step_to_a_crash(job, page, tmp_path):
     assert page.locator("#loss .line").first.get_attribute("d").count("L") >= 3
 
 
+@pytest.mark.slow
 def test_a_flagged_shard_of_a_short_run_can_be_zoomed_to_and_odd_lines_cost_nothing(job, page):
     for number in range(6):
         write_shard(job.spool / f"usual {number}", [always(7)] * 16)
@@ -256,6 +259,7 @@ def test_a_flagged_shard_of_a_short_run_can_be_zoomed_to_and_odd_lines_cost_noth
     assert page.locator("#data").text_content() == clean
 
 
+@pytest.mark.slow
 def test_replay_junk_and_rewinds_are_shown(processes, page, tmp_path):
     job = reader(processes, tmp_path / "job", continual=True, checkpoint_every_steps=2, keep_checkpoints=9)
     feed(job, "first", count=64)

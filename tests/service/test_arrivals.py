@@ -198,6 +198,7 @@ def test_release_works_without_the_run_folder(processes, job, tmp_path):
     assert len(list(job.spool.glob("train*"))) == 4
 
 
+@pytest.mark.slow
 def test_three_trainers_and_two_producers_share_a_spool(processes, tmp_path):
     spool = tmp_path / "spool"
     jobs = [Job(processes, tmp_path / name, spool=spool, flush_seconds=0.5, max_steps=9999) for name in "abc"]

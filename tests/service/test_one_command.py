@@ -72,6 +72,7 @@ def test_a_second_run_gets_the_same_text_and_timing_decides_nothing(job, tmp_pat
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_kill_or_ctrl_c_leaves_no_producer_and_loses_nothing(job, tmp_path, ending):
     write(job, "a.txt", 0, 300)
     (settings := tmp_path / "small.toml").write_text("[produce]\nshard_records = 40\nmax_ready = 2\nheld_out = 0\n")
@@ -90,6 +91,7 @@ def test_a_kill_or_ctrl_c_leaves_no_producer_and_loses_nothing(job, tmp_path, en
     assert text <= new_tokens(job) - 2 * records <= text + 300, "the rest are separators"
 
 
+@pytest.mark.slow
 def test_with_watch_it_stays_and_takes_text_as_it_comes(job):
     trainer = start(job, watch=True, flush_seconds=0)
     trainer.wait_for("waiting for shards")

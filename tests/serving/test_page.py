@@ -61,6 +61,7 @@ def test_text_comes_as_it_is_made_and_stays_when_it_is_stopped(page, endless):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_an_answer_names_its_step_and_the_first_models_stands_beside_it_as_text(page, run):
     markup = "<img src=x onerror=\"document.title='ran'\"> 你好 &amp;"
     run.keep_first(markup)
@@ -87,6 +88,7 @@ def test_an_answer_names_its_step_and_the_first_models_stands_beside_it_as_text(
         expect(page.locator("h2")).to_have_text(["Step 2"])
 
 
+@pytest.mark.slow
 def test_messages_are_for_people_and_go_when_their_cause_does(page, masked):
     alert, token = page.get_by_role("alert"), page.get_by_label("Access token")
     with serving(masked, token="sésame 芝麻") as client:
@@ -115,6 +117,7 @@ def test_messages_are_for_people_and_go_when_their_cause_does(page, masked):
         expect(page.get_by_label("Compare with the first model")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_text_is_stopped_by_touch_on_a_narrow_screen(phone, endless):
     with serving(endless, tokens_to_generate=10**7) as client:
         phone.goto(client.url)
@@ -127,6 +130,7 @@ def test_text_is_stopped_by_touch_on_a_narrow_screen(phone, endless):
         assert phone.evaluate("document.documentElement.scrollWidth") == 390
 
 
+@pytest.mark.slow
 def test_masks_are_filled_by_touch_on_a_narrow_screen(phone, masked_server):
     word = "x" * 90
     expected = masked_server.fill(f"W7  [MASK] 🙂\n{word} [MASK]").json()

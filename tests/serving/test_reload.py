@@ -70,6 +70,7 @@ def test_it_waits_for_a_first_checkpoint_only_if_a_trainer_runs(run, capsys):
         assert waiting.result().current.step == 1
 
 
+@pytest.mark.slow
 def test_no_request_fails_or_sees_half_a_model_while_a_trainer_publishes_and_prunes(processes, job, tmp_path):
     text, done = "w7 w8 [MASK] w9", threading.Event()
     trainer = job.start(checkpoint_every_steps=1, keep_checkpoints=1)

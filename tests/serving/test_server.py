@@ -148,6 +148,7 @@ def test_a_half_sent_body_neither_holds_up_a_stop_nor_logs_an_error(causal, monk
     assert "error" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_generation_and_the_server_cleanly(processes, endless):
     process = start_server(processes, endless)
     client = client_of(process)
