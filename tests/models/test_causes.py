@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from mlm_pretrain.common import UserError
+from mlm_pretrain.progress_log import claim_warnings
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
-from mlm_pretrain.service import _load
 from mlm_pretrain.spool.format import Manifest
-from mlm_pretrain.startup import claim_warnings
+from mlm_pretrain.startup import _load
 from mlm_pretrain.text.masking import Masker
 from tests.models.samples import VOCABULARY, assert_same_logits, save_peer, settings, start
 
@@ -72,8 +72,8 @@ def test_a_wrappers_prefix_is_dropped(folder, peer, prefix):
 
 def begin(tmp_path, model, **options):
     (out := tmp_path / "run").mkdir(exist_ok=True)
-    model, _ = _load(settings(model, out=out, **options), Settings(RunFolder(out)), None)
-    return model, Settings(RunFolder(out))
+    objective, _ = _load(settings(model, out=out, **options), Settings(RunFolder(out)), None)
+    return objective.model, Settings(RunFolder(out))
 
 
 @pytest.mark.parametrize("cased", [False, True])
