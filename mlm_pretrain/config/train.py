@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from mlm_pretrain.common import UserError, user_path
+from mlm_pretrain.config.families import ObjectiveName
 from mlm_pretrain.config.fields import Group, Lowercase, fields_of, setting
 from mlm_pretrain.config.produce import Document, Format
 
@@ -78,10 +79,9 @@ class ModelSettings(Group):
         "a hub name or NAME@REVISION, a model or run folder, a config file, or tiny, mini, base or large",
         maybe_path=True,
     )
-    objective: str | None = setting(
-        None,
-        "predict masked tokens, or the next token (default: the model's, and mlm for a size)",
-        metavar="mlm|causal",
+    # Any file of objectives/ may be named, which only the trainer can tell. --help lists the plain ones.
+    objective: ObjectiveName | str | None = setting(
+        None, "predict masked tokens, or the next token (default: the model's, and mlm for a size)"
     )
     tokenizer: str | None = setting(
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
