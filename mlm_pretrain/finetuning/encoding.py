@@ -47,9 +47,8 @@ def _sentence(example: Example, tokenizer: Any) -> Iterator[Record]:
         for (start, end), tag in zip(words[part], example.labels[part], strict=True):
             tokens = [token for n in range(start, end) if (token := encoding.char_to_token(n - offset)) is not None]
             firsts.append(tokens[0] if tokens else None)
-            for (
-                token
-            ) in tokens:  # The pipeline asks the first piece of what it takes for a word, so also after a hyphen.
+            # The pipeline asks the first piece of what it takes for a word, so also after a hyphen.
+            for token in tokens:
                 if token == tokens[0] or owners[token] != owners[token - 1]:
                     tags.setdefault(token, tag if token == tokens[0] else continued(tag))
         number_of = {token: number for number, token in enumerate(tags)}

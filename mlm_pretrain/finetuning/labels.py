@@ -21,7 +21,7 @@ def spelling(label: Any) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
-def key(label: str) -> str:
+def key(label: Any) -> str:
     """What the spellings of one class share."""
     return spelling(label).casefold().replace(" ", "")
 
@@ -40,7 +40,7 @@ def joined(columns: Columns, names: Sequence[str]) -> Sequence[Any]:
 
 def classes(values: Sequence[Any], separator: str | None, *, is_training: bool) -> list[tuple[str, ...]]:
     sizes = {len(value) if isinstance(value, list) else 0 for value in values}
-    if len(sizes) == 1 and max(sizes) > 2 and all(key(str(flag)) in "01" for flags in values for flag in flags):
+    if len(sizes) == 1 and max(sizes) > 2 and all(key(flag) in ("0", "1") for flags in values for flag in flags):
         values = [dict(enumerate(flags)) for flags in values]
     rows = [_listed(value) for value in values]
     names = {label for row in rows for label in row}
@@ -54,15 +54,16 @@ def classes(values: Sequence[Any], separator: str | None, *, is_training: bool) 
         raise UserError("its labels are measurements, and regression is not supported. Round them to a few classes.")
     if separator not in (None, "none"):
         rows = [[part.strip() for label in row for part in filled(label.split(separator))] for row in rows]
-    return [tuple(row) for row in rows]
+    return [tuple(label.removeprefix("__label__") for label in row) for row in rows]
 
 
 def _listed(value: Any) -> list[str]:
     if isinstance(value, dict) and "choices" not in value:
-        if unclear := [flag for flag in value.values() if key(str(flag or "")) not in _ON_OR_OFF]:
+        if unclear := [flag for flag in value.values() if key(flag or "") not in _ON_OR_OFF]:
             raise UserError(f"found {unclear[0]!r:.40} where 0 or 1 should say whether a text has a class.")
-        return [str(name) for name, flag in value.items() if _ON_OR_OFF[key(str(flag or ""))]]
-    listed = value["choices"] if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        return [str(name) for name, flag in value.items() if _ON_OR_OFF[key(flag or "")]]
+    value = value["choices"] if isinstance(value, dict) else value
+    listed = value if isinstance(value, list) else [value]
     return [label.strip() if isinstance(label, str) else spelling(label) for label in filled(listed)]
 
 

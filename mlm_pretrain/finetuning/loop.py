@@ -50,13 +50,11 @@ def predict(network: Any, examples: Sequence[Sequence[Record]]) -> list[list[str
         logits = torch.cat([_logits(network, records) for records in batches]).cpu()
     names = network.config.id2label
     if _has_several_labels(network):
-        answers = {
-            n: [names[k] for k in (row > 0).nonzero().flatten().tolist()] for n, row in zip(order, logits, strict=True)
-        }
+        answers = [[names[k] for k, is_on in enumerate(row) if is_on] for row in (logits > 0).tolist()]
     else:
         chosen = (names[number] for number in logits.argmax(-1).tolist())
-        answers = {n: [label for record in examples[n] for label in _answers(record, chosen)] for n in order}
-    return [answers[number] for number in range(len(examples))]
+        answers = [[label for record in examples[n] for label in _answers(record, chosen)] for n in order]
+    return [answer for _, answer in sorted(zip(order, answers, strict=True))]
 
 
 def _answers(record: Record, chosen: Iterator[str]) -> list[str]:

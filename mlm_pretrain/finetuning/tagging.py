@@ -3,15 +3,16 @@
 transformers' pipeline knows no other scheme, so every file is brought into that one.
 """
 
+import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mlm_pretrain.common import UserError
-from mlm_pretrain.formats.columns import mostly
-from mlm_pretrain.formats.conll import are_tags
+from mlm_pretrain.common import UserError, log
 from mlm_pretrain.formats.examples import all_words
-from mlm_pretrain.formats.tags import CHINESE, TAG, Span, entities, spelled
+from mlm_pretrain.formats.tags import CHINESE, TAG, Span, are_tags, entities, spelled
+
+WHAT_TAGS_ARE = "Entity F1 needs such tags as O, B-PER and I-PER. Of numbers, write their names in their place."
 
 # Spans are not used to cut the words, since that would tell the model where entities are.
 _WORD = re.compile(rf"(?:(?!{CHINESE.pattern})[^\W_]|[\u0300-\u036f\u0900-\u0dff])+|\S")
@@ -33,18 +34,12 @@ def is_tagged(texts: Sequence[Any], values: Sequence[Any]) -> bool:
     if has_spans(values):
         return True
     tags = all_words([_parts(value) for value in values])
-    sizes = [(len(_parts(text)), len(_parts(value))) for text, value in zip(texts, values, strict=True)]
-    is_by_word = (
-        isinstance(texts[0], list) and isinstance(values[0], list) and mostly(sizes, lambda two: two[0] == two[1], 0.5)
-    )
-    if (is_by_word or (len(tags) > 2 * len(values) and mostly(sizes, lambda two: two[0] == two[1]))) and not are_tags(
-        tags
-    ):
-        raise UserError(
-            f"its tags, such as {tags[0]!r:.20}, are not like O, B-PER and I-PER, which entity F1 needs. "
-            "If they are numbers, write their names in their place."
-        )
-    return is_by_word or (len(tags) > len(values) and are_tags(tags))
+    pairs = zip(texts, values, strict=True)
+    fitting = sum(len(_parts(text)) == len(_parts(value)) for text, value in pairs) / len(values)
+    are_lists = isinstance(texts[0], list) and isinstance(values[0], list) and fitting >= 0.5
+    if (are_lists or (len(tags) > 2 * len(values) and fitting >= 0.9)) and not are_tags(tags):
+        raise UserError(f"it has such tags as {tags[0]!r:.20}. {WHAT_TAGS_ARE}")
+    return are_lists or (len(tags) > len(values) and are_tags(tags))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -54,12 +49,14 @@ def _parts(value: Any) -> list[Any]:
 class Tagger:
     """For the rows of one file. A row that cannot be tagged raises ValueError."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self._has_spans, self.overlapping = has_spans(values), 0
+    def __init__(self, texts: Sequence[Any], values: Sequence[Any]) -> None:
+        self._texts, self._values, self._has_spans = texts, values, has_spans(values)
+        self._spans = self._overlapping = self._within_a_word = 0
         self._has_letters = any(TAG.fullmatch(tag) and len(tag) > 2 for tag in all_words([*map(_parts, values)]))
 
-    def tagged(self, text: Any, value: Any) -> tuple[str, tuple[str, ...], tuple[Span, ...]]:
+    def tagged(self, number: int) -> tuple[str, tuple[str, ...], tuple[Span, ...]]:
         """The sentence, and the tag and the place of each word."""
+        text, value = self._texts[number], self._values[number]
         if not self._has_spans:
             text, places, spans = self._by_word(text, _parts(value))
         elif isinstance(text, str):
@@ -67,15 +64,24 @@ class Tagger:
         else:
             raise ValueError("spans count the characters of a text, and it has none")
         words = [(start, end) for start, end in places if text[start:end].strip(" \t\xa0\u3000\u200b\ufeff")]
-        tags = ["O"] * len(words)
+        tags, starts, ends = ["O"] * len(words), [start for start, _ in words], [end for _, end in words]
         for start, end, kind in sorted(set(spans), key=lambda span: (span[0] - span[1], span)):
-            inside = [place for place, word in enumerate(words) if word[0] < end and start < word[1]]
+            inside = range(bisect.bisect_right(ends, start), bisect.bisect_left(starts, end))
+            self._spans += 1
+            self._within_a_word += bool(inside) and starts[inside[0]] < start
             if any(tags[place] != "O" for place in inside):
-                self.overlapping += 1
+                self._overlapping += 1
                 continue
             for place in inside:
                 tags[place] = ("B" if place == inside[0] else "I") + (f"-{kind}" if kind else "")
         return text, tuple(tags), tuple(words)
+
+    def check_spans(self, name: str) -> None:
+        """Of all the rows that were tagged."""
+        if 3 * self._within_a_word > self._spans > 5:
+            raise UserError("many of its spans begin within a word. They must count characters, and not words.")
+        if self._overlapping:
+            log.warning("%s: %d spans overlap a longer one, and are left out", name, self._overlapping)
 
     def _by_word(self, text: Any, tags: list[Any]) -> tuple[str, list[Span], list[_Marked]]:
         words = all_words([_parts(text)])

@@ -38,8 +38,8 @@ def read_task(settings: TaskSettings) -> Task:
     _say_what_was_taken(settings.train, train)
     test = read_examples(settings.test, settings, train)
     _say_what_was_taken(settings.test, test)
-    if train.kind != test.kind or len(train.text_columns) != len(test.text_columns):
-        first, second = ("pairs with " * (len(one.text_columns) > 1) + _HOLDS[one.kind] for one in (train, test))
+    if train.kind != test.kind or len(train.columns.texts) != len(test.columns.texts):
+        first, second = ("pairs with " * (len(one.columns.texts) > 1) + _HOLDS[one.kind] for one in (train, test))
         raise UserError(f"{settings.train} has {first}, but {settings.test} has {second}. Give two files of one task.")
     learn_from, score_on = _spelled_alike(train.examples, test.examples)
     labels = set(_labels(learn_from))
@@ -57,21 +57,12 @@ def _labels(examples: Iterable[Example]) -> list[str]:
 
 def _say_what_was_taken(path: Path, file: Labelled) -> None:
     example = next((one for one in file.examples if set(one.labels) - {"O"}), file.examples[0])
-    answers, words = [*example.labels], example.words
+    answers, (text, *_), words = [*example.labels], example.texts, example.words
     if file.kind == "tags":
-        answers = [
-            f"{example.texts[0][words[a][0] : words[b][1]]}: {kind}"
-            for kind, a, b in sorted(entities(answers), key=lambda one: one[1])
-        ]
-    texts, names = some(file.text_columns), some(file.label_columns)
-    log.info(
-        "%s: text from column %s and labels from %s, such as %s with %s",
-        path,
-        texts,
-        names,
-        some(example.texts),
-        some(answers),
-    )
+        in_order = sorted(entities(answers), key=lambda entity: entity[1])
+        answers = [f"{text[words[first][0] : words[last][1]]}: {kind}" for kind, first, last in in_order]
+    shown = map(some, (file.columns.texts, file.columns.labels, example.texts, answers))
+    log.info("%s: text from column %s and labels from %s, such as %s with %s", path, *shown)
 
 
 def _spelled_alike(train: list[Example], test: list[Example]) -> list[list[Example]]:

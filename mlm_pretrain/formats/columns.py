@@ -15,9 +15,10 @@ LABEL_NAMES = (
     *("label", "labels", "ner_tags", "tags", "tag", "entities", "spans", "gold_label"),
     *("category", "class", "intent", "target", "sentiment", "topic", "标签", "类别"),
 )
+USUAL_NAMES = TEXT_NAMES + LABEL_NAMES
 NAME = re.compile(r"[^\W\d][\w.#:-]{0,29}( [\w#]+)?")  # of a column
 NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")  # or a date
-_WORDS = re.compile(r"\w\W? \W?[^\W\d_]|[^\W\d_] \w|[\u3040-\u9fff].?[\u3040-\u9fff]")
+_WORDS = re.compile(r"\w\W? \W?[^\W\d_]|[^\W\d_] \w|[\u0e00-\u0eff]{4}|[\u3040-\u9fff].?[\u3040-\u9fff]")
 _ID = re.compile(r"(?=[!-~]*[\d/@])[!-~]+|[\W\d_]*|\d{4}-\d\d-\d\d.{0,30}")  # a key, an address, a number or a time
 
 
@@ -71,9 +72,8 @@ def repeats(values: Sequence[Any]) -> bool:
 def text_columns(columns: Columns) -> list[str]:
     """Those that could hold the text: phrases that do not go by a label's name, or else words under a text's name."""
     usual = [name for name, values in columns.items() if plain(name) in TEXT_NAMES and is_text(values)]
+    sure = {name for name in usual if plain(name) == "text" or has_phrases(columns[name])}
+    of_labels = set(LABEL_NAMES) - ({"target"} if "label" in map(plain, columns) else set())  # as in source and target
     return [
-        name
-        for name, values in columns.items()
-        if (name in usual and (plain(name) == "text" or has_phrases(values)))
-        or (plain(name) not in LABEL_NAMES and is_prose(values))
+        name for name in columns if name in sure or (plain(name) not in of_labels and is_prose(columns[name]))
     ] or usual

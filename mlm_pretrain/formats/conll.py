@@ -3,26 +3,25 @@
 import csv
 import itertools
 import re
-from collections import Counter
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlm_pretrain.formats.columns import LABEL_NAMES, TEXT_NAMES, mostly, plain, repeats
+from mlm_pretrain.formats.columns import USUAL_NAMES, mostly, plain, repeats
 from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.problems import Reject
 from mlm_pretrain.formats.tables import SAMPLE, Cells
-from mlm_pretrain.formats.tags import TAG, spelled
+from mlm_pretrain.formats.tags import PLAIN_TAG, TAG, are_tags, spelled
 
 _REMARK = re.compile(r"-DOCSTART-|#(?:$|\s|begin|end|[\w.-]+ ?=)")
-_NUMBER = re.compile(
-    r"(\d{1,9})(?:-(\d{1,9})|(\.\d+))?"
-)  # In CoNLL-U, 3-4 is a word as written, and 3 and 4 its parts.
+_NUMBER = re.compile(r"(\d{1,9})(?:-(\d{1,9})|(\.\d+))?")  # In CoNLL-U, 3-4 is a word, and 3 and 4 are its parts.
 _PART_OF_SPEECH = re.compile(r"[A-Z][A-Z$-]{0,9}|[a-z]{1,3}|[.,:`'$()]+")
 _WORD = re.compile(r"\s|[^\s\x02\u3040-\u9fff]{1,25}|[^\s\x02]{1,6}")
-_OUTSIDE, _TYPED = re.compile("[Oo]"), re.compile("(?:[bi]|[BIESLUM])[-_].+")
+_AFFIX = re.compile(r"^[a-z]{2,3}:(?=.)|(?<=^.)\d+$")  # WikiANN's language, or Weibo's place of a character in its word
 _ALL_QUOTED = re.compile(r'".+"\t".*"')
 _WORD_NAMES = ("word", "words", "token", "tokens", "form")
 _LONGEST = 10_000  # words of a sentence, in a file that does not end them
+_CONLLU = 10  # columns
 
 Split = Callable[[str], list[str]]
 
@@ -31,19 +30,22 @@ class Layout(NamedTuple):
     names: list[str]
     header: int  # its line, or the last of a title
     word: int  # the place of the words' column
-    sentence: list[int]  # those of the columns that change when the sentence does. Without any, a blank line ends it.
+    has_affixes: bool
+    sentence: list[int]  # The columns that change when the sentence does. Without any, a blank line ends it.
     is_tagged: bool  # It has a column of tags, or of parts of speech.
 
 
 def find_layout(head: str, field: str) -> tuple[Layout, Split]:
     lines = head.split("\n", SAMPLE)[:SAMPLE]
     filled = [line for line in lines if line.strip() and not _REMARK.match(line)]
-    mark = next((mark for mark in "\t;," if mostly(filled, lambda line: mark in line, 0.7)), " ")  # noqa: B023
-    width = max(Counter(len(line.split()) for line in filled).most_common(1), default=(2, 0))[0]
+    mark = next((mark for mark in "\t;," if mostly([mark in line for line in filled], bool, 0.7)), " ")
+    width = _commonest(len(line.split()) for line in filled)
 
     def split(line: str) -> list[str]:
-        if not (line := line.rstrip(" \t\n")) or mark in ";," or _ALL_QUOTED.fullmatch(line):
-            return next(csv.reader([line], delimiter=mark), []) if line else []
+        if not (line := line.rstrip(" \t\n")):
+            return []
+        if mark in ";," or _ALL_QUOTED.fullmatch(line):
+            return next(csv.reader([line], delimiter=mark))
         if mark == "\t" and "\t" in line:
             return [cell.strip(" ") for cell in line.split("\t")]
         cells = re.split("[ \t]+", line.lstrip(" \t"))
@@ -55,60 +57,52 @@ def find_layout(head: str, field: str) -> tuple[Layout, Split]:
 
 
 def layout_of(sample: Sequence[Cells], field: str) -> Layout:
-    first = next(
-        (row.line for row in sample[:7] if any(_OUTSIDE.fullmatch(c) or _TYPED.match(c) for c in row.cells)), 0
-    )
-    title = max((row.line for row in sample if row.line < first and not any(row.cells)), default=0)
-    rows = [row for row in sample if row.line > title and any(row.cells) and not _is_remark(row.cells)]
-    width = max(Counter(len(row.cells) for row in rows).most_common(1), default=(1, 0))[0]
-    whole, names, header = [row for row in rows if len(row.cells) == width], [str(n + 1) for n in range(width)], title
-    is_regular, usual = (
-        len(whole) >= 0.7 * len(rows),
-        {*TEXT_NAMES, *LABEL_NAMES, *_WORD_NAMES, plain(field)} - {*names},
-    )
-    for place, row in enumerate(whole[:3]):
-        if usual.intersection(map(plain, row.cells)) and not any(map(TAG.fullmatch, row.cells)):
-            names, header, whole = (
-                [cell or n for cell, n in zip(row.cells, names, strict=True)],
-                row.line,
-                whole[place + 1 :],
-            )
-            break
-    columns = [[row.cells[place] for row in whole] for place in range(width)]
-    tags, ids = ([place for place in range(width) if test(columns[place])] for test in (are_tags, _are_ids))
-    has_gaps = any(not any(row.cells) for row in sample if whole and whole[0].line < row.line < whole[-1].line)
-    word = next(
-        itertools.chain(
-            (place for place in range(width) if plain(field) in (plain(names[place]), str(place + 1))),
-            (place for place in range(width) if plain(names[place]) in _WORD_NAMES),
-            (place for place in range(width) if place not in tags + ids),
-            [0],
-        )
-    )
+    names, header = _header(sample, field)
+    rows = [row for row in sample if row.line > header and any(row.cells) and not _is_remark(row.cells)]
+    whole = [row for row in rows if len(row.cells) == len(names)]
+    has_gaps = bool(whole) and any(whole[0].line < row.line < whole[-1].line for row in sample if not any(row.cells))
+    columns = [[row.cells[place] for row in whole] for place in range(len(names))]
+    tags = [place for place, column in enumerate(columns) if are_tags(column)]
+    runs = [place for place, column in enumerate(columns) if place not in tags and _runs(column)]
+    numbers = [place for place, column in enumerate(columns) if len(column) > 2 and mostly(column, _NUMBER.fullmatch)]
+    word = _place_of_words(names, field, besides=tags + runs + numbers)
+
+    named_ids = [place for place in runs if "sent" in plain(names[place])]
+    unnamed_ids = [place for place in runs if not has_gaps and (place < word or place in numbers)]
+    has_affixes = word not in numbers and len(whole) > 2 and all(map(_AFFIX.search, columns[word]))
     has_parts_of_speech = has_gaps and repeats(columns[-1]) and mostly(columns[-1], _PART_OF_SPEECH.fullmatch)
-    is_tree = width == 10 and mostly(columns[0], _NUMBER.fullmatch) and "_" in itertools.chain(*columns[3:])
-    are_words = mostly(columns[word], _WORD.fullmatch)
-    is_tagged = is_regular and width > 1 and are_words and bool(tags or has_parts_of_speech or is_tree)
-    running = [place for place in ids if place != word and _runs(columns[place])]
-    sentence = [place for place in running if "sent" in plain(names[place]) or (place < word and not has_gaps)]
-    return Layout(names, header, word, sentence, is_tagged)
+    is_tree = len(names) == _CONLLU and mostly(columns[0], _NUMBER.fullmatch) and "_" in itertools.chain(*columns[3:])
+    are_words = len(names) > 1 and len(whole) >= 0.7 * len(rows) and mostly(columns[word], _WORD.fullmatch)
+    is_tagged = are_words and bool(tags or has_parts_of_speech or is_tree)
+    return Layout(names, header, word, has_affixes, sorted({*named_ids, *unnamed_ids} - {word}), is_tagged)
 
 
-def are_tags(values: Sequence[str]) -> bool:
-    """No column of classes is so full of `O`, or of B- and I-."""
-    outside, typed = (sum(map(bool, map(pattern.fullmatch, values))) for pattern in (_OUTSIDE, _TYPED))
-    are_segments = {"B", "E"} <= set(values) <= set("BMIES")
-    is_mostly_tags = outside + typed > 0.2 * len(values) and mostly(values, TAG.fullmatch, 0.7)
-    return is_mostly_tags or are_segments or outside > 0.3 * len(values)
+def _header(sample: Sequence[Cells], field: str) -> tuple[list[str], int]:
+    """The columns' names or numbers, and the last line that is no word's. A title ends in a blank line."""
+    first_tag = next((row.line for row in sample[:7] if any(map(PLAIN_TAG.fullmatch, row.cells))), 0)
+    title = max((row.line for row in sample if row.line < first_tag and not any(row.cells)), default=0)
+    rows = [row for row in sample if row.line > title and any(row.cells) and not _is_remark(row.cells)]
+    numbers = [str(place + 1) for place in range(_commonest(len(row.cells) for row in rows))]
+    usual = {*USUAL_NAMES, *_WORD_NAMES, plain(field)} - {*numbers}
+    for line, cells, _ in [row for row in rows if len(row.cells) == len(numbers)][:3]:
+        if usual.intersection(map(plain, cells)) and not any(map(TAG.fullmatch, cells)):
+            return [cell or number for cell, number in zip(cells, numbers, strict=True)], line
+    return numbers, title
 
 
-def _are_ids(values: Sequence[str]) -> bool:
-    return len(values) > 2 and (mostly(values, _NUMBER.fullmatch) or _runs(values))
+def _place_of_words(names: list[str], field: str, besides: list[int]) -> int:
+    asked = [place for place, name in enumerate(names) if plain(field) in (plain(name), str(place + 1))]
+    usual = [place for place, name in enumerate(names) if plain(name) in _WORD_NAMES]
+    return (asked or usual or [place for place in range(len(names)) if place not in besides] or [0])[0]
+
+
+def _commonest(widths: Iterable[int]) -> int:
+    return statistics.mode([*widths] or [1])
 
 
 def _runs(values: Sequence[str]) -> bool:
     """A sentence's id stands beside each of its words, or beside the first alone."""
-    return mostly(list(itertools.pairwise(values)), lambda pair: pair[1] in (pair[0], ""), 0.5)
+    return len(values) > 2 and mostly([*itertools.pairwise(values)], lambda pair: pair[1] in (pair[0], ""), 0.5)
 
 
 def _is_remark(cells: list[str]) -> bool:
@@ -133,6 +127,8 @@ def sentences(table: Iterable[Cells], layout: Layout, is_whole: Callable[[], boo
             if (any(ids) and ids != sentence) or len(words) == _LONGEST:
                 yield from _sentence(words, layout, ends_line=False)
                 words, sentence = [], ids
+            if layout.has_affixes:
+                cells[layout.word] = _AFFIX.sub("", cells[layout.word], 1)
             words.append(row)
         elif not _is_remark(cells):
             reject("bad_row", line, f"the table has {len(layout.names)} columns, and this row {len(cells)}.")
@@ -147,7 +143,7 @@ def _sentence(rows: list[Cells], layout: Layout, ends_line: bool) -> Iterator[Ro
     fields = {(name := layout.names[layout.word]): columns[name]} | columns
     written, covered, joins = list[str](), 0, False
     for _, cells, _ in rows:
-        if (number := _NUMBER.fullmatch(cells[0])) and len(cells) == 10:
+        if (number := _NUMBER.fullmatch(cells[0])) and len(cells) == _CONLLU:
             if number[3] or int(number[1]) <= covered:
                 continue
             covered = int(number[2] or 0)

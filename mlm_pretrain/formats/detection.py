@@ -5,7 +5,7 @@ import re
 
 from mlm_pretrain.config.produce import Format
 from mlm_pretrain.formats import conll, markup, subtitles, tables, tagged
-from mlm_pretrain.formats.columns import LABEL_NAMES, NAME, NUMBER, TEXT_NAMES, is_prose, mostly, repeats, sample_of
+from mlm_pretrain.formats.columns import NAME, NUMBER, USUAL_NAMES, is_prose, mostly, repeats, sample_of
 from mlm_pretrain.formats.fields import column_number, matching
 from mlm_pretrain.formats.problems import Unreadable
 from mlm_pretrain.formats.streams import COMPRESSED_SUFFIXES
@@ -29,7 +29,10 @@ _SUFFIXES_OF_MARKUP: dict[str, Format] = {
     ".conll": "conll",
     ".conllu": "conll",
 }
-_TEMPLATES = {".vue", ".svelte", ".astro", ".php", ".jsp", ".erb", ".jsx", ".tsx", ".xsl", ".xslt"}  # code
+_SOURCE_CODE = re.compile(
+    r"\.(py[ix]?|[cm]?[jt]sx?|[ch](c|pp)?|java|kt|scala|cs|go|rs|swift|rb|lua|pl|jl|sh|sql|s?css|ya?ml|toml|tex|rst"
+    r"|vue|svelte|astro|php|jsp|erb|xslt?)"
+)
 _ROTATED = re.compile(r"(?<=[a-z])[.-]\d[\d._-]*$")  # as in a.jsonl.1 and a.jsonl-20250131
 _PARQUET = re.compile(rb"PAR1[\0-\x08\x15-\x1f]")
 _ARROW = re.compile(rb"ARROW1\0\0|\xff{4}...\0.\0\0\0", re.DOTALL)
@@ -47,7 +50,8 @@ _LINES_OF_STRINGS = re.compile(rf'(?:\s*+{_OPEN_STRING}"[ \t]*+(?:\n|\Z))++\s*+{
 _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 _HTML_TAG = re.compile(r"</(?:p|div|a|li|td|span|h\d)>", re.IGNORECASE)
 _SEPARATOR = re.compile(r"\S\t|\||_!_|^.{0,60}(?:[;,]\S|\d,)|[;,]\S.{0,60}$")  # Prose has a space after a comma.
-_CODE = re.compile(r'[#{]|/[*/]|" ')
+_LABEL = re.compile(r"\w[\w &/?-]{0,60}")
+_CODE = re.compile(r'#\W|\{|/[*/]|" ')
 
 # No flag makes text of these.
 _NEEDS_CONVERTING = {
@@ -114,7 +118,7 @@ def by_start(name: str, head: str, field: str) -> Format | None:
         return "xml"
     if (suffix := _suffix_of(name)) in _SUFFIXES_OF_MARKUP:
         return _SUFFIXES_OF_MARKUP[suffix]
-    if _HTML.match(head) and not (suffix in _TEMPLATES and _SERVER_CODE.search(head)):
+    if _HTML.match(head) and not (_SOURCE_CODE.fullmatch(suffix) and _SERVER_CODE.search(head)):
         return "html"
     if _ARRAY_OF_STRINGS.fullmatch(head):
         return "json"
@@ -125,7 +129,7 @@ def by_start(name: str, head: str, field: str) -> Format | None:
 
 def by_lines(name: str, head: str) -> Format | None:
     """Labels and markup that only the shape of the lines shows. What cannot be read rightly is refused."""
-    if not (lines := sample_of(head)) or _suffix_of(name) in _TEMPLATES:
+    if not (lines := sample_of(head)) or _SOURCE_CODE.fullmatch(_suffix_of(name)):
         return None
     if subtitles.START.match(head):
         return "subtitles"
@@ -143,9 +147,10 @@ def by_lines(name: str, head: str) -> Format | None:
         raise Unreadable("markup", f"most of it is \\u escapes. If it is JSON, give --format json. {_AS_IT_IS}")
     if mostly(lines, lambda line: len(line) < 300 and len(line.split()) < 16, 0.7) and is_conll(head):
         return "conll"
-    if "__label__" not in lines[-1] and _is_table(head, lines):
+    is_tagged = tagged.is_tagged(head)
+    if "__label__" not in lines[-1] and _is_table(head, lines, agreement=1 if is_tagged else 0.8):
         return "csv"
-    return "tagged" if tagged.is_tagged(head) else None
+    return "tagged" if is_tagged else None
 
 
 def is_conll(head: str) -> bool:
@@ -163,35 +168,30 @@ def refuse_what_needs_converting(head: str) -> None:
 def _has_elements(head: str, lines: list[str]) -> bool:
     if (first := lines[0].lstrip()).startswith(("<?xml", "<!DOCTYPE")):
         return True
-    is_closed = "</" in head or "/>" in head
-    return (
-        bool(re.match(r"<[^\W\d][\w:.-]*[\s>]", first))
-        and is_closed
-        and mostly(lines, re.compile(r"</?\w").search, 0.6)
-    )
+    opens = re.match(r"<[^\W\d][\w:.-]*[\s>][^\t]*$", first)  # With a tab, it is a row whose text has markup.
+    return bool(opens and re.search(r"</[\w:.-]+>|/>", head)) and mostly(lines, re.compile(r"</?\w").search, 0.6)
 
 
 def _has_header(layout: tables.Layout) -> bool:
     if not layout.header or len(layout.names) < 2 or layout.agreement < 0.8:
         return False
     # What is above a header is left out as its title, so it must not be most of the file.
-    has_rows = len(layout.rows) >= max(1, layout.header.line - 2)
+    has_rows = len(layout.rows) >= max(1, layout.header.line - 1)
     return has_rows and all(NAME.fullmatch(name) or name.isdecimal() for name in layout.names)
 
 
-def _is_table(head: str, lines: list[str]) -> bool:
+def _is_table(head: str, lines: list[str], agreement: float) -> bool:
     """Without a header, it has a column of phrases and one of labels. Prose has commas too, and code has tabs."""
     if len(lines) < 2 or _CODE.match(lines[0]) or not mostly(lines, _SEPARATOR.search, 0.7):
         return False
-    layout = tables.find_layout(head, (*TEXT_NAMES, *LABEL_NAMES))
+    layout = tables.find_layout(head, USUAL_NAMES)
     if layout.known and _has_header(layout):
         return True
     columns = layout.columns().values()
-    if layout.agreement < 0.8 or len(layout.rows) < 2 or not (prose := list(filter(is_prose, columns))):
+    if layout.agreement < agreement or len(layout.rows) < 2 or not (prose := list(filter(is_prose, columns))):
         return False
     others = [column for column in columns if column is not prose[0] and mostly(column, bool)]
-    if layout.separator in "\t_!_":
+    if layout.separator in tables.NOT_IN_PROSE:
         return bool(others)
-    short = re.compile(r"[\w-]{1,30}( \w+)?").fullmatch
-    are_labels = (mostly(one, NUMBER.fullmatch) or (repeats(one) and mostly(one, short)) for one in others)
+    are_labels = (mostly(one, NUMBER.fullmatch) or (repeats(one) and mostly(one, _LABEL.fullmatch)) for one in others)
     return len(layout.rows) > 3 and any(are_labels)

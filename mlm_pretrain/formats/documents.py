@@ -11,6 +11,7 @@ from mlm_pretrain.formats import archives, columnar, detection
 from mlm_pretrain.formats.by_line import has_a_document_a_line
 from mlm_pretrain.formats.columns import columns_of, is_prose, is_text, text_columns
 from mlm_pretrain.formats.earlier import EarlierFile
+from mlm_pretrain.formats.examples import as_text, table_of
 from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, no_such_field, texts_of
 from mlm_pretrain.formats.lines import Place
 from mlm_pretrain.formats.problems import Reject, Report, Rewritten, Unreadable, contained
@@ -19,6 +20,7 @@ from mlm_pretrain.formats.sections import Section, sections
 from mlm_pretrain.formats.streams import Stream, Unpacked
 
 _SAMPLE = 50  # rows that show which field has the text
+_OF_WORDS = ("tokens", "words")  # fields whose list spells a sentence
 
 # A document's sections, and a function that gives the place after it once it is read, if one can be returned to.
 _Documents = Iterator[tuple[Iterable[Section], Callable[[], Place] | None]]
@@ -130,6 +132,8 @@ class _Corpus:
             self.file.report.advise("begun", "it was begun as plain text, and goes on so. --again starts over.")
         else:
             self.apparent = kind
+        if self.apparent in ("tagged", "conll"):
+            self.file.report.advise("labels", "its labels or tags are left out. --format text trains it as it is.")
         return self.apparent
 
     def _unit(self) -> Document:
@@ -151,7 +155,10 @@ class _Corpus:
             sample = [row._replace(ends_line=False) for row in (first, *itertools.islice(rows, _SAMPLE))]
             field = self._text_field(sample, field, kind, may_choose=is_open and not isinstance(file, EarlierFile))
         place = None if kind in WITHOUT_LINES else file.lines.place
+        are_words = is_open and field in _OF_WORDS
         for row in itertools.chain(sample, rows):
+            if are_words and row.text is None:
+                row = row._replace(fields=as_text(*table_of([row]).get(field, [None])))
             texts: list[Iterable[str]] = [*texts_of(row, field, file.report)] if row.text is None else [row.text]
             while texts:
                 yield sections(texts.pop(0)), place if row.ends_line and not texts else None
@@ -167,18 +174,12 @@ class _Corpus:
         if kind in TABLES and field not in columns and 0 < column_number(field) <= len(columns):
             field = list(columns)[column_number(field) - 1]
         if any(look_up(row.fields, field) is not ABSENT for row in sample):
-            if (
-                kind not in TABLES
-                or is_text(columns.get(field, ["nested"]))
-                or not any(map(is_prose, columns.values()))
-            ):
-                return field
-            raise Unreadable("not_text", f"its column {field!r} has no text. Give --text-field another.")
-        if (
-            may_choose
-            and len(found := text_columns(columns) or text_columns(nested)) == 1
-            and (kind in TABLES or len(sample) > 1)
-        ):
+            has_no_text = kind in TABLES and field in columns and not is_text(columns[field])
+            if has_no_text and any(map(is_prose, columns.values())):
+                raise Unreadable("not_text", f"its column {field!r} has no text. Give --text-field another.")
+            return field
+        found = text_columns(columns) or text_columns(nested) or [name for name in _OF_WORDS if name in columns]
+        if may_choose and len(found) == 1 and (kind in TABLES or len(sample) > 1):
             self.file.report.advise("field", f"its text is taken from {found[0]!r}. --text-field names another field.")
             self.field = None if kind in WITHOUT_LINES else found[0]
             return found[0]

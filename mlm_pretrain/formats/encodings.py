@@ -58,8 +58,8 @@ def detect(sample: bytes, named: str | None) -> str | None:
     found = chardet.detect(evidence, include_encodings=_CANDIDATES, no_match_encoding="utf-8")
     name, confidence = checked(found["encoding"]), found["confidence"]
     if named and not (name in _UNICODE and confidence >= _SURE):
-        has_signature = found["mime_type"] != "application/octet-stream"
-        name = named if name or not (has_signature or b"\0" in sample) or named[:6] in ("utf-16", "utf-32") else None
+        is_binary = found["mime_type"] != "application/octet-stream" or sample.count(0) > 2  # A damaged line has few.
+        name = named if name or not is_binary or named[:6] in ("utf-16", "utf-32") else None
     elif name and confidence < _UNSURE:
         raise _in_doubt()
     if not name:

@@ -4,7 +4,7 @@ import ast
 import json
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,10 +22,9 @@ from mlm_pretrain.formats.columns import (
     repeats,
     text_columns,
 )
-from mlm_pretrain.formats.conll import are_tags
-from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, matching
+from mlm_pretrain.formats.fields import ABSENT, Row, look_up
 from mlm_pretrain.formats.loading import some
-from mlm_pretrain.formats.tags import ERNIE_SPACE, spelled
+from mlm_pretrain.formats.tags import ERNIE_SPACE, are_tags, spelled
 
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)(\s+(?=['"\d]))?""")
 _SECOND = re.compile(r"(.+?)([_ ]?)(?:(2)|(?<=[_ ])(b)|pair)")  # as in sentence2, text_b and text_pair
@@ -53,8 +52,9 @@ def _flat(value: Any) -> dict[str, Any]:
         case list():
             return {str(number): cell for number, cell in enumerate(value, 1)}
         case {"data": dict(data), "annotations": list(annotations)}:  # Label Studio
-            fields = dict(data)
-            for result in next((one.get("result", []) for one in annotations if not one.get("was_cancelled")), []):
+            fields = {name: cell for name, cell in data.items() if plain(name) not in LABEL_NAMES}  # not its answer
+            done = (one for one in annotations if isinstance(one, dict) and not one.get("was_cancelled"))
+            for result in next(done, {}).get("result") or ():
                 if answer := result.get("value"):
                     name = result.get("from_name", "label")
                     known = fields[name] if isinstance(fields.get(name), list) else []
@@ -65,11 +65,10 @@ def _flat(value: Any) -> dict[str, Any]:
 
 def _unquoted(values: list[Any]) -> list[Any]:
     """In CSV, pandas and Label Studio write a list or an object as its text."""
-    are_literals = [isinstance(value, str) and value.startswith(("[", '{"', "{'")) for value in values]
-    if not any(are_literals):
-        return values
+    are_lists = mostly(filled(values), lambda value: isinstance(value, str) and value.startswith("["))
+    openings = ("[",) if are_lists else ('{"', "{'")
     try:
-        return [_literal(value) if is_one else value for value, is_one in zip(values, are_literals, strict=True)]
+        return [_literal(value) if isinstance(value, str) and value.startswith(openings) else value for value in values]
     except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
         return values
 
@@ -78,17 +77,6 @@ def _literal(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
     return ast.literal_eval(_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), text))  # NumPy prints no commas.
-
-
-def named(columns: Columns, given: str, flag: str) -> list[str]:
-    """The columns that a flag names or counts from 1: one, or several with commas between them."""
-    names = []
-    for one in [given] if matching(columns, given) else map(str.strip, given.split(",")):
-        if found := matching(columns, one) or [name for n, name in enumerate(columns, 1) if n == column_number(one)]:
-            names.append(found[0])
-        else:
-            raise UserError(f"it has no field {one!r}. Give {flag} one of {some([*columns])}.")
-    return names
 
 
 def word_columns(columns: Columns) -> list[str]:
@@ -107,22 +95,21 @@ def all_words(values: Sequence[Any]) -> list[str]:
     return [str(word) for value in values if isinstance(value, list) for word in value]
 
 
-def choose_texts(columns: Columns, given: str | None) -> list[str]:
+def choose_texts(columns: Columns, labels: Collection[str] = ()) -> list[str]:
     """One column, or the two of a pair. None, if there is no text. Where several could be it, this asks."""
-    if given:
-        return named(columns, given, "--text-field")
     words = word_columns(columns)
     if len(words) > 1 or (words and not text_columns(columns)):
         as_usual = [name for name in words if plain(name) in TEXT_NAMES]
         return (as_usual or [name for name in words if not are_tags(all_words(columns[name]))])[:1]
-    by_name = {plain(name): name for name in columns if is_text(columns[name])}
-    for name in by_name:
-        if second := _SECOND.fullmatch(name):
-            first = second[1] + second[2] + ("1" if second[3] else "a")
-            if pair := [by_name[one] for one in (first, second[1]) if one in by_name and one not in LABEL_NAMES]:
-                return [pair[0], by_name[name]]
-    of_pairs = [name for usual, name in by_name.items() if usual in _OF_PAIRS and has_phrases(columns[name])]
-    found = [*dict.fromkeys(text_columns(columns) + of_pairs)] or [
+    by_name = {plain(name): name for name in columns if name not in labels and is_text(columns[name])}
+    phrases = [name for name in by_name.values() if has_phrases(columns[name])]
+    if pair := _numbered_pair(by_name, phrases):
+        return pair
+    # The first text of a pair often repeats as a label does, and without a header only that label tells.
+    has_two_that_repeat = sum(repeats(values) and len({*map(str, values)}) > 1 for values in columns.values()) > 1
+    halves = [name for name in phrases if plain(name) in _OF_PAIRS or (name.isdecimal() and has_two_that_repeat)]
+    likely = text_columns(columns) + halves
+    found = [name for name in by_name.values() if name in likely] or [
         name for usual, name in by_name.items() if usual not in LABEL_NAMES and not repeats(columns[name])
     ]
     if len(found) == 2 and all(plain(name) in _OF_PAIRS for name in found):
@@ -131,6 +118,17 @@ def choose_texts(columns: Columns, given: str | None) -> list[str]:
         both = ",".join(found[:2])
         raise UserError(f"any of {some(found)} could be the text. Give --text-field one, or a pair such as {both!r}.")
     return found
+
+
+def _numbered_pair(by_name: dict[str, str], phrases: list[str]) -> list[str]:
+    """`q1` and `q2` may be one, but `v1` and `v2` may be a label and its text."""
+    for second in filter(None, map(_SECOND.fullmatch, by_name)):
+        stem, mark, is_numbered = second.group(1, 2, 3)
+        first = by_name.get(stem + mark + ("1" if is_numbered else "a")) or by_name.get(stem)
+        pair = [first or "", by_name[second[0]]]
+        if first and stem not in LABEL_NAMES and (stem in TEXT_NAMES or set(pair) <= set(phrases)):
+            return pair
+    return []
 
 
 def as_text(value: Any) -> str:

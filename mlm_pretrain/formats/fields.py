@@ -19,8 +19,11 @@ class Row(NamedTuple):
     ends_line: bool = True  # The file is read up to its end and no further, so a later reading can begin there.
     element: int = 0  # its number in a JSON array, which is often all on one line
 
+    def about(self, message: str) -> str:
+        return f"element {self.element}: {message}" if self.element else message
+
     def reject(self, reject: Reject, reason: str, message: str) -> None:
-        reject(reason, self.line, f"element {self.element}: {message}" if self.element else message)
+        reject(reason, self.line, self.about(message))
 
 
 class _Several(list[Any]):

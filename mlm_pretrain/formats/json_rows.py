@@ -128,12 +128,20 @@ def _rows_in(value: Any, fields: Sequence[str]) -> list[Any]:
     """The rows of a wrapper such as {"version": 1, "data": [...]}, or of what pandas writes. Else the value itself."""
     if not isinstance(value, dict):
         return [value]
+    are_by_id = len(value) > 1 and all(isinstance(row, dict) and _has_any(row, fields) for row in value.values())
+    if are_by_id and not _has_any(value, fields):
+        return list(value.values())
     if value and all(isinstance(cells, dict) and "".join(cells).isdecimal() for cells in value.values()):
         return [{name: cells.get(key) for name, cells in value.items()} for key in next(iter(value.values()))]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [dict(zip(map(str, value["columns"]), cells, strict=False)) for cells in value["data"]]
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    lists = [item for item in value.values() if isinstance(item, list) and item and _is_row(item[0])]
     return lists[0] if len(lists) == 1 and not _has_any(value, fields) else [value]
+
+
+def _is_row(value: Any) -> bool:
+    """An object, or spaCy's list of a text and an object."""
+    return isinstance(value[-1] if value and isinstance(value, list) else value, dict)
 
 
 def _has_any(value: dict[str, Any], fields: Sequence[str]) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from mlm_pretrain.common import UserError, counted, formatting
+from mlm_pretrain.common import UserError, counted, formatting, log
 from mlm_pretrain.config.produce import Format
 from mlm_pretrain.formats import archives, detection
+from mlm_pretrain.formats.columns import has_phrases
 from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.problems import Report, Unreadable, contained
 from mlm_pretrain.formats.rows import File, Reading
@@ -25,7 +26,7 @@ class Part(NamedTuple):
     """A file, a member of an archive or a sheet of a workbook."""
 
     name: str
-    format: Format | None  # None if it could not be read.
+    format: Format
     rows: list[Row]
     bad: list[BadRow]
 
@@ -36,32 +37,36 @@ class _BadRows(Report):
         self.by_member: dict[str, list[BadRow]] = {}
 
     def reject(self, reason: str, line: int, message: str) -> None:
-        self.by_member.setdefault(self.member, []).append(BadRow(line, message))
-
-
-def apparent_format(file: File) -> Format | None:
-    return detection.by_fields(file.lines.head, file.reading.text_field) or file.apparent_format()
+        if reason == "binary_file":  # An archive may hold a picture too.
+            log.warning("left out %s: %s", self.member, message)
+        else:
+            self.by_member.setdefault(self.member, []).append(BadRow(line, message))
 
 
 def load(
     path: Path,
     reading: Reading,
-    unstated: Callable[[File], Format],
-    fields: Sequence[str] = (),
+    otherwise: Format | None,
+    names: Sequence[str],
     opener: Callable[[Path], IO[bytes]] = lambda path: path.open("rb", buffering=0),
 ) -> list[Part]:
-    """`unstated` gives the format of a file whose name does not. A header may have `fields` besides the usual ones."""
+    """A file that shows no format is in the format `otherwise`. With None, only its name can make it more than text.
+
+    A row that has one of `names` may be a header.
+    """
     report = _BadRows()
 
     def name_of(member: str) -> str:
         return f"{path} > {member}" if member else str(path)
 
     def parts(contents: Unpacked, name: str) -> Iterator[Part]:
-        file = File(contents, name, reading, report, others=tuple(fields))
-        kind = file.stated_format() or unstated(file)
-        for table in file.parts(kind, reading.document or "paragraph"):
+        file = File(contents, name, reading, report, others=tuple(names))
+        kind = file.stated_format()
+        if otherwise and not kind:
+            kind = detection.by_fields(file.lines.head, reading.text_field) or file.apparent_format() or otherwise
+        for table in file.parts(kind := kind or "text", reading.document or "paragraph"):
             rows = [row if row.text is None else row._replace(text="".join(row.text)) for row in table]
-            yield Part(name_of(report.member), kind, rows, report.by_member.pop(report.member, []))
+            yield Part(name_of(report.member), kind, _unfolded(rows), report.by_member.pop(report.member, []))
 
     try:
         with opener(path) as file, contained():
@@ -72,8 +77,20 @@ def load(
         raise UserError(f"{path}: no such file. Check the path.") from None
     except (Unreadable, OSError) as error:
         raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    unread = [Part(name_of(member), None, [], bad) for member, bad in report.by_member.items()]
-    return [part for part in found + unread if part.rows or part.bad]
+    unread = {name_of(member): bad for member, bad in report.by_member.items()}
+    for name, bad in (unread | {part.name: part.bad for part in found if not part.rows}).items():
+        refuse_bad_rows(name, bad)
+    return [part for part in found if part.rows]
+
+
+def _unfolded(rows: list[Row]) -> list[Row]:
+    """One JSON object with a list for each column is a table, unless the lists are a sentence's words and tags."""
+    columns = rows[0].fields if len(rows) == 1 and isinstance(rows[0].fields, dict) else {}
+    sizes = {len(cells) if isinstance(cells, list) else 0 for cells in columns.values()}
+    if len(sizes) != 1 or 0 in sizes or not (len(columns) == 1 or any(map(has_phrases, columns.values()))):
+        return rows
+    table = (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    return [Row(rows[0].line, fields, element=number) for number, fields in enumerate(table, 1)]
 
 
 def refuse_bad_rows(name: str, bad: Sequence[BadRow]) -> None:

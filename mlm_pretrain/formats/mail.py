@@ -43,14 +43,16 @@ def _message(parts: list[str], line: int, encoding: str | None, reject: Reject) 
     try:
         message = email.message_from_bytes(data, policy=email.policy.default)
         body = message.get_body(("plain", "html"))
-        yield Row(line, text=f"{message.get('subject', '')}\n{_text(body, encoding) if body else ''}")
+        yield Row(line, text=f"{message.get('subject', '')}\n{_text(body, encoding, line, reject) if body else ''}")
     except (Unreadable, ValueError, LookupError, AttributeError) as error:  # `email` raises these on broken headers.
         reject("bad_row", line, f"cannot decode the message that ends here: {error}")
 
 
-def _text(body: MIMEPart, encoding: str | None) -> str:
+def _text(body: MIMEPart, encoding: str | None, line: int, reject: Reject) -> str:
     data = body.get_payload(decode=True)
     assert isinstance(data, bytes)
     codec = encodings.of_charset(body.get_content_charset()) or encodings.detect(data, encoding) or "ascii"
-    text = data.decode(codec, "ignore").replace("\r\n", "\n")
+    if encodings.BAD in (text := data.decode(codec, encodings.MARK_BAD)):
+        reject("bad_bytes", line, f"the message that ends here has bytes that are not {codec}, which are left out.")
+    text = text.replace(encodings.BAD, "").replace("\r\n", "\n")
     return pages.main_text(text) if body.get_content_subtype() == "html" else text

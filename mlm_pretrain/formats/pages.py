@@ -12,7 +12,7 @@ _NEXT_PAGE = re.compile(r"(?i)^(?=<!doctype html)|(?:(?<=</html>)|^)(?=<(?:html[
 _LONGEST = 1 << 22  # characters of markup that are parsed at once
 _LONE_CHARACTER = re.compile("(?<![^>])[\u0800-\ud7ff\uf900-\uffff](?![^<])")
 _JOINER = "\u2060"
-_NOT_CONTENT = "rt, rp, nav, footer, dialog, body > header"
+_NOT_CONTENT = "rt, rp, nav, footer, dialog, body > header, .sr-only, .visually-hidden, .screen-reader-text"
 
 
 def rows(lines: Lines, reject: Reject) -> Iterator[Row]:

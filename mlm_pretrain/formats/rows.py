@@ -21,7 +21,7 @@ from mlm_pretrain.formats import (
     tables,
     tagged,
 )
-from mlm_pretrain.formats.columns import LABEL_NAMES, TEXT_NAMES
+from mlm_pretrain.formats.columns import USUAL_NAMES
 from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.lines import Lines, Place
 from mlm_pretrain.formats.problems import Report
@@ -53,7 +53,7 @@ class File:
     report: Report
     finished: Callable[[], bool] = lambda: True  # whether its writer is done
     start: Place = Place()
-    # The fields that are wanted besides the text. Without any, a format that can skip the others does.
+    # The names that a header may have, if every field is wanted. Else a format that can skip the others does.
     others: tuple[str, ...] | None = None
 
     def stated_format(self) -> Format | None:
@@ -96,7 +96,7 @@ class File:
 
     @property
     def _fields(self) -> tuple[str, ...]:
-        return (self.reading.text_field, *(self.others or ()), *TEXT_NAMES, *LABEL_NAMES)
+        return (self.reading.text_field, *(USUAL_NAMES if self.others is None else self.others))
 
     def _of_lines(self, kind: Format, unit: Document) -> Iterator[Row]:
         lines, report = self.lines, self.report
@@ -107,8 +107,10 @@ class File:
                 return (Row(lines.number, None, text) for text in plain.documents(lines, unit, report))
             case "json" | "jsonl":
                 return json_rows.rows(lines, self._fields, kind == "jsonl", report)
+            case "csv" | "tsv" if lines.head.startswith("__label__"):
+                return tagged.rows(lines, report)
             case "csv" | "tsv" if not detection.is_conll(lines.head):
-                layout = tables.find_layout(lines.head, [name for name in self._fields if not name.isdecimal()])
+                layout = tables.find_layout(lines.head, self._fields)
                 return tables.rows(tables.Delimited(lines, layout, report), layout, report)
             case "html":
                 return self.pages()
@@ -129,5 +131,4 @@ class File:
         table = itertools.chain(sample, table)
         if (words := conll.layout_of(sample, self.reading.text_field)).is_tagged:
             return conll.sentences(table, words, lambda: True, self.report)
-        layout = tables.layout_of(sample, [name for name in self._fields if not name.isdecimal()])
-        return tables.rows(table, layout, self.report)
+        return tables.rows(table, tables.layout_of(sample, self._fields), self.report)

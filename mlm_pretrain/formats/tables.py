@@ -10,13 +10,15 @@ from mlm_pretrain.formats.columns import NAME, NUMBER, mostly, plain
 from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.lines import Lines
 from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
+from mlm_pretrain.formats.tags import CHINESE
 
 csv.field_size_limit(MAX_RECORD)
 
 SAMPLE = 200  # lines
+NOT_IN_PROSE = ("\t", "_!_")
 _ONE_COLUMN = "\x1f"  # With nothing to separate, a comma belongs to the text whether it is quoted or not.
 # In much TSV a quote is part of the text, so that is tried too. The earlier wins a tie.
-_DIALECTS = (("\t", True), ("\t", False), ("_!_", False), ("|", True), (";", True), (",", True), (_ONE_COLUMN, True))
+_DIALECTS = (("\t", True), ("\t", False), ("_!_", False), ("|", True), (";", True), (",", True))
 _TITLE_ROWS = 50
 _RETRIED = 10  # lines of a row that lies within what a stray quote swallowed, or each would swallow the rest again
 _VALUE = re.compile(rf"^{NUMBER.pattern}$|[.!。！，]$|(?:\S+\s+){{4}}|.{{40}}")  # a number, a date or a sentence
@@ -44,29 +46,30 @@ def find_layout(head: str, fields: Collection[str]) -> Layout:
     """Of the text that begins with `head`. A row that names one of `fields` may be its header."""
     # Not csv.Sniffer: it finds no separator below a title, in a single column, or where one row is short.
     lines = re.findall(r".*\n|.+", head)[:SAMPLE]
-    *layouts, single = (
-        layout_of(list(_sample(lines, separator, quoted)), fields)._replace(separator=separator)
-        for separator, quoted in _DIALECTS
-        if separator in head or separator == _ONE_COLUMN
-    )
-    # A lone name above a table is its title only if every row agrees with that table.
-    least = 1 if single.known else 0.5
-    tables = [one for one in layouts if one.agreement >= least and (one.known or not single.known)]
-    tables = [one for one in tables if len(one.names) > 1 or one.known]
-    return max(tables, key=lambda one: (one.known, one.separator in "\t_!_", len(one.rows)), default=single)
+    is_cut = len(lines) == SAMPLE or len(head) > 1 << 14
 
+    def layout(separator: str, quoted: bool) -> Layout:
+        if quoted:
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+            sample = [Cells(reader.line_num, cells) for cells in reader]
+        else:
+            sample = [Cells(number, line.rstrip("\n").split(separator)) for number, line in enumerate(lines, 1)]
+        return layout_of(sample[:-1] if is_cut and len(sample) > 1 else sample, fields)._replace(separator=separator)
 
-def _sample(lines: list[str], separator: str, quoted: bool) -> Iterator[Cells]:
-    if not quoted:
-        yield from (Cells(number, line.rstrip("\n").split(separator)) for number, line in enumerate(lines, 1))
-        return
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    yield from (Cells(reader.line_num, cells) for cells in reader)
+    single = layout(_ONE_COLUMN, True)
+    tables = [layout(separator, quoted) for separator, quoted in _DIALECTS if separator in head]
+    if single.known:  # A lone name above a table is its title only if every row agrees with that table.
+        tables = [one for one in tables if one.known and one.agreement == 1]
+    tables = [one for one in tables if one.agreement >= 0.5 and (len(one.names) > 1 or one.known)]
+    return max(tables, key=lambda one: (one.known, one.separator in NOT_IN_PROSE, len(one.rows)), default=single)
 
 
 def layout_of(sample: Sequence[Cells], fields: Collection[str]) -> Layout:
     """The header stands below any title. It has names that are looked for, or else does not look like the rows."""
-    rows, wanted = [row for row in sample if _trimmed(row.cells)], set(map(plain, fields))
+    rows, wanted = (
+        [row for row in sample if _trimmed(row.cells)],
+        {plain(name) for name in fields if not name.isdecimal()},
+    )
     named = [
         _below(row, rows[place + 1 :], known)
         for place, row in enumerate(rows[:_TITLE_ROWS])
@@ -107,16 +110,15 @@ def _is_data(place: int, rows: list[Cells], wanted: set[str]) -> bool:
 
 def _is_unlike(first: list[str], rows: list[list[str]]) -> bool:
     """Whether the first row has names where those below it have values."""
-    if [cell for cell in first if cell] == [str(n) for n in range(len(first) - (not first[0]))][: len(first)]:
-        return len(first) > 1 and any(map(str.isalpha, "".join(cell for row in rows for cell in row)))  # pandas' names
+    numbers = [str(place) for place in range(len(first))]
+    if len(first) > 1 and first in (numbers, ["", *numbers[:-1]]):  # pandas' names
+        return any(map(str.isalpha, "".join(cell for row in rows for cell in row)))
     pairs = [(cell.strip(), [row[place].strip() for row in rows]) for place, cell in enumerate(first) if cell.strip()]
     if len(pairs) < 2 or any(name in values or NUMBER.fullmatch(name) for name, values in pairs):
         return False
-    are_names = all(NAME.fullmatch(name) and (name.isascii() or len(name) < 7) for name, _ in pairs)
-    return any(
-        mostly(values, NUMBER.fullmatch) or (are_names and mostly(values, lambda value: len(value) > len(name), 0.7))  # noqa: B023
-        for name, values in pairs
-    )
+    are_names = all(NAME.fullmatch(name) and (len(name) < 7 or not CHINESE.search(name)) for name, _ in pairs)
+    are_longer = any(mostly([len(value) > len(name) for value in values], bool, 0.7) for name, values in pairs)
+    return (are_names and are_longer) or any(mostly(values, NUMBER.fullmatch) for _, values in pairs)
 
 
 def _fits(cells: list[str], width: int) -> bool:
@@ -137,7 +139,8 @@ def rows(table: Iterable[Cells], layout: Layout, reject: Reject) -> Iterator[Row
     titles, width = _trimmed(header.cells), len(names)
     for line, cells, ends_line in table:
         filled = _trimmed(cells)
-        if line <= header.line or not filled or filled == titles:
+        is_rule = line == header.line + 1 and not "".join(cells).strip("-:= ")  # as in Markdown
+        if line <= header.line or not filled or filled == titles or is_rule:
             continue
         if len(cells) == width or _fits(cells, width):
             yield Row(line, dict(zip(names, cells + [""] * (width - len(cells)), strict=False)), None, ends_line)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from mlm_pretrain.formats.columns import mostly, sample_of
+from mlm_pretrain.formats.columns import mostly, repeats, sample_of
 from mlm_pretrain.formats.fields import Row
 from mlm_pretrain.formats.lines import Lines
 from mlm_pretrain.formats.plain import without_bad_bytes
@@ -11,7 +11,11 @@ from mlm_pretrain.formats.problems import Reject
 from mlm_pretrain.formats.tags import spelled
 
 _FASTTEXT = re.compile(r"(?<![^\s,])__label__([^\s,]+)[\s,]*")
-_NUMBERED = re.compile(r"^([-+]?\d{1,2}|[A-Z]{3,4}:[a-z]+)[ ,\t]+(?=\S)")  # The second kind is TREC's.
+_BARE_LABELS = (
+    re.compile(r"^([-+]?\d{1,3}|[A-Z]{3,4}:[a-z]+)[ ,\t]+(?=\S)"),  # a number, or TREC's
+    re.compile(r"(?: (?=-?\d{1,2}$)|(?<! )@)(-?\w+)$"),  # the same at the end, or the Financial PhraseBank's
+    re.compile(r"^(\w{1,20}) (?=[\u3000-\u9fff]\S{7,}$)"),  # Chinese has no other space.
+)
 _TAG = r"[A-Za-z][A-Za-z$*+-]{0,19}|[.,:`'$#()-]{1,2}"
 _WORD_AND_TAG = {mark: re.compile(rf"(?:\[(?=[^{mark}]))?(.+?)[{mark}]({_TAG})(?:\]\w+)?") for mark in "/|_"}
 _TWO_TAGGED_WORDS = re.compile(r"[/|_]\S+\s+\S+[/|_]")
@@ -40,9 +44,12 @@ def _label_pattern(head: str) -> re.Pattern[str] | None:
     lines = sample_of(head)
     if "__label__" in head and mostly(lines, _FASTTEXT.search, 0.6):
         return _FASTTEXT
-    if len(lines) >= 4 and mostly(lines, _NUMBERED.match, 0.95):
-        labels = {found[1] for found in map(_NUMBERED.match, lines) if found}
-        return _NUMBERED if 1 < len(labels) <= len(lines) / 2 else None  # The numbers of a list do not repeat.
+    for pattern in _BARE_LABELS:
+        if len(lines) >= 4 and mostly(lines, pattern.search, 0.9):
+            labels = [found[1] for found in map(pattern.search, lines) if found]
+            # The numbers of a list do not repeat. A long file that is sorted by its labels may show only one.
+            if repeats(labels) and (len(set(labels)) > 1 or len(lines) > 20):
+                return pattern
     return None
 
 
@@ -52,10 +59,10 @@ def _word_pattern(head: str) -> re.Pattern[str] | None:
     lines = sample_of(head, 20)
     tokens = [token for line in lines for token in _tokens(line[:2000])]
     for mark, pattern in _WORD_AND_TAG.items():
-        if len(tokens) >= max(5, 2 * len(lines)) and mostly(tokens, lambda one: mark in one and pattern.fullmatch(one)):  # noqa: B023
-            tags = [found[2] for found in map(pattern.fullmatch, tokens) if found]
-            if mostly(tags, lambda tag: len(tag) < 4 or tag.isupper(), 0.8):  # unlike paths and names in code
-                return pattern
+        tags = [found[2] for token in tokens if mark in token and (found := pattern.fullmatch(token))]
+        are_short = mostly(tags, lambda tag: len(tag) < 4 or tag.isupper(), 0.8)  # unlike paths and names in code
+        if are_short and len(tags) >= max(5, 2 * len(lines), 0.9 * len(tokens)):
+            return pattern
     return None
 
 

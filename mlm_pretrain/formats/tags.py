@@ -3,12 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from mlm_pretrain.formats.columns import mostly
+
 Span = tuple[int, int]  # of characters, without the last
 Entity = tuple[str, int, int]  # its type, its first word and its last
 
 TAG = re.compile(r"(?i)O|(?P<letter>[BIESLUM])(?:[-_](?P<type>.+))?|(?P<type_first>\w{3,})-(?P<letter_last>[BI])")
 CHINESE = re.compile("[\u3000-\u9fff\uff00-\uff0f\uff1a-\uff20\uff5b-\uff9f]")
 ERNIE_SPACE = "\x02"  # stands between the words in ERNIE's files
+PLAIN_TAG = re.compile("[Oo]|(?:[bi]|[BIESLUM])[-_].+")  # Nothing else looks so.
 _AS_IOBES = {"L": "E", "U": "S", "M": "I"}  # BILOU and BMES have other letters for the same.
 
 
@@ -22,6 +25,13 @@ def spelled(words: Sequence[str]) -> tuple[str, list[Span]]:
         places.append((len(text), len(text) + len(word)))
         text += word
     return text, places
+
+
+def are_tags(values: Sequence[str]) -> bool:
+    """No column of classes is so full of `O`, or of B- and I-."""
+    are_segments = {"B", "E"} <= set(values) <= set("BMIES")
+    is_mostly_tags = mostly(values, PLAIN_TAG.fullmatch, 0.21) and mostly(values, TAG.fullmatch, 0.7)
+    return is_mostly_tags or are_segments or mostly(values, ("O", "o").__contains__, 0.31)
 
 
 def entities(tags: Sequence[str]) -> set[Entity]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, counted, log
 from mlm_pretrain.config.produce import Format, ReadingSettings
-from mlm_pretrain.formats.columns import LABEL_NAMES, is_text, plain
+from mlm_pretrain.formats.columns import LABEL_NAMES, USUAL_NAMES, is_text, plain
 from mlm_pretrain.formats.examples import as_text, choose_texts, table_of
 from mlm_pretrain.formats.fields import matching
-from mlm_pretrain.formats.loading import Part, apparent_format, load, refuse_bad_rows
+from mlm_pretrain.formats.loading import Part, load, refuse_bad_rows
 from producer.sources.inputs import Source, label, sources_of
 
 
@@ -26,30 +26,26 @@ def texts_to_keep_out(paths: Sequence[Path], corpus: Sequence[Source]) -> Iterat
             raise UserError(f"not all of --keep-out {named} can be read. {error}") from None
         if not texts:
             raise UserError(f"--keep-out {named} has no text. Name a file of test texts, not of ids or numbers.")
-        log.info("--keep-out %s has %s", named, counted(len(texts), "text"))
+        count = len(texts) if len(texts) > 1 else len(texts[0].splitlines())  # Without paragraphs, each line is one.
+        log.info("--keep-out %s has %s", named, counted(count, "text"))
         yield from texts
 
 
 def _of_file(source: Source, path: Path, fields: list[str]) -> Iterator[str]:
     def parts(otherwise: Format) -> list[Part]:
-        return load(path, source.reading, lambda file: apparent_format(file) or otherwise, fields, source.open)
+        return load(path, source.reading, otherwise, [*fields, *USUAL_NAMES], source.open)
 
     found = parts("text")
-    if any(part.format == "text" for part in found):  # `finetune` would take it for a table, if it is one.
-        with suppress(UserError):
-            tables = {part.name: part for part in parts("csv") if _is_labelled(part)}
-            found = [tables.get(part.name, part) for part in found]
+    if plain_text := {part.name for part in found if part.format == "text"}:
+        with suppress(UserError):  # A few lines cannot show whether they are prose or a table, so they count as both.
+            found += [part for part in parts("csv") if part.name in plain_text and _is_table(part)]
     for part in found:
         refuse_bad_rows(part.name, part.bad)
         yield from filter(None, _texts(part, fields))
 
 
-def _is_labelled(part: Part) -> bool:
-    """A table has a label beside each text. Sentences with a comma have words that differ from line to line."""
-    if part.bad or len(columns := table_of(part.rows)) < 2:
-        return False
-    others = [values for name, values in columns.items() if name not in choose_texts(columns, None)]
-    return 0 < len(others) < len(columns) and all(" " not in str(value).strip() for one in others for value in one)
+def _is_table(part: Part) -> bool:
+    return not part.bad and len(table_of(part.rows)) > 1
 
 
 def _texts(part: Part, fields: list[str]) -> Iterator[str]:
@@ -57,7 +53,7 @@ def _texts(part: Part, fields: list[str]) -> Iterator[str]:
         return (str(row.text).strip() for row in part.rows)
     columns = table_of(part.rows, fields)
     try:
-        chosen = choose_texts(columns, None)
+        chosen = choose_texts(columns)
     except UserError:
         chosen = []
     if not chosen:  # `finetune` would ask.

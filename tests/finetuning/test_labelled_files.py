@@ -82,6 +82,12 @@ TABLES = {
     "pandas' index": table(("", "text", "label"), [(n, *row) for n, row in enumerate(ROWS)]),
     "more columns": table(("topic", "label", "text", "note"), [("x", label, text, "") for text, label in ROWS]),
     "unusual names": table(("said", "kind")),
+    "names like a pair's": table(("v1", "v2")),
+    "names like an id's": table(("Comments", "Class Index")),
+    "French": table(("Texte", "Catégorie")),
+    "Markdown": table(rows=[("---", ":-:"), *ROWS], delimiter="|"),
+    "by id": json.dumps({f"doc{n}": {"text": text, "label": label} for n, (text, label) in enumerate(ROWS)}),
+    "a list for each column": json.dumps(dict(zip(("text", "label"), zip(*ROWS, strict=True), strict=True))),
     "Excel's ordinary CSV": table(delimiter=";").encode("gbk"),
     "no header or quoting": "".join(f"{label}\t{text}\n" for text, label in ROWS),
     "no header, label last": table(ROWS[0], ROWS[1:]),
@@ -135,6 +141,8 @@ COLUMNS = {
     "sentence ids last": table(
         ("word", "tag", "sent_id"), [(*word, n) for n, one in enumerate(SENTENCES) for word in one]
     ).replace("\nByron", "\n\nByron"),
+    "numbers of sentences last": "".join(f"{w}\t{t}\t{n}\n" for n, one in enumerate(SENTENCES) for w, t in one),
+    "WikiANN": columns("en:{word}\t{tag}\n"),
     "tag first": columns("{tag}\t{word}\n"),
     "underscores": columns().replace("-", "_"),
     "lower case": columns().replace("B-", "b-").replace("\tO", "\to"),
@@ -243,13 +251,19 @@ REFUSALS = [
     (table() + '"open,question\nmore,complaint\n', "line 6: a quote is not closed"),
     (
         table(("What they said to us", "Kind of it")),
-        "line 1: .* may be a header. If it is, add --label-field 'Kind of it'",
+        "only line 1 .* may be a header. If it is, add --label-field 'Kind of it'",
     ),
     (table(("text", "topic", "sentiment"), [(*row, "good") for row in ROWS]), "any of 'topic', 'sentiment' could be"),
     (table(("id", "label"), [(f"a{n}", "xy"[n % 2]) for n in range(6)]), "there is no column of text"),
     (table(rows=[(f"img_{n}.jpg", "xy"[n % 2]) for n in range(6)]), "no column of text among"),
     (table() + "Both,question|complaint\n", "looks like several. If so, give --label-separator '|'"),
     (table(rows=[("a b", n / 7) for n in range(20)]), "regression is not supported"),
+    (table(("Tweet", "Target", "Stance"), [(*row, "xy"[n // 2]) for n, row in enumerate(ROWS)]), "'Target', 'Stance'"),
+    (table(("source", "target", "label"), [(text, f"{text} too", label) for text, label in ROWS]), "could be the text"),
+    ("".join(f"Is it red?{n // 2}\t{a}\t{b}\n" for n, (a, b) in enumerate(ROWS)), "'1', '2' could be the text"),
+    (jsonl({"text": "a", "label": "x", "answer": "reject"}), "rejects or ignores some rows"),
+    (jsonl(*[{"text": "We saw Ada", "label": [[1, 2, "PER"]]}] * 6), "must count characters, and not words"),
+    (jsonl({"text": "Ada", "label": {"PER": [3]}}), "line 1: its entities are no list of spans"),
     (table(rows=ROWS[:1]), "only the label 'question'"),
     (table(rows=[]), "has no examples"),
     ("\n", "no examples. Check the path"),
@@ -286,6 +300,18 @@ def test_the_two_files_must_belong_together(read):
         read(columns(), "a\tO\n")
     with pytest.raises(UserError, match="no column of tags"):
         read("The\tDET\ncat\tNOUN\n", suffix=".conll")
+
+
+def test_a_column_that_training_left_unused_is_no_label_of_the_test(read):
+    with pytest.raises(UserError, match="the test file has no labels"):
+        read(
+            table(("text", "label", "shift"), [(text, n % 2, n // 2) for n, (text, _) in enumerate(ROWS)]),
+            table(("text", "shift"), [(text, n // 2) for n, (text, _) in enumerate(ROWS)]),
+        )
+
+
+def test_a_text_in_brackets_is_no_list(read):
+    assert read(table() + "[1],question\n").train[-1].texts == ("[1]",)
 
 
 def test_a_rare_unseen_label_is_named_and_stays_in_the_test(read, warnings):

@@ -34,6 +34,14 @@ READ_RIGHTLY = {
     "tabs": (labelled(CHINESE), CHINESE),
     "commas": (labelled(ENGLISH, ","), ENGLISH),
     "a number and a space": (labelled(ENGLISH, " "), ENGLISH),
+    "a number and unquoted commas": (labelled([*ENGLISH, "Ba, da, ki."], ","), [*ENGLISH, "Ba, da, ki."]),
+    "a space and a number": ("".join(f"{text} {n % 2}\n" for n, text in enumerate(ENGLISH)), ENGLISH),
+    "sorted by label": ("".join(f"0 {text}\n" for text in ENGLISH * 4), ENGLISH * 4),
+    "a word before Chinese": ("".join(f"{'体财'[n % 2]} {text}\n" for n, text in enumerate(CHINESE)), CHINESE),
+    "phrases as labels": ("".join(f'"{text}",top up failed\n' for text in ENGLISH), ENGLISH),
+    "Weibo": ("北0\tB-LOC\n京1\tI-LOC\n好0\tO\n\n" * 2, ["北京好"] * 2),
+    "tokens": ('{"tokens": ["It", "fell"], "ner_tags": [0, 0]}\n' * 2, ["It fell"] * 2),
+    "sbv": ("0:00:00.599,0:00:04.160\nIn\n1984\n\n0:00:04.160,0:00:06.770\n\nit fell\n", ["In\n1984\nit fell"]),
     "bars": (labelled(ENGLISH, " ||| "), ENGLISH),
     "Toutiao": ("".join(f"65{n}_!_news_!_{text}\n" for n, text in enumerate(CHINESE)), CHINESE),
     "label last": ("".join(f"{text}\tsport\n" for text in ENGLISH), ENGLISH),
@@ -92,6 +100,15 @@ def test_conll_that_is_called_a_table():
     assert texts_in("a.tsv", TAGGED) == ["Oslo has rain ."] * 3
 
 
+def test_code_is_no_table_whatever_its_lines_look_like():
+    code = "\n".join(f'Name{n}\t= "{text}"' for n, text in enumerate(ENGLISH))
+    assert texts_in("a.go", code, document="file") == [code]
+
+
+def test_a_header_above_a_row_that_is_longer_than_the_sample():
+    assert read_file("a.csv", f'text,label\n"{"Ba da. " * 10_000}",x\n').texts[0].startswith("Ba da.")
+
+
 def test_the_field_that_was_found_stays_when_the_file_grows():
     rows = [json.dumps({"id": number, "abstract": text}) + "\n" for number, text in enumerate(ENGLISH)]
     first, late = read_file("a.jsonl", "".join(rows)), '{"title": "Zu zu.", "abstract": "Ok"}\n'
@@ -117,10 +134,11 @@ def test_the_column_is_named_once_for_all_files_and_passes(tmp_path, produce):
         "[1] Ba da.\n\n<Ki> mo.\n\nThe <doc> tag.",
         "".join(f"{number}. {text}\n\n" for number, text in enumerate(ENGLISH)).strip(),
         "src/a.py src/b.py tests/test_a.py\n\nuser_id user_name last_login first_seen and/or his/her",
+        "Notes\n10:30 --> 11:00 with Bo\n\nIt grows.",
         "Subject: tea\n\nIt grows.",
         "all: a.o\n\tcc -o a a.o\n\tstrip a\n\tls -l a\n\techo it is done\n",
     ],
-    ids=["paragraphs", "wrapped", "indented", "commas", "speech", "brackets", "list", "paths", "note", "make"],
+    ids=["paragraphs", "wrapped", "indented", "commas", "speech", "brackets", "list", "paths", "times", "note", "make"],
 )
 def test_prose_is_taken_as_it_is_without_a_word(text):
     assert texts_in("a.txt", text) == [paragraph.strip() for paragraph in text.split("\n\n")]

@@ -100,3 +100,18 @@ def test_every_form_gives_the_same_rows(tmp_path, name, texts, labels, header, t
     corpus = sources_of(ReadingSettings(inputs=(path,)), [], watch=False)
     assert list(texts_to_keep_out([path], corpus)) == [text for text, _ in rows]
     assert read_file(path.name, path.read_bytes()).texts == [text for text, _ in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "text"),
+    [
+        ("a.txt", b"My card is gone,card lost\nWhere is it,card arrival\n", "My card is gone"),
+        ("a.txt", b"Well, it is gone\nSo, where is it\n", "Well, it is gone"),
+        ("a.zip", zipped({"a.png": b"\x89PNG\r\n\x1a\n" + bytes(99), "a.csv": "text,label\nBa da,x\n"}), "Ba da"),
+    ],
+    ids=["table", "prose", "beside a picture"],
+)
+def test_a_tiny_test_file_is_kept_out(tmp_path, name, data, text):
+    (path := tmp_path / name).write_bytes(data)
+    found = texts_to_keep_out([path], sources_of(ReadingSettings(inputs=(path,)), [], watch=False))
+    assert text in "\n".join(found).splitlines()

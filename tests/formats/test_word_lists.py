@@ -46,6 +46,10 @@ SAVED = {
     "a.csv": "My words\n\nTerm;Count\n" + "".join(f"{word};{count or ''}\n" for word, count in COUNTED.items()),
     "no header.csv": "".join(f"{word},{count or ''}\n" for word, count in COUNTED.items()),
     "a.xlsx": workbook({"words": [["word", "frequency"], *COUNTED.items()]}),
+    "ids.csv": "id,word,n\n" + "".join(f"9,{word},{count or ''}\n" for word, count in COUNTED.items()),
+    "one column.xlsx": workbook({"words": [[f"{word} {count or ''}"] for word, count in COUNTED.items()]}),
+    "capitals.txt": "tacrolimus 412 NN\nheart attack 7 PROPN\ntype 2 diabetes\n心肌梗死 1200\n阿司匹林\n",
+    "pairs.json": json.dumps([*COUNTED.items()]),
     "a.json": json.dumps([{"word": word, "count": count} for word, count in COUNTED.items()]),
 }
 SAVED |= {"a.txt.gz": gzip.compress(SAVED["a.txt"].encode()), "a.zip": zipped({"a.csv": SAVED["a.csv"]})}
@@ -54,6 +58,14 @@ SAVED |= {"a.txt.gz": gzip.compress(SAVED["a.txt"].encode()), "a.zip": zipped({"
 @pytest.mark.parametrize("name", SAVED)
 def test_a_frequency_and_a_tag_are_no_part_of_the_word(tmp_path, name):
     assert entries(tmp_path, SAVED[name], name) == COUNTED
+
+
+def test_a_word_that_could_name_a_column_loses_no_words(tmp_path):
+    assert list(entries(tmp_path, "aspirin\ntopic\nstatin\n", "a.csv")) == ["aspirin", "topic", "statin"]
+
+
+def test_a_counter_in_json(tmp_path):
+    assert entries(tmp_path, '{"heart attack": 7, "statin": 12}', "a.json") == {"heart attack": 7, "statin": 12}
 
 
 def test_a_file_without_words_is_refused(tmp_path):
