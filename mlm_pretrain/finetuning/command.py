@@ -12,7 +12,7 @@ from mlm_pretrain.common import UserError, counted, formatting, log
 from mlm_pretrain.config.finetune import Finetune, TaskSettings
 from mlm_pretrain.finetuning import plan
 from mlm_pretrain.finetuning.comparison import Result, compare
-from mlm_pretrain.finetuning.encoding import Record, encode
+from mlm_pretrain.finetuning.encoding import Record, encode, pipeline_joins
 from mlm_pretrain.finetuning.loop import predict, train
 from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
 from mlm_pretrain.finetuning.scores import judge
@@ -22,6 +22,7 @@ from mlm_pretrain.models.export import staged
 from mlm_pretrain.serving import out_of_memory
 
 _Encoded = tuple[list[list[Record]], list[list[Record]]]  # the training examples, and the test's
+_JOINED = "the score is not quite the pipeline's: with this tokenizer, that joins an entity to its neighbour in %s"
 _FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or another --device."
 
 
@@ -33,6 +34,9 @@ def finetune(settings: Finetune) -> dict[str, Any]:
         devices.tune(device)
         log.info("%s, on %s", task.describe(), devices.describe(device))
         encoded = [_encoded(model, task) for model in models]
+        sentences = task.test if settings.save and task.kind == "tags" else []
+        if joined := sum(pipeline_joins(sentence, models[-1].tokenizer) for sentence in sentences):
+            log.warning(_JOINED, counted(joined, "test sentence"))
         results = [
             _with_each_seed(model, records, task, settings, device, staging if model is models[-1] else None)
             for model, records in zip(models, encoded, strict=True)

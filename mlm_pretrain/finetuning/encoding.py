@@ -55,6 +55,19 @@ def _sentence(example: Example, tokenizer: Any) -> Iterator[Record]:
         yield Record(encoding.ids, [*tags.values()], [*tags], [None if n is None else number_of[n] for n in firsts])
 
 
+def pipeline_joins(example: Example, tokenizer: Any) -> bool:
+    """Whether the pipeline takes the word at an entity's start, or after its end, for a piece of the one before."""
+    (text,), tags = example.texts, example.labels
+    edges = [start for n, (start, _) in enumerate(example.words) if n and tags[n] != continued(tags[n - 1])]
+    if not getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None):
+        return any(text[start - 1] != " " for start in edges)
+    (encoding,) = tokenizer(text, verbose=False).encodings
+    pieces = zip(encoding.tokens, encoding.offsets, strict=True)
+    return any(
+        start in edges and len(token) != end - start and token != tokenizer.unk_token for token, (start, end) in pieces
+    )
+
+
 def pack(sizes: Sequence[int], room: int) -> Iterator[slice]:
     """Runs of items that fit in `room`. One that is too large is a run by itself."""
     start, used = 0, 0

@@ -12,6 +12,7 @@ from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import accuracy_score, f1_score
 
 from mlm_pretrain.cli import main
+from mlm_pretrain.common import log
 from mlm_pretrain.finetuning import command, loop, plan, pretrained
 from mlm_pretrain.finetuning.encoding import Record, encode
 from mlm_pretrain.finetuning.examples import Example
@@ -124,19 +125,25 @@ def test_pairs_with_several_labels_score_in_the_pipeline_what_was_printed(finetu
     assert result["macro_f1"]["mean"] == pytest.approx(f1_score(*pair, average="macro"))
 
 
-def test_the_pipeline_finds_the_entities_that_were_scored_when_characters_make_one_token(finetune, tmp_path):
+@pytest.mark.parametrize("normalized", [False, True], ids=["as extend adds it", "as transformers does"])
+def test_the_pipeline_finds_what_was_scored_when_characters_make_one_token_or_it_is_said(
+    finetune, tmp_path, monkeypatch, normalized
+):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda message, *_: warnings.append(message))
     tokenizer = transformers.AutoTokenizer.from_pretrained("bert")
     vocabulary = sorted(tokenizer.vocab, key=tokenizer.vocab.get)[:-6] + list("我在北京人")
     tokenizer = transformers.BertTokenizer({token: number for number, token in enumerate(vocabulary)})
-    tokenizer.add_tokens(["北京"])
+    tokenizer.add_tokens([transformers.AddedToken("北京", normalized=normalized)])
     tokenizer.save_pretrained("bert")
     (tmp_path / "bert/vocab.txt").unlink(missing_ok=True)
     tagged = [[*zip("我在北京", ["O", "O", "B-LOC", "E-LOC"], strict=True)], [*zip("京人", "OO", strict=True)]]
     for name in ("train", "test"):
         (tmp_path / f"{name}.conll").write_text(as_conll(tagged * 20))
-    assert finetune("bert", "--save=out", kind="conll")[0]["mean"] == 1
-    found = transformers.pipeline("ner", "out", device="cpu", aggregation_strategy="simple")("我在北京")
-    assert [(one["entity_group"], one["start"], one["end"]) for one in found] == [("LOC", 2, 4)]
+    assert finetune("bert", "--lr=3e-3", "--epochs=20", "--save=out", kind="conll")[0]["mean"] == 1
+    found = transformers.pipeline("ner", "out", device="cpu", aggregation_strategy="first")("我在北京")
+    agrees = [(one["entity_group"], one["start"], one["end"]) for one in found] == [("LOC", 2, 4)]
+    assert agrees != normalized == any("not quite the pipeline's" in message for message in warnings)
 
 
 def test_no_score_is_printed_for_text_that_the_vocabulary_lacks(finetune, tmp_path):
