@@ -42,17 +42,26 @@ def _sentence(example: Example, tokenizer: Any) -> Iterator[Record]:
     for part in pack([after - before for before, after in itertools.pairwise(edges)], room):
         offset = words[part.start][0] if part.start else 0
         (encoding,) = tokenizer(text[offset : words[part.stop - 1][1]], truncation=True).encodings
-        tags: dict[int, str] = {}
-        firsts, owners = [], encoding.word_ids
-        for (start, end), tag in zip(words[part], example.labels[part], strict=True):
-            tokens = [token for n in range(start, end) if (token := encoding.char_to_token(n - offset)) is not None]
-            firsts.append(tokens[0] if tokens else None)
-            # The pipeline asks the first piece of what it takes for a word, so also after a hyphen.
-            for token in tokens:
-                if token == tokens[0] or owners[token] != owners[token - 1]:
-                    tags.setdefault(token, tag if token == tokens[0] else continued(tag))
-        number_of = {token: number for number, token in enumerate(tags)}
-        yield Record(encoding.ids, [*tags.values()], [*tags], [None if n is None else number_of[n] for n in firsts])
+        places = [range(start - offset, end - offset) for start, end in words[part]]
+        yield _tagged(encoding, places, example.labels[part])
+
+
+def _tagged(encoding: Any, words: Sequence[range], tags: Sequence[str]) -> Record:
+    """The pipeline asks the first piece of all that it takes for a word: also after a hyphen, and a space by itself."""
+    spaces = {place for place, token in enumerate(encoding.tokens[:-1]) if token in ("Ġ", "▁")}
+    by_token: dict[int, str] = {}
+    firsts, owners = [], encoding.word_ids
+    for characters, tag in zip(words, tags, strict=True):
+        # The space that is put before a text has the place of its first character.
+        tokens = [token + (token in spaces) for token in map(encoding.char_to_token, characters) if token is not None]
+        firsts.append(first := tokens[0] if tokens else None)
+        for token in tokens:
+            if token - 1 in spaces:
+                by_token.setdefault(token - 1, tag if tag == continued(tag) else "O")
+            if token == first or owners[token] != owners[token - 1]:
+                by_token.setdefault(token, tag if token == first else continued(tag))
+    number_of: dict[int | None, int] = {token: number for number, token in enumerate(by_token)}
+    return Record(encoding.ids, [*by_token.values()], [*by_token], [*map(number_of.get, firsts)])
 
 
 def pipeline_joins(example: Example, tokenizer: Any) -> bool:

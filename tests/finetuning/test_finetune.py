@@ -95,7 +95,10 @@ def test_the_saved_tagger_scores_in_transformers_what_was_printed(finetune, tmp_
     for sentence in TEST_SENTENCES:
         inputs = tokenizer([word for word, _ in sentence], is_split_into_words=True, return_tensors="pt")
         chosen = network(**inputs).logits[0].argmax(-1).tolist()
-        answers.append([network.config.id2label[chosen[inputs.word_ids().index(n)]] for n in range(len(sentence))])
+        owners = [
+            None if token == "Ġ" else word for token, word in zip(inputs.tokens(), inputs.word_ids(), strict=True)
+        ]
+        answers.append([network.config.id2label[chosen[owners.index(n)]] for n in range(len(sentence))])
     assert result["mean"] == pytest.approx(entity_f1([[tag for _, tag in one] for one in TEST_SENTENCES], answers))
     if family in causal.FAMILIES:
         assert tokenizer.decode(inputs["input_ids"][0]).split() == [word for word, _ in sentence]
@@ -297,3 +300,12 @@ def test_the_defaults_teach_two_layers_to_tag_from_1500_sentences(processes, tmp
     (tmp_path / "test.conll").write_text("\n\n".join(tagged[-900:]))
     words = "google/bert_uncased_L-2_H-128_A-2", "--train=train.conll", "--test=test.conll", "--seeds=1", "--json"
     assert json.loads(processes.run(*TRAINER, "finetune", *words).out)["models"][0]["mean"] > 0.5
+
+
+def test_a_space_that_is_a_token_is_taught_to_begin_no_entity(tmp_path):
+    (model,) = pretrained.load_all((str(model_of("gpt2", tmp_path)),), TAGGING)
+    example = Example(1, ("w1 w2 w3",), ("B-A", "I-A", "B-A"), ((0, 2), (3, 5), (6, 8)))
+    [[record]] = encode([example], model.tokenizer)
+    tokens = model.tokenizer.convert_ids_to_tokens([record.ids[place] for place in record.places])
+    taught = [pair for pair in zip(tokens, record.labels, strict=True) if not pair[0].isdecimal()]
+    assert taught == [("Ġ", "O"), ("w", "B-A"), ("Ġ", "I-A"), ("w", "I-A"), ("Ġ", "O"), ("w", "B-A")]
