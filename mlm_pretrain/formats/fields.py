@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.formats.encodings import BAD, BAD_BYTES
 from mlm_pretrain.formats.problems import MAX_RECORD, TOO_LARGE, Reject
-from mlm_pretrain.formats.tags import ERNIE_SPACE, spelled
+from mlm_pretrain.formats.tags import CHINESE, ERNIE_SPACE, spelled
 
 ABSENT = object()
 
@@ -96,7 +96,7 @@ def _text_of(value: Any, row: Row, reject: Reject) -> str | None:
         row.reject(reject, "too_large", TOO_LARGE)
     elif not value.isascii() and not is_unicode(value):
         row.reject(reject, "bad_bytes", BAD_BYTES if BAD in value else "the text has half of a surrogate pair.")
-    elif ERNIE_SPACE in value:
+    elif ERNIE_SPACE in value and " " not in value and CHINESE.search(value):  # In prose, it is a PDF's hyphen.
         return spelled(value.split(ERNIE_SPACE))[0]
     else:
         return (value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value).lstrip("\ufeff")

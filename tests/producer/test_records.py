@@ -66,8 +66,9 @@ def words_of(record, kind):
     mask=st.sampled_from(["whole-word", "token", "none"]),
 )
 @example(texts=["Ba."], length=3, mask="none")
+@example(texts=["0\x020", "an exam\x02ple of 我们"], length=20, mask="none")
 def test_tokens_are_conserved_for_any_text(tmp_path_factory, produce, kind, texts, length, mask):
-    texts = ["Ba.", *texts]
+    texts = ["Ba.", *(f"a {text}" if "\x02" in text and not text.isascii() else text for text in texts)]  # not ERNIE's
     path = write(tmp_path_factory.mktemp("text") / "a.jsonl", jsonl(texts))
     result = produce(path, "--max-length", length, "--mask", mask, kind=kind)
     tidied = [text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").strip() for text in texts]

@@ -87,7 +87,7 @@ class Version:
         found = {}
         for command, text in self.ask("helps").items():
             found[command] = {}
-            for names in re.findall(r"^  ([-A-Z]\S*(?: \S+)*)", text, re.MULTILINE):
+            for names in re.findall(r"^  ((?:-|[A-Z]{2})\S*(?: \S+)*)", text, re.MULTILINE):
                 choices = {word for word in re.split("[ |]", names) if "|" in names and word[0].islower()}
                 found[command] |= {name.split()[0].rstrip("."): choices for name in names.split(", ")}
         return found
