@@ -8,6 +8,7 @@ from functools import partial
 from bert4torch.callbacks import Callback
 
 from mlm_pretrain.callbacks import BetweenSteps, Checkpointing, DivergenceCheck, Evaluating, HookCheck, Sampling
+from mlm_pretrain.config import recipes
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.train import (
     BudgetSettings,
@@ -18,10 +19,11 @@ from mlm_pretrain.config.train import (
     TrainConfig,
 )
 from mlm_pretrain.dataset import StepStream
+from mlm_pretrain.evaluation.divergence_scorer import DivergenceScorer
 from mlm_pretrain.evaluation.evaluator import Evaluator
 from mlm_pretrain.evaluation.held_out import HeldOut, load_sets
-from mlm_pretrain.evaluation.probe_scorer import ProbeScorer
 from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.task import TaskProbe
 from mlm_pretrain.guards.divergence import DivergenceMonitor
 from mlm_pretrain.guards.junk_screen import JunkScreen
 from mlm_pretrain.guards.junk_sets import JunkFinder
@@ -33,8 +35,8 @@ from mlm_pretrain.monitoring.heartbeat import Heartbeat
 from mlm_pretrain.monitoring.notify import Notifier
 from mlm_pretrain.objectives import build_objective, load_objective
 from mlm_pretrain.objectives.base import Objective
+from mlm_pretrain.operations import resume
 from mlm_pretrain.progress_log import Reporting, claim_warnings
-from mlm_pretrain.recovery import resume
 from mlm_pretrain.run.budget import Budget
 from mlm_pretrain.run.checkpoints import Checkpoint
 from mlm_pretrain.run.folder import RunFolder
@@ -50,8 +52,10 @@ from mlm_pretrain.stream.backlog import Backlog
 from mlm_pretrain.stream.repeats import Repeats
 from mlm_pretrain.stream.replay import ReplayMixer
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer
+from mlm_pretrain.tasks.task import Task
+from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, tidy
-from mlm_pretrain.training.step import Learner
+from mlm_pretrain.training.step import Learner, PreparedStep
 
 
 class Session:
@@ -66,14 +70,18 @@ class Session:
         notifier: Notifier,
         heartbeat: Heartbeat,
         stop: threading.Event,
+        task: Task | None,
     ) -> None:
         self.config, self.features, self.run, self.learner = config, Features.of(vars(config)), run, learner
         self.notifier, self._heartbeat, self._stop = notifier, heartbeat, stop
         self.history, self.activity = History(run, self._on_quarantine), Activity(run)
         self.claims = Claims(config.spool.absolute(), run_id, self.history.record_quarantined, keep=config.keep_shards)
         self.producer = OwnProducer(config.only(InputSettings), run, config.spool, self.history)
+        self._task = TaskProbe(task, learner.model) if task else None
+        step_tokens = config.step_size_at(0) * min(config.max_length, learner.model.max_length)
+        self._steps_apart = self._task.steps_apart(step_tokens) if self._task else 1  # for two scores
         self._screen = JunkScreen(learner.model.tokenizer)
-        self._on_claim = claim_warnings(config.mask_rate, learner.model.tokenizer.lowercase)
+        self._on_claim = claim_warnings(recipes.chosen_mask_rate(learner.optimizing), learner.model.tokenizer.lowercase)
 
     def trainer(self, progress: Progress, started: float) -> Trainer:
         config, run, history, ema = self.config, self.run, self.history, self.features.ema
@@ -95,12 +103,12 @@ class Session:
         self.producer.start(model.tokenizer, model.kind.name, min(config.max_length, model.max_length))
         sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
         reader = CorpusReader(model.tokenizer, model.expected, config.max_length, config.spool, trainer.is_stopping)
-        given_sets = load_sets(config.eval_data, learner.objective, reader)
+        given_sets = load_sets(config.eval_data, learner.objective, reader, self.history.scores)
 
         supply, mixer = self._supply(start), self._mixer(start, reader)
         backlog = Backlog(supply, start, self.features.mixed_shards, config.seed, self._on_claim)
         make_example, spool = learner.objective.example_maker(), config.only(SpoolSettings)
-        stream = StepStream(backlog, mixer, make_example, learner.prepare, spool, start.records, config.seed)
+        stream = StepStream(backlog, mixer, make_example, self._prepare, spool, start.records, config.seed)
 
         writer = self._writer(trainer, supply, mixer)
         monitor = self._monitor(checkpoint, writer)
@@ -113,14 +121,20 @@ class Session:
 
         repeats = None
         if self.features.repeats and mixer.buffer is not None:
-            repeats = Repeats(start, mixer.buffer, config.eval_every_steps, self.history, between.score)
+            round_steps = self._steps_apart, config.eval_every_steps
+            repeats = Repeats(start, mixer.buffer, round_steps, self.history, between.score)
         steps = stream.steps(trainer.is_ending, between.on_idle, between.on_stall, repeats)
         # The users' callbacks see the step's scores, and a checkpoint holds whatever they do to the model.
         checked = [*users, HookCheck(trainer)] if users else []
         callbacks = [reporting, divergence_check, evaluating, sampling, *checked, checkpointing]
         with supply.running(), closing(writer), closing(reporting), closing(steps):
             trainer.fit(divergence_check.watch(between.watch(steps)), callbacks)
+            if not trainer.is_stopping() or trainer.is_finished():
+                evaluating.mend_for_task(writer)
         self.tidy()  # The last evaluation may have come after the last checkpoint.
+
+    def _prepare(self, examples: list[Record], position: int) -> PreparedStep:
+        return self.learner.prepare(self.learner.objective.with_targets(examples), position)
 
     def _supply(self, start: Progress) -> Supply:
         config, history, expected = self.config, self.history, self.learner.model.expected
@@ -166,7 +180,7 @@ class Session:
         def shard_of(claim: int) -> Shard:
             return Shard(self.claims.stem(claim), self.learner.model.expected)
 
-        scorer, folder = ProbeScorer(self.learner, saved), checkpoint.folder if checkpoint else None
+        scorer, folder = DivergenceScorer(self.learner, saved), checkpoint.folder if checkpoint else None
         return DivergenceMonitor(scorer, self._screen, shard_of, self.learner.optimizing, self.features, folder)
 
     def _evaluating(
@@ -181,12 +195,13 @@ class Session:
         published = PublishedSets(self.config.spool, self.run.held_out, self.learner.objective, junk, forget_set)
         return Evaluating(
             trainer,
-            Evaluator(self.learner, self.run, self.history, given_sets, published, writer.settle),
+            Evaluator(self.learner, self.run, self.history, given_sets, published, self._task, writer.settle),
             reporting.on_evaluation,
             every_steps=self.config.eval_every_steps,
             at_rest=self.features.score_at_rest,
             in_order=self.producer.has_an_end,
             for_patience=bool(self.config.patience),
+            least_steps_apart=self._steps_apart,
         )
 
     def _stop_requested(self) -> bool:

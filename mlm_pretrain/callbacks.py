@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bert4torch.callbacks import Callback
@@ -79,11 +80,13 @@ class Evaluating(Callback):
         at_rest: bool,
         in_order: bool,
         for_patience: bool,
+        least_steps_apart: int,
     ) -> None:
         """With `in_order`, a published set is taken when its text is reached, however far ahead the producer is."""
         super().__init__()
         self._trainer, self._evaluator, self._on_line = trainer, evaluator, on_line
         self._every_steps, self._at_rest, self._in_order, self._must_warn = every_steps, at_rest, in_order, for_patience
+        self._first_early = max(16, 2 * least_steps_apart)
 
     def before_step(self, shard_slices: Sequence[ShardSlice]) -> bool:
         """Score any new set, and return whether there was one."""
@@ -114,16 +117,20 @@ class Evaluating(Callback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._evaluate(logs or {})
 
+    def mend_for_task(self, writer: CheckpointWriter) -> None:
+        """For a run that rests or ends, however it came to that. Its step has been scored, and has its checkpoint."""
+        if (step := self._trainer.progress.step) == self._trainer.last_finite.step:
+            self._evaluator.mend_for_task(step, partial(writer.replace_model, step))
+
     def _is_due(self) -> bool:
         """Published text may last for only a few steps, so it is also scored after 16, 24, 32, 48, 64 ... of them."""
         step = self._trainer.progress.step
         age = step - self._trainer.history.scores.newest_since
-        is_early = 16 <= age < self._every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
+        is_early = self._first_early <= age < self._every_steps and (age // 3 if age % 3 == 0 else age).bit_count() == 1
         delivery = self._trainer.progress.delivery
         is_repeating = delivery is not None and len(delivery.round_ends) > 1  # Each round ends with a score.
-        return step % self._every_steps == 0 or (
-            is_early and not is_repeating and bool(self._evaluator.published.current)
-        )
+        has_sets = bool(self._evaluator.published.current or self._evaluator.task)
+        return step % self._every_steps == 0 or (is_early and not is_repeating and has_sets)
 
     def _evaluate(self, logs: Logs, *, near_best: bool = False) -> bool:
         step = self._trainer.progress.step
@@ -256,7 +263,10 @@ class BetweenSteps:
         self.on_stall()
         self.trainer.budget.on_idle(step)
         if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
-            self._judged = news
+            self.checkpointing.on_idle()  # The writer may have been busy until now.
+            if self.trainer.learner.ema:  # Without one, later text would go on from the blend.
+                self.evaluating.mend_for_task(self.writer)
+            self._judged = news[0], history.scores
             self.writer.settle()
             if step and (
                 self.settings["watch"] or not self.settings["inputs"]

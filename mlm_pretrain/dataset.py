@@ -53,7 +53,7 @@ class StepStream:
         backlog: Backlog,
         mixer: ReplayMixer,
         make_example: MakeExample,
-        prepare: Callable[[Sequence[Record], int], PreparedStep],
+        prepare: Callable[[list[Record], int], PreparedStep],
         settings: SpoolSettings,
         position: int,
         seed: int,

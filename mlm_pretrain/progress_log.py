@@ -12,7 +12,6 @@ from bert4torch.callbacks import Callback
 from tqdm import tqdm
 
 from mlm_pretrain.common import UserError, counted, formatting, log
-from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.monitoring.activity import Activity
 from mlm_pretrain.reports.totals import mean_loss
@@ -45,8 +44,8 @@ def log_start(model: str, out: Path, learner: Learner, checkpoint: Checkpoint | 
 
 
 def claim_warnings(rate: float | None, lowercase: bool) -> Callable[[Claim], None]:
-    """Say once each that shards ignore a mask rate which is not the usual one, and that their case is not the run's."""
-    rate_unsaid, case_unsaid = rate != RECIPES["default"].mask_rate, True
+    """Say once each that shards ignore the mask `rate`, if the user chose one, and that their case is not the run's."""
+    rate_unsaid, case_unsaid = rate is not None, True
 
     def on_claim(claim: Claim) -> None:
         nonlocal rate_unsaid, case_unsaid

@@ -15,17 +15,18 @@ from mlm_pretrain.common import counted, log
 from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.common.program import show
 from mlm_pretrain.common.worker_process import Cancelled
-from mlm_pretrain.config.train import DeviceSettings, TrainConfig
+from mlm_pretrain.config.train import DeviceSettings, SteeringSettings, TrainConfig
 from mlm_pretrain.distributed.launcher import is_worker
 from mlm_pretrain.distributed.worker import work
+from mlm_pretrain.evaluation.task import read_task
 from mlm_pretrain.guards.divergence import Divergence
 from mlm_pretrain.guards.rollback import roll_back
 from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.loop import Trainer
 from mlm_pretrain.monitoring.heartbeat import Heartbeat
 from mlm_pretrain.monitoring.notify import Notifier
+from mlm_pretrain.operations import resume
 from mlm_pretrain.progress_log import log_start
-from mlm_pretrain.recovery import resume
 from mlm_pretrain.reports.verdict import closing_words
 from mlm_pretrain.run.checkpoints import Checkpoint
 from mlm_pretrain.run.folder import RunFolder
@@ -50,8 +51,9 @@ def _run(given: TrainConfig, callbacks: Sequence[Callback], stop: threading.Even
     with closing(notifier), run.locked(), notifier.telling_of_errors(), heartbeat.beating():
         settings = Settings(run)
         with heartbeat.starting():
+            task = read_task(given.only(SteeringSettings), given.encoding)
             learner, config, checkpoint = pick_up(given, run, settings, make_learner)
-        session = Session(config, run, settings.run_id, learner, notifier, heartbeat, stop)
+            session = Session(config, run, settings.run_id, learner, notifier, heartbeat, stop, task)
         with resume.holding(run, session.claims), session.activity.running(), closing(session.producer):
             log_start(config.model, config.out, learner, checkpoint, session.claims)
             trainer = _train(session, checkpoint, callbacks, started)
@@ -69,7 +71,7 @@ def _train(session: Session, checkpoint: Checkpoint | None, callbacks: Sequence[
         session.tidy()
         trainer = session.trainer(progress, started)
         try:
-            if not trainer.is_finished():
+            if not trainer.is_finished() or session.config.task:  # A kill may have come before its last score.
                 with suppress(Cancelled):  # by a stop, while text was being read
                     session.fit(trainer, checkpoint, callbacks)
             return trainer

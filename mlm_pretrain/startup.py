@@ -16,6 +16,7 @@ from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.stream.replay import divide_step
+from mlm_pretrain.text.model_kinds import MLM
 from mlm_pretrain.training.checkpoint_writer import restore_learner
 from mlm_pretrain.training.step import Learner, LearnerSettings
 
@@ -39,7 +40,7 @@ def pick_up(
         checkpoints.clear()
         checkpoint = None
     with hub.keeping_commits(given.spool, settings.commits() if checkpoint else {}):
-        objective, config = _load(given, settings, checkpoint)
+        objective, config = _load(given, run, settings, checkpoint)
 
     features = Features.of(vars(config))
     if not checkpoint:
@@ -61,7 +62,9 @@ def first_model(config: TrainConfig) -> Model:
     return start_model(config.only(ModelSettings), recipes.dropout_for(config), config.seed)
 
 
-def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None) -> tuple[Objective, TrainConfig]:
+def _load(
+    config: TrainConfig, run: RunFolder, settings: Settings, checkpoint: Checkpoint | None
+) -> tuple[Objective, TrainConfig]:
     """The objective to train, and the resolved settings, which are stored once nothing can refuse them."""
     if checkpoint:
         asked, config = config.grad_accum, settings.resume(config)
@@ -75,13 +78,25 @@ def _load(config: TrainConfig, settings: Settings, checkpoint: Checkpoint | None
         model.tokenizer.warn_if_cased()
     replay = Features.of(vars(config)).replay
     divide_step(config.step_size_at(0), replay, anchor=bool(config.anchor))  # It refuses a step without a new record.
-    config = replace(config, objective=config.objective or model.kind.name, replay=replay)
-    config = recipes.resolve(config, pretrained, model.architecture.hidden_size)
+    config = replace(config, objective=_objective_for(config, model), replay=replay)
+    shape = model.architecture
+    config = recipes.resolve(config, pretrained, shape.hidden_size, shape.num_hidden_layers * (model.kind == MLM))
     objective = build_objective(model, config.only(ObjectiveSettings))
     if checkpoint:
         load_extras(objective, checkpoint.folder)
+    objective.open(run, is_new=not (checkpoint and checkpoint.progress.step))
     settings.save(config, pretrained=pretrained, resumed=bool(checkpoint))
     return objective, config
+
+
+def _objective_for(config: TrainConfig, model: Model) -> str:
+    if not config.teacher:
+        return config.objective or model.kind.name
+    if model.kind != MLM:
+        raise UserError(f"--teacher is for a masked model, and {config.model} is causal. Choose an encoder.")
+    if config.objective not in (None, "distillation"):
+        raise UserError(f"--objective {config.objective} has no use for a --teacher. Leave one of them out.")
+    return "distillation"
 
 
 def _first_model_again(config: TrainConfig) -> Model | None:

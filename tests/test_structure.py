@@ -22,7 +22,7 @@ def ours(*names):
 STORY = ours("api", "service", "assembly", "startup", "callbacks", "progress_log", "loop", "dataset")
 PARTS = ours("extending", "finetuning", "serving", "distributed", "evaluation", "training", "objectives")
 PARTS += ours("models", "hardware")
-LIGHT = ours("reports", "guards", "recovery", "stream", "inputs", "monitoring", "run")
+LIGHT = ours("tasks", "reports", "guards", "operations", "stream", "inputs", "monitoring", "run")
 LIGHT += ours("spool", "text", "formats", "config", "common")
 LAYERS = (*ours("cli"), *STORY, *PARTS, *LIGHT)
 FAMILY_FILES = {f"mlm_pretrain.models.families.{kind.replace('-', '_')}" for kind in FAMILIES}
@@ -125,7 +125,7 @@ def test_only_the_settings_ask_for_continual():
 
 
 def test_no_module_knows_a_particular_objective():
-    files = set(ours("objectives.mlm", "objectives.causal", "objectives.token_prediction"))
+    files = set(ours("objectives.mlm", "objectives.causal", "objectives.token_prediction", "objectives.distillation"))
     assert [name for name in TREES.keys() - files if NAMED[name] & files] == []
 
 

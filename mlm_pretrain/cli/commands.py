@@ -62,13 +62,13 @@ def _finish(arguments: commands.Finish) -> None:
 
 
 def _release(arguments: commands.Release) -> None:
-    from mlm_pretrain.recovery.release import release
+    from mlm_pretrain.operations.release import release
 
     show(release(arguments.out, arguments.spool))
 
 
 def _rewind(arguments: commands.Rewind) -> None:
-    from mlm_pretrain.recovery.rewind import rewind
+    from mlm_pretrain.operations.rewind import rewind
 
     show(rewind(arguments.out, arguments.to, arguments.spool))
 

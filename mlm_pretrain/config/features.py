@@ -30,7 +30,7 @@ class Features:
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """`settings` are a run's, as settings.json has them. Those of the first release have none of these keys."""
         continual, replay, screen = settings.get("continual", False), settings.get("replay"), settings.get("screen")
-        replay = REPLAY * continual if replay is None else replay
+        replay, has_task = REPLAY * continual if replay is None else replay, bool(settings.get("task"))
         return cls(
             replay=replay,
             repeats=continual and replay > 0,
@@ -40,8 +40,8 @@ class Features:
             skip_spikes=continual,
             screen=continual if screen is None else screen,
             blame_junk=screen is not False,
-            score_at_rest=continual,
-            keep_first_model=continual,
+            score_at_rest=continual or has_task,
+            keep_first_model=continual or has_task,
             thin_checkpoints=continual,
             remedy_for_forgetting="A higher --replay" if continual else "--continual",
         )

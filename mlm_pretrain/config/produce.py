@@ -127,6 +127,7 @@ class RecordSettings(Group):
         most=2**17,
     )
     mask: Literal["whole-word", "token", "none"] = setting("whole-word", "none leaves masking to the trainer")
+    whole_texts: bool = setting(True, "keep a text that fits a record whole, as a sequence of its own (default: on)")
     mask_rate: float = setting(0.15, "the share of tokens to mask", above=0, below=1)
     user_dictionary: Path | None = setting(None, "more Chinese words, one a line, as jieba takes them", metavar="FILE")
     seed: int = setting(0, "decides order and masks", least=0, below=2**63)

@@ -10,6 +10,9 @@ Settings = TypeVar("Settings", bound=OptimizingSettings)
 _BASE_WIDTH = 768
 # Warm-ups for a run without a horizon. A new model needs a longer one the larger it is.
 _SHORT_WARMUP, _BASE_WARMUP = 20, 1000
+# For a masked model that the default recipe continues. docs/performance.md#on-a-task says how they were chosen.
+_ADAPTING_MASK_RATE = 0.3
+_ADAPTING_LR_BY_SIZE, _HIGHEST_ADAPTING_LR = 1.5, 6e-3  # The size is layers × width.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,15 +61,19 @@ RECIPES = {
 }
 
 
-def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> Settings:
-    """Fill in, from the recipe, the settings that the user left open."""
+def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH, masked_layers: int = 0) -> Settings:
+    """Fill in, from the recipe, the settings that the user left open. A causal model has no `masked_layers`."""
     recipe = RECIPES[settings.recipe]
     if settings.continual:
         warmup_steps = max(_SHORT_WARMUP, 0 if pretrained else round(_BASE_WARMUP * (width / _BASE_WIDTH) ** 2))
         recipe = replace(recipe, schedule="constant", warmup_steps=_given(recipe.warmup_steps, warmup_steps))
+        if is_adapting := pretrained and masked_layers and settings.recipe == "default":
+            recipe = replace(recipe, mask_rate=_ADAPTING_MASK_RATE)
         if settings.grad_accum == "auto" and settings.lr is None and settings.recipe != "stock":
             # At the full rate, small steps make a base model worse. A narrower model takes more.
             lr = round(recipe.lr_continuing * _BASE_WIDTH / width, 12)
+            if is_adapting:
+                lr = min(float(f"{_ADAPTING_LR_BY_SIZE / (masked_layers * width):.1e}"), _HIGHEST_ADAPTING_LR)
             recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
     length = settings.max_steps or 0
     warmup = _given(settings.warmup_steps, _given(recipe.warmup_steps, round(recipe.warmup_share * length)))
@@ -84,6 +91,12 @@ def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH) -> S
 def dropout_for(settings: OptimizingSettings) -> float | None:
     """The dropout rate to train with, or None for the model's own rates."""
     return _given(settings.dropout, RECIPES[settings.recipe].dropout)
+
+
+def chosen_mask_rate(settings: OptimizingSettings) -> float | None:
+    """The mask rate, unless it is one that the default recipe has."""
+    is_adapting = settings.recipe == "default" and settings.continual and settings.mask_rate == _ADAPTING_MASK_RATE
+    return None if is_adapting or settings.mask_rate == RECIPES["default"].mask_rate else settings.mask_rate
 
 
 def _given(value: T | None, default: T) -> T:

@@ -83,6 +83,9 @@ class ModelSettings(Group):
     objective: ObjectiveName | str | None = setting(
         None, "predict masked tokens, or the next token (default: the model's, and mlm for a size)"
     )
+    teacher: str | None = setting(
+        None, "an embedding model, whose vectors for your texts the model learns", metavar="MODEL", maybe_path=True
+    )
     tokenizer: str | None = setting(
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
     )
@@ -259,6 +262,20 @@ class EvaluationSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SteeringSettings(Group):
+    """Your task, whose score then decides RUN/best, the verdict and when to rest."""
+
+    task: Path | None = setting(None, "labelled examples, as `finetune --train` takes", metavar="FILE", clearable=True)
+    task_text_field: str | None = setting(
+        None, "its column of text, if it leaves a doubt; A,B is a pair", metavar="NAME_OR_NUMBER", clearable=True
+    )
+    label_field: str | None = setting(
+        None, "the same for the label or the tags", metavar="NAME_OR_NUMBER", clearable=True
+    )
+    label_separator: str | None = setting(None, "what stands between a text's several labels, or none", metavar="MARK")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SpoolSettings(Group):
     """Waiting for shards, and what becomes of them."""
 
@@ -283,11 +300,12 @@ class TrainConfig(
     DeviceSettings,
     CheckpointSettings,
     EvaluationSettings,
+    SteeringSettings,
     SpoolSettings,
 ):
     """Train a model on text, or on the shards that arrive in a spool. The same command, run again, resumes."""
 
-    everyday = ("inputs", "model", "out", "watch", "spool", "max_hours", "lr", "eval_data", "gpus")
+    everyday = ("inputs", "model", "task", "teacher", "out", "watch", "spool", "max_hours", "lr", "eval_data", "gpus")
 
     # The values that nobody chose. As an argument, it lets `dataclasses.replace` hand them on to its copy.
     _defaults: InitVar[Mapping[str, Any]] = MappingProxyType({})

@@ -8,14 +8,17 @@ from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.worker_process import Cancelled
 from mlm_pretrain.evaluation.held_out import HeldOut
 from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.task import TaskProbe
 from mlm_pretrain.objectives import load_objective
-from mlm_pretrain.objectives.scoring import describe, evaluate_on
+from mlm_pretrain.objectives.scoring import describe, forward_on
 from mlm_pretrain.run.checkpoints import Checkpoints, step_of
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
 from mlm_pretrain.run.journal import Line
-from mlm_pretrain.run.metric import score_in
+from mlm_pretrain.run.metric import TASK, score_in
 from mlm_pretrain.training.step import Learner
+
+Scored = HeldOut | TaskProbe
 
 
 class Evaluator:
@@ -28,10 +31,13 @@ class Evaluator:
         history: History,
         given: Sequence[HeldOut],
         published: PublishedSets,
+        task: TaskProbe | None,
         settle: Callable[[], None],
     ) -> None:
         self._learner, self._run, self._history, self._settle = learner, run, history, settle
-        self._given, self.published = given, published
+        self._given, self.published, self.task = given, published, task
+        if not task and (lines := history.scores.sets.get(TASK)):  # It would go on deciding.
+            history.forget_set(lines[-1]["digest"])
 
     def has_new_set(self, with_shards: Sequence[str] | None = None) -> bool:
         self.published.take_new(with_shards)
@@ -47,21 +53,34 @@ class Evaluator:
         except Cancelled:
             return []
         if lines:
-            lines = self._blend_with_best(step, lines) if near_best else lines
-            self._history.record_evaluation(lines)
-        for line in lines:
-            log.info("step %d on %s: %s", step, line["name"], describe(line))
+            self._record(lines := self._blend_with_best(step, lines) if near_best else lines)
         return lines
 
-    def _lines(self, step: int, stopping: Callable[[], bool]) -> list[Line]:
-        deciding = [*self._given[:1], *self.published.current]
-        marks = {"among": [held_out.digest for held_out in deciding]} if self.published.current else {}
+    def mend_for_task(self, step: int, save: Callable[[], None]) -> None:
+        """If the step's model is clearly worse on the task than the first, blend it with the best, and `save` that."""
+        scores = self._history.scores
+        has_lost = (
+            self.task and {0, step} <= scores.overall.keys() and scores.overall[step] > scores.overall[0] + scores.noise
+        )
+        if has_lost and (lines := self._blend_with_best(step, [])):
+            save()  # First, so that no crash leaves a score that is better than the checkpoint.
+            self._record(lines)
+
+    def _record(self, lines: list[Line]) -> None:
+        self._history.record_evaluation(lines)
+        for line in lines:
+            log.info("step %d on %s: %s", line["step"], line["name"], describe(line))
+
+    def _lines(self, step: int, stopping: Callable[[], bool], *, again: bool = False) -> list[Line]:
+        learner, current, deciding = self._learner, self.published.current, self._deciding()
+        marks = {"among": [*dict.fromkeys(one.digest for one in (*deciding, *current))]} if current else {}
         lines = []
         for held_out in self._sets():
-            if (last := self._last_step(held_out)) == step:
+            if (last := self._last_step(held_out)) == step and not again:
                 continue
-            with self._learner.ema_weights():
-                line = {"step": step, "name": held_out.name, **self._learner.score(held_out.records, stopping)}
+            with learner.ema_weights():
+                figures = held_out.score(learner.objective, learner.scoring_forward, stopping)
+            line = {"step": step, "name": held_out.name, **figures}
             line |= {"digest": held_out.digest, "decides": any(held_out is other for other in deciding), **marks}
             if last is None and step:
                 self._warn_if_changed(held_out)
@@ -70,19 +89,19 @@ class Evaluator:
         return lines
 
     def _blend_with_best(self, step: int, lines: list[Line]) -> list[Line]:
-        """Only the EMA, which a checkpoint holds, is blended. Training goes on from the live weights."""
         self._settle()
         scores, folders = self._history.scores_with(lines), self._first_and_best()
         best = next((earlier for earlier in scores.steps_by_merit if earlier in folders), None)
-        if best is None or not (ema := self._learner.ema):
+        if best is None:
             return lines
         weights, limit = None, scores.overall[best] + scores.least_gain(scores.overall[best]) / 2
         for quarters in range(1, 5):
             if self._history.scores_with(lines).overall.get(step, math.inf) <= limit:
                 break
             weights = weights or load_objective(folders[best], self._learner.objective.settings).parameters()
-            ema.blend(weights, 1 / (5 - quarters))
-            lines = [line | {"blend": quarters / 4, "blend_with": best} for line in self._lines(step, lambda: False)]
+            self._learner.blend(weights, 1 / (5 - quarters))
+            marks = {"blend": quarters / 4, "blend_with": best}
+            lines = [line | marks for line in self._lines(step, lambda: False, again=True)]
         if weights:
             log.info("step %d scored better, so the model is now %.0f%% of that one", best, 100 * lines[0]["blend"])
         return lines
@@ -92,22 +111,27 @@ class Evaluator:
         folders = {0: self._run.first} if checkpoints.has_first() else {}
         return folders | ({step_of(best): best} if (best := checkpoints.best()) else {})
 
-    def _sets(self) -> list[HeldOut]:
-        return [*self._given, *self.published.current]
+    def _deciding(self) -> list[Scored]:
+        return [self.task] if self.task else [*self._given[:1], *self.published.current]
 
-    def _last_step(self, held_out: HeldOut) -> int | None:
-        lines = self._history.scores.sets.get(held_out.name)
-        return lines[-1]["step"] if lines and lines[-1]["digest"] == held_out.digest else None
+    def _sets(self) -> list[Scored]:
+        return [*([self.task] if self.task else []), *self._given, *self.published.current]
 
-    def _warn_if_changed(self, held_out: HeldOut) -> None:
-        if lines := self._history.scores.sets.get(held_out.name):
+    def _last_step(self, held_out: Scored) -> int | None:
+        """None for a set that is new, or has begun or ceased to decide as a task came or went."""
+        last = self._history.scores.sets.get(held_out.name, [{}])[-1]
+        decides = any(held_out is one for one in self._deciding())
+        return last["step"] if (last.get("digest"), last.get("decides")) == (held_out.digest, decides) else None
+
+    def _warn_if_changed(self, held_out: Scored) -> None:
+        if (lines := self._history.scores.sets.get(held_out.name)) and lines[-1]["digest"] != held_out.digest:
             log.warning(
                 "the held-out data has changed: %s is not what was scored until step %d, so those scores no longer "
                 "count. To keep a baseline, give further text as a further --eval-data.",
                 *(held_out.name, lines[-1]["step"]),
             )
 
-    def _earlier_scores(self, held_out: HeldOut, step: int) -> dict[str, float | None]:
+    def _earlier_scores(self, held_out: Scored, step: int) -> dict[str, float | None]:
         """What the first and the best model score on a new set, or that set would make the present model the best."""
         self._settle()
         scores, folders = {}, self._first_and_best()
@@ -115,7 +139,8 @@ class Evaluator:
         for earlier, folder in folders.items():
             try:
                 objective = load_objective(folder, self._learner.objective.settings)
-                scores[str(earlier)] = score_in(evaluate_on(self._learner.device, objective, held_out.records))
+                forward = forward_on(self._learner.device, objective)
+                scores[str(earlier)] = score_in(held_out.score(objective, forward, lambda: False))
             except UserError as error:
                 log.warning("step %d cannot be scored on %s: %s", earlier, held_out.name, error)
         return scores

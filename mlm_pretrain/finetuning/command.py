@@ -15,11 +15,11 @@ from mlm_pretrain.finetuning.comparison import Result, compare
 from mlm_pretrain.finetuning.encoding import Record, encode, pipeline_joins
 from mlm_pretrain.finetuning.loop import predict, train
 from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
-from mlm_pretrain.finetuning.scores import judge
-from mlm_pretrain.finetuning.task import Task, read_task
 from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.models.export import staged
 from mlm_pretrain.serving import out_of_memory
+from mlm_pretrain.tasks.scores import judge
+from mlm_pretrain.tasks.task import Task, read_task
 
 _Encoded = tuple[list[list[Record]], list[list[Record]]]  # the training examples, and the test's
 _JOINED = "the score is not quite the pipeline's: with this tokenizer, that joins an entity to its neighbour in %s"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.finetuning.noise import noise
-from mlm_pretrain.finetuning.scores import Outcome
-from mlm_pretrain.finetuning.task import Task
+from mlm_pretrain.tasks.scores import Outcome
+from mlm_pretrain.tasks.task import Task
 
 _VERDICTS = {
     "better": "better, by more than noise (±{noise})",

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mlm_pretrain.finetuning.examples import Example
+from mlm_pretrain.formats.tags import continued
+from mlm_pretrain.tasks.examples import Example
 
 
 class Record(NamedTuple):
@@ -27,11 +28,6 @@ def encode(examples: Sequence[Example], tokenizer: Any) -> list[list[Record]]:
         [Record(encoding.ids, example.labels, segments=its, cut=bool(encoding.overflowing))]
         for example, encoding, its in zip(examples, batch.encodings, segments, strict=True)
     ]
-
-
-def continued(tag: str) -> str:
-    """The tag of what goes on from a word with this one."""
-    return tag if tag == "O" else f"I{tag[1:]}"
 
 
 def _sentence(example: Example, tokenizer: Any) -> Iterator[Record]:

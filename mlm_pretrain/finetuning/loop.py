@@ -11,8 +11,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from mlm_pretrain.finetuning.embedding import only_rows
-from mlm_pretrain.finetuning.encoding import Record, continued
+from mlm_pretrain.finetuning.encoding import Record
 from mlm_pretrain.finetuning.plan import wants_dropout
+from mlm_pretrain.formats.tags import continued
 from mlm_pretrain.hardware.device import without_tf32
 
 _WARMUP = 0.1  # of the steps

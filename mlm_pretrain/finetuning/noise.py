@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlm_pretrain.finetuning.scores import Outcome
+from mlm_pretrain.tasks.scores import Outcome
 
 _CONFIDENCE = 0.95
 _DRAWS = 10_000

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mlm_pretrain.finetuning.examples import Example
+from mlm_pretrain.tasks.examples import Example
 
 _EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 40, 600
 _SMALL = 4 * 256  # layers × width

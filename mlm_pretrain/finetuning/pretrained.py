@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
 from mlm_pretrain.common import UserError, cause_of, hub, log, user_path
-from mlm_pretrain.finetuning.task import Task
 from mlm_pretrain.models.configs import CONFIG_FILES, find_config
 from mlm_pretrain.models.loading import load_model, start_again
 from mlm_pretrain.models.model import Model
@@ -21,6 +20,7 @@ from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.serving import out_of_memory
 from mlm_pretrain.serving.loading import check_embeddings, context_length, set_up_transformers
+from mlm_pretrain.tasks.task import Task
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _LONGEST = 512  # tokens

@@ -34,6 +34,11 @@ def are_tags(values: Sequence[str]) -> bool:
     return is_mostly_tags or are_segments or mostly(values, ("O", "o").__contains__, 0.31)
 
 
+def continued(tag: str) -> str:
+    """The tag of what goes on from a word with this one."""
+    return tag if tag == "O" else f"I{tag[1:]}"
+
+
 def entities(tags: Sequence[str]) -> set[Entity]:
     """As conlleval and seqeval read them. An inside tag with nothing to continue begins one, as a bare type does."""
     found: list[Entity] = []

@@ -1,10 +1,10 @@
-"""Which shards to blame for a divergence. The decision is only written here, and recovery/resume.py carries it out."""
+"""Which shards to blame for a divergence. The decision is only written here, and resume.py carries it out."""
 
 import secrets
 
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.guards.divergence import Divergence
-from mlm_pretrain.recovery.suggested_commands import SuggestedCommands
+from mlm_pretrain.operations.suggested_commands import SuggestedCommands
 from mlm_pretrain.run.folder import RunFolder, read_json, write_json
 from mlm_pretrain.spool import format
 from mlm_pretrain.spool.claims import Claims

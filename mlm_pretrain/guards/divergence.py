@@ -42,7 +42,7 @@ class Divergence(Exception):
 
 
 class Scorer(Protocol):
-    """evaluation/probe_scorer.py has it. For costs, see run/metric.py."""
+    """evaluation/divergence_scorer.py has it. For costs, see run/metric.py."""
 
     metric: Metric
 
@@ -138,7 +138,7 @@ class DivergenceMonitor:
             state.at_checkpoint = cost
             if not on_trial and cost < state.best + self._scorer.limits(self._probe).margin / 4:
                 state.healthy_step, state.settings = saved_step, self._settings
-        records = [[column.tolist() for column in example if column is not None] for example in self._probe]
+        records = [[column.tolist() for column in example[:3] if column is not None] for example in self._probe]
         return asdict(state) | {probe_store.RECORDS: records} if records else None
 
     def has_higher_lr(self) -> bool:
@@ -169,7 +169,7 @@ class DivergenceMonitor:
         return f"{metric.worsened} from {best} to {now}"
 
     def _take_new_probe(self) -> float:
-        self._probe = [Record(*example) for example in self._recent]  # of the type that a resume would read back
+        self._probe = [Record(*example[:3]) for example in self._recent]  # as a resume would read them back
         self._state.best = self._state.at_checkpoint = self._scorer.cost_now(self._probe)
         self._state.is_language = self._is_recent_language()
         return self._state.best

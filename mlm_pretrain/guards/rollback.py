@@ -5,7 +5,7 @@ from mlm_pretrain.guards.blame import blame
 from mlm_pretrain.guards.divergence import Divergence
 from mlm_pretrain.monitoring.activity import Diverged
 from mlm_pretrain.monitoring.notify import Notifier
-from mlm_pretrain.recovery import resume
+from mlm_pretrain.operations import resume
 from mlm_pretrain.run import rollback_log
 from mlm_pretrain.run.checkpoints import Checkpoint, Checkpoints
 from mlm_pretrain.run.folder import RunFolder

@@ -19,8 +19,7 @@ from mlm_pretrain.text.tokenizer import Tokenizer
 
 # All of the text counts, so none is cleaned away or held out. The shards are only for this process to read.
 _ALL_OF_IT = {"clean": False, "held_out": 0, "mask": "none", "workers": 1}
-# Always by paragraph, whatever the producer would choose: a score compares only with those of the same records.
-_ONE_CUT = {"document": "paragraph"}
+_PACKED = {"document": "paragraph", "whole_texts": False}
 _NO_PAUSES = {"max_ready": sys.maxsize, "min_free_gigabytes": 0}
 
 
@@ -33,6 +32,7 @@ class CorpusReader:
     max_length: int
     spool: Path | None = None
     stopping: Callable[[], bool] = lambda: False
+    packed: bool = False  # as the releases cut text: by paragraph, with one sequence a record
 
     def read(self, flag: str, path: Path, scratch_in: Path | None = None) -> Iterator[StoredRecord]:
         stems = find_stems(path)
@@ -66,7 +66,7 @@ class CorpusReader:
         settings |= {
             "max_length": min(self.max_length, self.expected.max_length),
             **_ALL_OF_IT,
-            **_ONE_CUT,
+            **(_PACKED if self.packed else {}),
             **_NO_PAUSES,
         }
         with closing(ProducerProcess(settings, self.tokenizer, scratch / "tokenizer", logging.WARNING)) as producer:

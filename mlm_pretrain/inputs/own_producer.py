@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.config.parsing import read_file
+from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import InputSettings
 from mlm_pretrain.inputs.producer_process import ProducerProcess
 from mlm_pretrain.run.folder import RunFolder
@@ -31,6 +33,9 @@ class OwnProducer:
         settings |= {"spool": self._spool, "objective": objective, "max_length": max_length}
         if self._spool.resolve() == self._run.spool.resolve():
             settings["name"] = _OWN_NAME
+            in_file = read_file(ProduceConfig, file, "produce") if (file := self._settings.config_file) else {}
+            if "mask_rate" not in in_file:  # No other trainer reads these shards, so this one masks at its own rate.
+                settings["mask"] = in_file.get("mask", "none")
         log.info("reading the text")
         self._producer = ProducerProcess(settings, tokenizer, self._run.tokenizer, logging.INFO)
 

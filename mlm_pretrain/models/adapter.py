@@ -1,4 +1,4 @@
-"""Any model that transformers' AutoModelForMaskedLM builds. Only this file imports transformers, and only for these."""
+"""Any model that transformers' AutoModelForMaskedLM builds. Of training, only this file imports transformers."""
 
 import copy
 import inspect
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from mlm_pretrain.common import UserError, cause_of, log
+from mlm_pretrain.common import UserError, cause_of, hub, log
 from mlm_pretrain.models.architecture import Architecture, Tensors, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
@@ -43,6 +43,22 @@ def _transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
+def load_embedding_model(name: str) -> Any:
+    """A `SentenceTransformer` on the CPU, in fp32."""
+    source = hub.for_transformers(name)
+    with _transformers():
+        from sentence_transformers import SentenceTransformer
+
+        try:
+            path = source.pop("pretrained_model_name_or_path")
+            return SentenceTransformer(path, **source, device="cpu", model_kwargs={"dtype": torch.float32})
+        except Exception as error:  # Each file format and each module raises its own.
+            raise UserError(
+                f"sentence-transformers cannot load {name} ({cause_of(error)}). Check that its files are whole, "
+                "and that it needs no Python code of its own."
+            ) from error
+
+
 class TransformersForward(Forward):
     """transformers' own pass on the padded batch, but for the product with the vocabulary, which is for labels only."""
 
@@ -52,6 +68,9 @@ class TransformersForward(Forward):
         self.network, self.dtype, self.head = network, dtype, network.get_output_embeddings()
 
     def __call__(self, batch: Batch) -> Tensor:
+        return batch.padded_by_length(self._logits)
+
+    def _logits(self, batch: Batch) -> Tensor:
         shape = batch.token_layout.real.shape
 
         def labelled_only(_: object, inputs: tuple[Tensor]) -> Tensor | None:
@@ -62,7 +81,8 @@ class TransformersForward(Forward):
         return batch.at_labels(logits) if logits.shape[:2] == shape else logits[0]  # Some heads use only its weight.
 
     def encode(self, batch: Batch) -> Tensor:
-        return batch.at_labels(self._run(self.network.base_model, batch).last_hidden_state)
+        body = self.network.base_model
+        return batch.padded_by_length(lambda part: part.at_labels(self._run(body, part).last_hidden_state))
 
     def logits(self, states: Tensor) -> Tensor:
         """transformers has no common name for a head, so the network runs on a stub, with `states` put in after it."""

@@ -12,6 +12,7 @@ from mlm_pretrain.models.batch import Batch
 
 # A module of bert4torch or transformers. nn.Module's stubs would hide the attributes that they add.
 Network = Any
+Term = Callable[[Tensor], Tensor]  # a further loss, of the last hidden states of all a batch's tokens
 
 
 class Forward:
@@ -56,14 +57,24 @@ class Forward:
     def after_backward(self) -> None:
         """Pass on any gradient that the last backward pass left with copies of the parameters."""
 
-    def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
-        """Add the gradient of `weight` times the summed loss to the parameters', and return each label's loss.
+    def backpropagate(
+        self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None, term: Term | None = None
+    ) -> Tensor:
+        """Add the gradient of `weight` times the summed loss and any `term`, and return each label's loss.
 
         A pass that can tell calls `on_layer_done` whenever one more layer's matrices have theirs, from the top down.
         """
-        losses = self.losses(batch)
-        (weight * losses.sum()).backward()
+        if term is None:
+            losses, more = self.losses(batch), torch.zeros(())
+        else:
+            states, more = self._encode_with(batch, term)
+            losses = F.cross_entropy(self.logits(states).float(), batch.labels, reduction="none")
+        (weight * (losses.sum() + more)).backward()
         return losses.detach()
+
+    def _encode_with(self, batch: Batch, term: Term) -> tuple[Tensor, Tensor]:
+        states = self.encode(batch.at_every_token())
+        return states.index_select(0, batch.labelled), term(states.float())
 
     def _autocast(self, inputs: Tensor) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(inputs.device.type, self.dtype)

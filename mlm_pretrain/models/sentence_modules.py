@@ -32,6 +32,20 @@ def fetch(name: str, folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
 
 
+def mean_pooling(width: int, tokens: int) -> dict[str, bytes]:
+    """The files of a model whose vector is the mean of its tokens', at a length of 1."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (kind, path) in enumerate(paths.items())
+    ]
+    return {
+        MODULES: files.to_json(modules),
+        "sentence_bert_config.json": files.to_json({"max_seq_length": tokens}),
+        "1_Pooling/config.json": files.to_json({"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}),
+    }
+
+
 def with_limit(kept: Mapping[str, bytes], tokens: int) -> dict[str, bytes]:
     """The files that state the length limit, with a new one."""
     stated = {name: json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)}

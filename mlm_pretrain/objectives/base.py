@@ -12,6 +12,7 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.objectives.step_pass import StepPass
+from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.metric import LOSS, DivergenceLimits, Metric
 from mlm_pretrain.text.model_kinds import ModelKind
 from mlm_pretrain.text.records import MakeExample, Record, StoredRecord, fixed_random
@@ -22,6 +23,7 @@ class ObjectiveSettings:
     """The settings in config/train.py that objectives may read. The defaults are for scoring a model outside a run."""
 
     objective: str | None = None
+    teacher: str | None = None
     mask_rate: float | None = None
     seed: int = 0
 
@@ -34,6 +36,7 @@ class Objective(ABC):
 
     kinds: ClassVar[tuple[ModelKind, ...]]  # the models that it can train
     metric: ClassVar[Metric] = LOSS  # decides `best`, repeats, patience, the verdict and divergence
+    guarded_by_loss: ClassVar[bool] = False  # whether divergence goes by the loss all the same
     terms: ClassVar[tuple[str, ...]] = ()  # further keys in the metrics, for which see `StepPass.record`
     spans_step: ClassVar[bool] = False  # whether `backward` calls `StepPass.gather`
 
@@ -43,6 +46,9 @@ class Objective(ABC):
         Extras are optimized, averaged and checkpointed like the model's weights, but are no part of the saved model.
         """
         self.model, self.settings, self.extras = model, settings, ModuleDict()
+
+    def open(self, run: RunFolder, *, is_new: bool) -> None:  # noqa: B027
+        """Load what `with_targets` needs. Of a run's objectives, only the one that rank 0 trains is opened."""
 
     def move_to(self, device: torch.device) -> None:
         self.model.move_to(device)
@@ -57,6 +63,10 @@ class Objective(ABC):
 
         It is pickled and sent to a worker process, which starts quickest if the function's module imports no torch.
         """
+
+    def with_targets(self, examples: list[Record]) -> list[Record]:
+        """A step's examples with their `targets`, where those take torch. Rank 0 calls it on the loader's thread."""
+        return examples
 
     def held_out_examples(self, stored: Sequence[StoredRecord], *, enlarge: bool) -> list[Record]:
         """Examples that follow from the records alone. With `enlarge`, a small set may be made less noisy."""

@@ -24,7 +24,7 @@ class MaskedLanguageModelling(TokenPrediction):
         examples = [masker.example(record, fixed_random(record)) for record in stored]
         if enlarge and (labels := count_labels(examples)):
             rounds = range(1, min(math.ceil(_STEADY_LABELS / labels), round(1 / HELD_OUT_RATE)))
-            examples += [masker(*record.plain(), fixed_random(record, n)) for n in rounds for record in stored]
+            examples += [masker.example(one.plain().stored(), fixed_random(one, n)) for n in rounds for one in stored]
         return examples
 
 

@@ -3,11 +3,12 @@
 from contextlib import suppress
 
 from mlm_pretrain.config.train import REPLAY, OptimizingSettings
-from mlm_pretrain.recovery.suggested_commands import SuggestedCommands
+from mlm_pretrain.operations.suggested_commands import SuggestedCommands
 from mlm_pretrain.reports.incidents import Incidents
 from mlm_pretrain.reports.judging import Verdict, clearly_better
 from mlm_pretrain.run.checkpoints import Checkpoints, step_of
 from mlm_pretrain.run.folder import RunFolder, read_json
+from mlm_pretrain.run.metric import TASK
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
@@ -79,6 +80,8 @@ class Advisor:
         scores, commands = self._scores, self._commands
         if scores.blend and not scores.blend[1]:
             return self._retry()
+        if scores.deciding == [TASK] and self._incidents.lost <= _MANY * self._latest.records:
+            return "Text that is more like the task's, or a `--teacher`, may help. More labels lessen the noise."
         if self._incidents.lost > _MANY * self._latest.records:
             return f"To train the lost records after all, {commands.again()}."
         if max(scores.overall.values()) - min(scores.overall.values()) > scores.least_gain(scores.at_start):
@@ -111,7 +114,7 @@ class Advisor:
 
     def _retry(self) -> str:
         retry = f"For a new run at a lower rate, {self._commands.afresh(*self._commands.lower_rate())}."
-        is_given = not all(map(self._scores.is_published, self._scores.deciding))
+        is_given = any(name != TASK and not self._scores.is_published(name) for name in self._scores.deciding)
         return retry + " That will not help if the --eval-data is unlike the text that is trained." * is_given
 
     def _hold_out(self) -> str:

@@ -19,7 +19,7 @@ from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.metric import score_in
+from mlm_pretrain.run.metric import TASK, score_in
 from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
 
@@ -43,8 +43,8 @@ _USE_FOR_SENTENCES = """\
 from sentence_transformers import SentenceTransformer
 
 vectors = SentenceTransformer({name}).encode(["A sentence."])
-```
-
+```"""
+_VECTORS_MOVED = """\
 Its pooling, later modules and length limit are the base model's. Only the language model was trained, which moves the
 vectors: train it on pairs of texts again before you rely on them, and compute any stored vectors anew."""
 
@@ -63,20 +63,25 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
         uses.append(_USE_BERT4TORCH)
     if (model / "modules.json").exists():
         library, task, uses = "sentence-transformers", "sentence-similarity", [_USE_FOR_SENTENCES, *uses]
+        if not settings.get("teacher"):
+            uses.insert(1, _VECTORS_MOVED)
     header = [f"library_name: {library}", f"pipeline_tag: {task}"]
     quoted = json.dumps(formatting.printable(name), ensure_ascii=False)
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
         header.append(f"base_model: {json.dumps(hub.split(settings['model'])[0])}")
+    scores = Scores(downsample(run, _up_to(step, run.evaluations)))
+    verdict = _text(judge(scores, settings, step, is_final=True).text.replace("`", ""))
     auto_class, head = ("AutoModelForMaskedLM", ", with_mlm=True") if masked else ("AutoModelForCausalLM", "")
     sections = [
         "\n".join(["---", *header, "tags:", "- mlm-pretrain", "---"]),
         f"# {_text(name)}",
+        *[verdict] * (TASK in scores.sets),
         f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
         "## Training",
         _table(["", ""], _training(run, settings, sums, step, blend, averaged=averaged)),
         "## Data",
         _table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
-        _held_out(run, settings, step),
+        _held_out(scores, verdict),
         "## Use",
         *(use.format(auto_class=auto_class, head=head, name=quoted) for use in uses),
     ]
@@ -95,6 +100,8 @@ def _training(
         yield ["Base model", f"{model}, with the weights of {formatting.short_paths(settings['weights'])}"]
     else:
         yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
+    if teacher := settings.get("teacher"):
+        yield ["Teacher", f"{formatting.short_paths(teacher)}, whose vectors for the training texts it learned"]
     cut = OptimizingSettings(batch_size=settings["batch_size"], grad_accum=settings["grad_accum"])
     size = f"{cut.step_in_words} records" if cut.grad_accum == "auto" else counted(cut.step_size, "record")
     of = f" of {settings['max_steps']:,}" if settings["max_steps"] else ""
@@ -138,18 +145,17 @@ def _shards(run: RunFolder, sums: Counter[str], step: int) -> Iterator[Line]:
         yield from [{"source": source, "samples": 0, "tokens": 0}] * (len(begun) - 1)
 
 
-def _held_out(run: RunFolder, settings: dict[str, Any], step: int) -> str:
-    scores = Scores(downsample(run, _up_to(step, run.evaluations)))
-    if not scores.sets:
+def _held_out(scores: Scores, verdict: str) -> str:
+    if not (sets := {name: lines for name, lines in scores.sets.items() if name != TASK}):
         return "## Held-out loss\n\nIt was not evaluated while it trained. `mlm-pretrain eval` scores it on a text."
     rows = []
-    for name, lines in scores.sets.items():
+    for name, lines in sets.items():
         losses = (f"{formatting.loss(score_in(line))} at step {line['step']:,}" for line in (lines[0], lines[-1]))
         accuracy = f"{lines[-1]['accuracy']:.1%}" if "accuracy" in lines[-1] else "-"
         rows.append([name, *losses, accuracy, f"{lines[-1]['labels']:,}"])
-    verdict = _text(judge(scores, settings, step, is_final=True).text)
+    title = f"## Held-out {_text(scores.metric_of(next(iter(sets))).name)}"
     table = _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
-    return f"## Held-out {_text(scores.metric.name)}\n\n{verdict}\n\n{table}"
+    return "\n\n".join([title, *[verdict] * (TASK not in scores.sets), table])
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from mlm_pretrain.reports.columns import Column, Extremes, Newest, counts, numbers, pieces
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.metric import TASK
 
 MOST_ROWS = 200  # of a table
 
@@ -123,7 +124,7 @@ def held_out(run: RunFolder, last_step: int) -> list[Line]:
     sets: dict[tuple[str, str], Line] = {}
     for step, name, digest, loss in map(dict.values, scores.table.to_pylist()):
         new = {"name": name, "digest": digest, "scores": [], "earlier": earlier.get((name, digest), [])}
-        sets.setdefault((name, digest), new)["scores"].append([step, short(loss, 7)])
+        sets.setdefault((name, digest), new | {"isTask": name == TASK})["scores"].append([step, short(loss, 7)])
     return list(sets.values())
 
 

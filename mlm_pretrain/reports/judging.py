@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlm_pretrain.common import formatting
-from mlm_pretrain.run.metric import Metric
+from mlm_pretrain.run.metric import TASK, TASK_METRICS, Metric
 from mlm_pretrain.run.scores import Scores
 
 Kind = Literal["worse", "forgetting", "overfitting", "no-gain", "better", "improving", "levelled-off", "unknown"]
@@ -28,7 +28,7 @@ def judge(scores: Scores, settings: dict[str, Any], step: int | None = None, *, 
         return Verdict("unknown", "No verdict yet: the held-out text has not been scored at two steps.")
     is_final |= bool(scores.blend)  # A blend is made only at rest, and the fall that it brings is no trend.
     verdict = _worse(scores) or _forgetting(scores) or _overfitting(scores) or _gain(scores, settings, is_final)
-    sentences = [verdict.text, _change(scores)]
+    sentences = _on_task(scores, verdict) if scores.deciding == [TASK] else [verdict.text, _change(scores)]
     if step and step != max(scores.overall):
         sentences.append(f"The model is of step {step:,}, which was not scored.")
     elif blend := scores.blend:
@@ -71,6 +71,19 @@ def _change(scores: Scores) -> str:
     share = f" ({scores.metric.score(now - then) / abs(then):+.1%})" if then else ""
     first, final = _shown(scores.metric, then), _shown(scores.metric, now)
     return f"Held-out {scores.metric.name}{named} went from {first} {start} to {final} at step {last:,}{share}."
+
+
+def _on_task(scores: Scores, verdict: Verdict) -> list[str]:
+    first, last = scores.start(TASK), max(scores.overall)
+    sentences = [
+        f"On {TASK}, {-scores.overall[first]:.1f} to {-scores.overall[last]:.1f}.",
+        verdict.text,
+        f"That is a linear probe's {scores.metric.name} at step {first:,} and at step {last:,}, with a noise of "
+        f"{scores.noise:.1f}. The run was chosen by it, and `finetune` gives the fine-tuned figure.",
+    ]
+    others = (name for name in scores.sets if name != TASK and last in scores.curve(name))
+    worse = (name for name in others if _rise(scores, name, scores.start(name)) > 1)
+    return sentences + [f"It is worse on {name}. {_change_on(scores, name, scores.start(name))}." for name in worse]
 
 
 def _worse(scores: Scores) -> Verdict | None:
@@ -143,7 +156,9 @@ def _recent_fall(scores: Scores, name: str) -> float:
 
 
 def _scored_last(scores: Scores) -> list[str]:
-    return [name for name in scores.sets if max(scores.overall) in scores.curve(name)]
+    """The sets that the verdict goes by. A task's is its own."""
+    names = [TASK] if scores.deciding == [TASK] else scores.sets
+    return [name for name in names if max(scores.overall) in scores.curve(name)]
 
 
 def _rise(scores: Scores, name: str, since: int) -> float:
@@ -164,4 +179,4 @@ def _cost_by(curve: dict[int, float], step: int) -> float:
 
 
 def _shown(metric: Metric, cost: float) -> str:
-    return formatting.figure(metric.score(cost), 3)
+    return formatting.figure(metric.score(cost), 1 if metric in TASK_METRICS.values() else 3)

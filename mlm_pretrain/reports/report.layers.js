@@ -169,10 +169,10 @@ function layersOf(id, width, bottom) {
   if (id === "events") return lanes.map(eventLayer);
   if (id.startsWith("set-")) {
     const sets = run => run.heldOut.filter(set => id === `set-${set.digest}`).slice(-1);
-    return runs.flatMap((run, place) => sets(run).map(set => heldOutLayer(set, run.name, colour(place))));
+    return runs.flatMap((run, place) => sets(run).map(set => heldOutLayer(set, run.name ?? set.name, colour(place))));
   }
   if (id === "heldOut") {
-    return runs[0].heldOut.map(set => set.place === null
+    return runs[0].heldOut.filter(set => !set.isTask).map(set => set.place === null
       ? heldOutLayer(set, set.name, "var(--past)", "sets no longer scored")
       : heldOutLayer(set, set.name, colour(1 + set.place % (COLOURS - 1))));
   }

@@ -10,7 +10,7 @@ from typing import Any
 from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.monitoring import heartbeat
-from mlm_pretrain.recovery.moved_spool import find_spool
+from mlm_pretrain.operations.moved_spool import find_spool
 from mlm_pretrain.reports.judging import Verdict
 from mlm_pretrain.reports.totals import LOSS_STEPS, Counts, describe_loss, mean_loss, recent_loss
 from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
@@ -19,7 +19,7 @@ from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.metric import score_in
+from mlm_pretrain.run.metric import TASK, TASK_METRICS, score_in
 from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
@@ -159,13 +159,17 @@ def _trend(scores: Sequence[Line]) -> Line:
     trend = {"step": last["step"], "loss": last["loss"], "first_step": first["step"], "first_loss": first["loss"]}
     if "metric" in last:
         trend |= {"metric": last["metric"], "score": last["score"], "first_score": score_in(first)}
+    if last["name"] == TASK and "0" in first.get("earlier", ()):
+        trend |= {"first_step": 0, "first_score": first["earlier"]["0"]}
     return trend
 
 
 def trend_in_words(trend: Line) -> tuple[str, str]:
     """A held-out set's last and first score. A metric other than the loss is named."""
     last, first = score_in(trend), trend.get("first_score", trend["first_loss"])
-    return f"{trend.get('metric', '')} {formatting.loss(last)}".strip(), formatting.loss(first)
+    is_percent = trend.get("metric") in [metric.name for metric in TASK_METRICS.values()]
+    shown = "{:.1f}".format if is_percent and None not in (last, first) else formatting.loss
+    return f"{trend.get('metric', '')} {shown(last)}".strip(), shown(first)
 
 
 def _in_spool(run: RunFolder, settings: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -205,6 +209,9 @@ def describe(status: Status, name: object) -> Iterator[str]:
 
 
 def _facts(status: Status) -> Iterator[tuple[str, str]]:
+    if task := status.held_out.get(TASK):
+        last, first = trend_in_words(task)
+        yield TASK, f"a linear probe's {last} at step {task['step']:,}, from {first} at step {task['first_step']:,}"
     if status.step_age_seconds is not None:
         yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
     if status.loss_step is not None:
@@ -214,7 +221,8 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         last, first = trend_in_words(trend)
         then = f", from {first} at step {trend['first_step']:,}"
         now = f"{name}: {last} at step {trend['step']:,}"
-        yield "held out", now + then * (trend["step"] != trend["first_step"])
+        if name != TASK:
+            yield "held out", now + then * (trend["step"] != trend["first_step"])
     if status.tokens_per_second is not None:
         speed = f"{status.tokens_per_second:,.0f} tokens/s over {_last(status.pace_steps, status.step)}"
         yield "speed", f"{speed}, waiting for data {status.wait_share:.0%} of the time"

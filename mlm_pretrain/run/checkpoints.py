@@ -71,6 +71,20 @@ class Checkpoints:
             self._write(folder, progress, fill, probe_store.store(self._run, probe) if probe else None)
         self._point(self._run.latest, folder)
 
+    def replace_file(self, step: int, name: str, fill: Callable[[Path], None]) -> None:
+        """`fill` writes it into a folder. The checksums omit it meanwhile, so that they always hold."""
+        folder, staging = self._run.checkpoints / f"step-{step}", self._run.checkpoints / _STAGING
+        others = {other: digest for other, digest in checksums.read(folder).items() if other != name}
+        try:
+            staging.mkdir()
+            fill(staging)
+            files.sync(staging / name)
+            files.replace(folder / checksums.FILE, checksums.listing(others))
+            files.rename(staging / name, folder / name)
+        finally:
+            files.remove(staging)
+        files.replace(folder / checksums.FILE, checksums.listing(others | {name: checksums.sha256(folder / name)}))
+
     def keep_first(self, fill: Callable[[Path], None]) -> None:
         """Store the model that the run began with."""
         if self._run.first.exists():

@@ -35,6 +35,7 @@ class RunFolder:
         self.undone = self.path / "undone"
         self.first = self.path / "first"
         self.replay = self.path / "replay"
+        self.teacher_cache = self.replay / "teacher.sqlite"
         self.anchor = self.path / "anchor"
         self.spool = self.path / "spool"  # for a run that produces its own shards
         self.tokenizer = self.path / ".tokenizer"  # for its producer

@@ -11,6 +11,7 @@ from mlm_pretrain.run.evaluations import downsample
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.ledger import Ledger
+from mlm_pretrain.run.metric import TASK
 from mlm_pretrain.run.partly_trained import PartlyTrainedFile
 from mlm_pretrain.run.progress import Progress, ShardProgress, ShardSlice
 from mlm_pretrain.run.scores import Scores
@@ -59,10 +60,10 @@ class History:
         self._score([*self._scored, *lines])
 
     def forget_set(self, digest: str) -> None:
-        """Remove a published set's scores, and its part in deciding which step is best."""
+        """Remove the scores of a published set or of the task, and their part in deciding which step is best."""
 
         def revise(line: Line) -> Line | None:
-            if line["digest"] == digest and line.get("from_spool"):
+            if line["digest"] == digest and (line.get("from_spool") or line["name"] == TASK):
                 return None
             return line | {"among": [one for one in line["among"] if one != digest]} if "among" in line else line
 

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 
 from mlm_pretrain.run.journal import Line
 
+TASK = "your task"  # the name of --task among the sets. Its scores are in percent, and it has no loss.
+
 _LABEL_SPREAD = 3.0  # nats: about the standard deviation of one token's loss
 
 
@@ -35,6 +37,10 @@ class Metric(NamedTuple):
 
 
 LOSS = Metric("loss", higher_is_better=False)
+TASK_METRICS = {  # by what an example has
+    kind: Metric(name, higher_is_better=True)
+    for kind, name in {"class": "accuracy", "classes": "micro F1", "tags": "entity F1"}.items()
+}
 
 
 class DivergenceLimits(NamedTuple):

@@ -41,7 +41,7 @@ class Delivery(NamedTuple):
     before: BufferExtent  # the replay buffer without them
     records: int = 0
     repeated: int = 0  # the records in steps of replay alone, so far
-    round_ends: tuple[int, ...] = ()  # the last steps of the newest three rounds; the new records are the first round
+    round_ends: tuple[int, ...] = ()  # the last step of each round; the new records are the first round
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> Self:

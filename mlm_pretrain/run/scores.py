@@ -103,7 +103,7 @@ class Scores:
 
     def least_gain(self, cost: float) -> float:
         """The least gain from that overall cost that is worth further steps."""
-        return _LEAST_GAIN * cost if self.metric == LOSS else self.noise
+        return _LEAST_GAIN * cost if self.metric == LOSS else self.noise / 4
 
     def was_decided_otherwise(self, step: int) -> bool:
         """Whether the step has no overall figure now, or had one from --eval-data that has since changed."""

@@ -12,16 +12,23 @@ from typing import Any
 
 from mlm_pretrain.common import UserError, hub, log
 from mlm_pretrain.config.fields import fields_of, flag
-from mlm_pretrain.config.train import ModelSettings, OptimizingSettings, TrainConfig, names_a_descriptor, rebase_sets
+from mlm_pretrain.config.train import (
+    ModelSettings,
+    OptimizingSettings,
+    SteeringSettings,
+    TrainConfig,
+    names_a_descriptor,
+    rebase_sets,
+)
 from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.folder import FORMAT_VERSION, RunFolder, read_json, write_json
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
 
-_FIXED = ("model", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
+_FIXED = ("model", "teacher", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
 _OF_SHARDS = ("inputs", "text_field", "format", "encoding", "document", "keep_out", "clean")
-_MAYBE_PATHS = ("model", "tokenizer")
-_IN_FORMAT_1 = {"continual": False, "replay": 0.0}  # what a run that does not store them had
+_MAYBE_PATHS = ("model", "tokenizer", "teacher")
+_UNSTORED = {"continual": False, "replay": 0.0, "teacher": None}  # what a run that does not store them had
 _OF_ONE_START = ("inputs", "watch", "again", "exit_when_idle", "out")
 _FOLLOWING_CONTINUAL = ("max_steps", "schedule", "warmup_steps", "decay_steps", "replay")
 
@@ -31,7 +38,7 @@ class Settings:
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self.stored: dict[str, Any] = _IN_FORMAT_1 | stored if (stored := read_json(run.settings)) else {}
+        self.stored: dict[str, Any] = _UNSTORED | stored if (stored := read_json(run.settings)) else {}
         self._before = self.stored
         if not self.stored and (run.metrics.exists() or any(run.checkpoints.glob("*"))):
             raise UserError(f"{run.path} has checkpoints or metrics but no settings.json. Choose another --out.")
@@ -64,6 +71,8 @@ class Settings:
             left_open -= {"inputs", "watch"}
         if given.get("continual", stored.get("continual")) != stored.get("continual"):
             left_open.update(_FOLLOWING_CONTINUAL)
+        if "task" in given and str(Path(given["task"] or "").resolve()) != stored.get("task"):
+            left_open.update(fields_of(SteeringSettings))  # Another file has other columns.
         if given.get("schedule") == "wsd" != stored.get("schedule"):  # No other schedule has used it.
             left_open.add("decay_steps")
         return {name: value for name, value in stored.items() if name not in left_open}

@@ -85,7 +85,7 @@ class Shard:
             for index in range(len(self)):
                 if cancelled():
                     raise Cancelled
-                ids, labels, _ = self[index]
+                ids, labels, *_ = self[index]
                 self._check_record(index, ids, labels)
                 contents.records += 1
                 contents.tokens += len(ids)
@@ -123,7 +123,8 @@ class Shard:
             real |= labels != 0
         real[0] = True
         end = len(ids) - int(real[::-1].argmax())
-        return StoredRecord(ids[:end], *(None if column is None else column[:end] for column in (labels, word_starts)))
+        labels, word_starts = (None if column is None else column[:end] for column in (labels, word_starts))
+        return StoredRecord(ids[:end], labels, word_starts, _sequence_starts(value, end))
 
     def _check_manifest(self) -> None:
         if (expected := self._expected) is None:
@@ -169,6 +170,14 @@ class Shard:
                 f"record {index} has {len(ids)} tokens, but the model has {expected.max_length} positions. "
                 f"Produce it again with --max-length {expected.max_length}."
             )
+
+
+def _sequence_starts(record: dict[str, object], length: int) -> Ids | None:
+    if (starts := _integers(record, "sequence_starts")) is None or not len(starts):
+        return None
+    if starts[0] < 2 or starts[-1] >= length or (starts[1:] <= starts[:-1]).any():
+        raise BadShard("has sequence_starts that are not rising positions of its texts. See docs/shard-format.md.")
+    return starts
 
 
 def _integers(record: dict[str, object], key: str, length: int | None = None) -> Ids | None:

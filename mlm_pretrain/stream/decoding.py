@@ -7,7 +7,7 @@ import numpy as np
 
 from mlm_pretrain.common.flat import PackedRows
 from mlm_pretrain.spool.reader import Shard
-from mlm_pretrain.text.records import Ids, MakeExample, PlainRecord, Record, StoredRecord
+from mlm_pretrain.text.records import Ids, MakeExample, PlainRecord, Record
 
 
 class Decoder:
@@ -35,7 +35,7 @@ class Decoder:
         return PackedRows(examples), PackedRows(record.plain() for record in stored.values() if self._keep_plain)
 
     def examples(self, records: Sequence[PlainRecord], rng: np.random.Generator) -> PackedRows[Record]:
-        return PackedRows(self._make_example(StoredRecord(ids, None, word_starts), rng) for ids, word_starts in records)
+        return PackedRows(self._make_example(record.stored(), rng) for record in records)
 
     def _random(self, claim: int, purpose: int) -> np.random.Generator:
         """Purpose 0 is the order of the claim's records, and each later one the example at a place in that order."""

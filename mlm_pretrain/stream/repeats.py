@@ -4,15 +4,18 @@ Repeats come in rounds, and the held-out sets are scored after each. Every decis
 those scores, so a resume decides the same.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from mlm_pretrain.run.history import History
+from mlm_pretrain.run.metric import TASK
 from mlm_pretrain.run.progress import Delivery, Progress
+from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 
 MOST_PASSES = 32  # over a delivery, so that a small one makes few steps
 _SHORTEST_ROUND = 8  # steps
+_LEAST_PATIENCE = 3  # rounds
 
 Repeat = Literal["more", "last"]
 
@@ -20,14 +23,19 @@ Repeat = Literal["more", "last"]
 class Repeats:
     """Follows the stream of steps, which may be a step ahead of training.
 
-    `score` has the model scored as it is, if anything is held out.
+    `score` has the model scored as it is, if anything is held out. `round_steps` are the least and the most of a round.
     """
 
     def __init__(
-        self, start: Progress, buffer: ReplayBuffer, longest_round: int, history: History, score: Callable[[], None]
+        self,
+        start: Progress,
+        buffer: ReplayBuffer,
+        round_steps: tuple[int, int],
+        history: History,
+        score: Callable[[], None],
     ) -> None:
         self.delivery, self._step = start.delivery, start.step
-        self._buffer, self._longest_round, self._history, self._score = buffer, longest_round, history, score
+        self._buffer, self._round_steps, self._history, self._score = buffer, round_steps, history, score
 
     def has_score(self) -> bool:
         """Without a held-out score nothing says when to stop, so there are no repeats."""
@@ -45,8 +53,8 @@ class Repeats:
         assert old
         ends = old.round_ends
         if self._step >= ends[-1]:
-            steps = max(_SHORTEST_ROUND, min(old.records // max(1, records), self._longest_round))
-            ends = (*ends[-2:], self._step + steps)
+            least, most = self._round_steps
+            ends = (*ends, self._step + max(_SHORTEST_ROUND, min(max(least, old.records // max(1, records)), most)))
         self._step += 1
         self.delivery = old._replace(repeated=old.repeated + records, round_ends=ends) if repeat == "more" else None
 
@@ -62,14 +70,23 @@ class Repeats:
         if not (delivery := self.delivery) or not self._buffer.count(after=delivery.before):
             return None
         self._score()
-        scores = self._history.scores
-        if self._step not in (costs := scores.overall):
+        if self._step not in (scores := self._history.scores).overall:
             return None
-        earlier = costs.get(delivery.round_ends[0]) if len(delivery.round_ends) == 3 else None  # two rounds ago
-        sets = len(scores.deciding)  # In their mean, the old sets would hide what the newest gains.
-        is_improving = earlier is None or (earlier - costs[self._step]) * sets > scores.least_gain(earlier)
-        return "more" if is_improving and not self._has_had_enough(delivery) else "last"
+        return "more" if _is_improving(scores, delivery.round_ends) and not self._has_had_enough(delivery) else "last"
 
     def _has_had_enough(self, delivery: Delivery) -> bool:
         """A corpus that has outgrown the replay buffer needs no repeats."""
         return delivery.repeated >= MOST_PASSES * delivery.records or self._buffer.extent.lowest > 0
+
+
+def _is_improving(scores: Scores, round_ends: Sequence[int]) -> bool:
+    """Whether the last third of the rounds has clearly bettered the best score. One bad round may be chance."""
+    costs = [scores.overall[step] for step in round_ends if step in scores.overall]
+    recent = max(_LEAST_PATIENCE, len(costs) // 3)
+    if scores.deciding == [TASK]:  # A probe on few labels is noisier, and goes on gaining for longer.
+        recent = max(2 * _LEAST_PATIENCE, len(costs) // 2)
+    if len(costs) <= recent:
+        return True
+    before, now = min(costs[:-recent]), min(costs[-recent:])
+    sets = len(scores.deciding)  # In their mean, the old sets would hide what the newest gains.
+    return (before - now) * sets > scores.least_gain(before)

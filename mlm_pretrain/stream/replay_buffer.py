@@ -25,7 +25,7 @@ from mlm_pretrain.text.records import PlainRecord
 CAPACITY = 2**20  # records
 
 _ENTRY = struct.Struct("<QII")  # of an index: a record's offset, size and CRC-32
-_WORD_START = 2**31  # A token is its id in 32 bits, and the highest says that a word starts there.
+_WORD_START, _SEQUENCE_START = 2**31, 2**30  # A token is its id in 32 bits, of which the highest two are these marks.
 _BUFFERED = 2**16
 
 
@@ -127,16 +127,20 @@ class _Level:
         return self._tokens.size
 
     def add(self, record: PlainRecord) -> None:
-        ids, word_starts = record
-        data = (ids if word_starts is None else ids + _WORD_START * (word_starts != 0)).astype("<u4").tobytes()
+        ids, word_starts, sequence_starts = record
+        tokens = (ids if word_starts is None else ids + _WORD_START * (word_starts != 0)).astype("<u4")
+        if sequence_starts is not None:
+            tokens[sequence_starts] += _SEQUENCE_START
+        data = tokens.tobytes()
         self._index.extend(_ENTRY.pack(self.size, len(data), zlib.crc32(data)))
         self._tokens.extend(data)
 
     def read(self, place: int) -> PlainRecord | None:
         offset, size, checksum = self._entry(place)
         if (data := self._tokens.read(offset, size)) and zlib.crc32(data) == checksum:
-            word_starts, ids = np.divmod(np.frombuffer(data, "<u4").astype(np.int64), _WORD_START)
-            return PlainRecord(ids, word_starts if word_starts.any() else None)
+            word_starts, rest = np.divmod(np.frombuffer(data, "<u4").astype(np.int64), _WORD_START)
+            marks = word_starts, np.flatnonzero(rest >= _SEQUENCE_START)
+            return PlainRecord(rest % _SEQUENCE_START, *(column if column.any() else None for column in marks))
         if not self._warned:
             self._warned = True
             stem = self._tokens.path.with_suffix("")

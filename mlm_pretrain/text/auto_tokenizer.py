@@ -53,7 +53,7 @@ def _answer(files: dict[str, bytes], settings: dict[str, Any], model_type: str) 
     # Given a vocabulary of another sort than it expects, a class silently builds a tokenizer that is of no use.
     own, theirs, remarks = _read_vocabulary(main, files, settings), None, []
     files["tokenizer.json"] = own.to_str().encode()
-    if kind and kind.model in (None, type(own.model)):
+    if kind and kind.model in (None, type(own.model)) and not (main == "vocab.txt" and expected in SENTENCEPIECE):
         theirs = _from_pretrained(files, settings, model_type)
     if theirs is None or _sort_of(theirs.backend_tokenizer) != _sort_of(own):
         theirs = _from_pretrained(files, settings | {"tokenizer_class": GENERIC}, "")

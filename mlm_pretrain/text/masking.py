@@ -36,7 +36,8 @@ class Masker:
 
     def example(self, record: StoredRecord, rng: np.random.Generator) -> Record:
         """A record that its producer has masked keeps those masks."""
-        return self(record.ids, record.word_starts, rng) if record.labels is None else Record(record.ids, record.labels)
+        ids, labels, word_starts, sequence_starts = record
+        return (self(ids, word_starts, rng) if labels is None else Record(ids, labels)).in_sequences(sequence_starts)
 
     def _choose(self, ids: NDArray[Any], word_starts: ArrayLike | None, rng: np.random.Generator) -> NDArray[np.intp]:
         ordinary = self._ordinary.take(ids, mode="clip")

@@ -16,11 +16,19 @@ class Record(NamedTuple):
     ids: Ids
     labels: Ids
     splits: Ids | None = None  # where further sequences begin, each with its own positions and attention
+    targets: Ids | None = None  # as many for each sequence, one after another: see `Objective.with_targets`
 
     @property
     def labelled(self) -> NDArray[np.intp]:
         """The positions that have a label. Ask this and not `labels`, where a 0 does not always mean none."""
         return np.flatnonzero(self.labels)
+
+    def in_sequences(self, starts: Ids | None) -> "Record":
+        """Begin a sequence at each of a stored record's `sequence_starts`, with a copy of the record's first token."""
+        if starts is None:
+            return self
+        ids, labels = np.insert(self.ids, starts, self.ids[0]), np.insert(self.labels, starts, 0)
+        return Record(ids, labels, starts + np.arange(len(starts)))
 
 
 class CausalRecord(Record):
@@ -36,10 +44,14 @@ class CausalRecord(Record):
 
 
 class PlainRecord(NamedTuple):
-    """A sequence without masks or labels, which can be given new ones."""
+    """A record without masks or labels, which can be given new ones."""
 
     ids: Ids
     word_starts: Ids | None
+    sequence_starts: Ids | None = None
+
+    def stored(self) -> "StoredRecord":
+        return StoredRecord(self.ids, None, self.word_starts, self.sequence_starts)
 
 
 class StoredRecord(NamedTuple):
@@ -48,11 +60,12 @@ class StoredRecord(NamedTuple):
     ids: Ids
     labels: Ids | None
     word_starts: Ids | None
+    sequence_starts: Ids | None = None  # the positions of texts that are trained apart from what comes before them
 
     def plain(self) -> PlainRecord:
         """A label is the original id, so it undoes its mask."""
         ids = self.ids if self.labels is None else np.where(self.labels, self.labels, self.ids)
-        return PlainRecord(ids, self.word_starts)
+        return PlainRecord(ids, self.word_starts, self.sequence_starts)
 
 
 # From a stored record to its example. Every random choice comes from the generator.

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from mlm_pretrain.common import UserError, files, log
 from mlm_pretrain.config.train import CheckpointSettings
-from mlm_pretrain.models.snapshot import Snapshot, model_files
+from mlm_pretrain.models.snapshot import WEIGHTS, Snapshot, model_files, model_tensors
 from mlm_pretrain.run import probe_store
 from mlm_pretrain.run.checkpoints import EXTRAS, LIVE_WEIGHTS, TRAINER, Checkpoints, read_progress
 from mlm_pretrain.run.folder import RunFolder
@@ -85,6 +85,14 @@ class CheckpointWriter:
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
         self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress, probe)
         self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
+
+    def replace_model(self, step: int) -> None:
+        """Give the step's checkpoint the model as it is now, and leave the trainer's state."""
+        self.wait()
+        with self._learner.ema_weights():
+            self._checkpoints.replace_file(
+                step, WEIGHTS, Snapshot({}, {WEIGHTS: model_tensors(self._learner.model)}).write
+            )
 
     def is_busy(self) -> bool:
         """Whether a checkpoint is being written. Raises the error of one that has failed."""

@@ -1,6 +1,6 @@
 """An exponential moving average (EMA) of the weights, which stands in for a decay of the learning rate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -28,12 +28,6 @@ class EMA:
         stride = min(max(1, int(horizon / _UPDATES_A_HORIZON)), _LONGEST_STRIDE)
         if self.steps % stride == 0:
             torch._foreach_lerp_(self._means, list(self._parameters.values()), stride / horizon)
-
-    @torch.no_grad()
-    def blend(self, weights: Mapping[str, Tensor], share: float) -> None:
-        """Move the average this share of the way to other weights."""
-        for name, mean in zip(self._parameters, self._means, strict=True):
-            mean.lerp_(weights[name].to(mean.device), share)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

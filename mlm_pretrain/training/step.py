@@ -1,7 +1,7 @@
 """One optimizer step: examples in, new weights out. No files are touched here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ class Learner:
             self._changes = NetworkChanges(model.network, freeze(model, optimizing.freeze))
             self._parameters = {name: p for name, p in objective.parameters().items() if p.requires_grad}
             self.buffer = GradientBuffer(list(self._parameters.values()), optimizing.step_size, objective.terms)
-        self._scoring_forward = scoring_forward(model, self.forward_name, device)
+        self.scoring_forward = scoring_forward(model, self.forward_name, device)
         self.optimizer = build_optimizer(self._parameters, optimizing, dtype)
 
     def describe(self) -> str:
@@ -184,13 +184,20 @@ class Learner:
         with self._explaining_memory():
             self.ema = EMA(self._parameters)
 
+    @torch.no_grad()
+    def blend(self, weights: Mapping[str, Tensor], share: float) -> None:
+        """Move what a checkpoint holds this share of the way to other weights. An EMA's live weights stay."""
+        with self.ema_weights():
+            for name, parameter in self._parameters.items():
+                parameter.lerp_(weights[name].to(parameter.device), share)
+
     def ema_weights(self) -> AbstractContextManager[None]:
         """For a while, make the model what a checkpoint holds: the EMA, if one is kept."""
         return self.ema.applied() if self.ema else nullcontext()
 
     def score(self, examples: Sequence[Record], stopping: Callable[[], bool] = lambda: False) -> dict[str, Any]:
         """`evaluate` on the weights as they are now. Training is not affected."""
-        return evaluate(self.objective, self._scoring_forward, examples, stopping)
+        return evaluate(self.objective, self.scoring_forward, examples, stopping)
 
     def frozen(self) -> set[str]:
         """The parameters that a callback has frozen."""
@@ -207,7 +214,7 @@ class Learner:
         if not (missed := [module for module in changed if not self._forward.calls(module)]):
             return
         self.forward_name, self._forward = reference.name, reference(self.model.network, self._forward.dtype)
-        self._scoring_forward = reference(self.model.network)
+        self.scoring_forward = reference(self.model.network)
         if not all(map(self._forward.calls, missed)):
             raise UserError("A callback has hooked the whole model, which training never calls. Hook one of its parts.")
         where = missed[0] or "the model"

@@ -20,7 +20,7 @@ from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 class MaskedRecords:
     def __init__(self, tokenizer: Tokenizer, segmenter: Segmenter, max_length: int, settings: RecordSettings) -> None:
         self._tokenizer, self._max_length, self._mask = tokenizer, max_length, settings.mask
-        self._tokenize = TextTokenizer(tokenizer, segmenter)
+        self._tokenize, self._whole_texts = TextTokenizer(tokenizer, segmenter), settings.whole_texts
         self._masker = Masker(tokenizer, settings.mask_rate)
 
     def __call__(self, sections: Sequence[Section], seed: Sequence[int], masked: bool = True) -> Result:
@@ -29,25 +29,27 @@ class MaskedRecords:
         shuffled = [ordered[index] for index in rng.permutation(len(ordered)).tolist()]
         tokens = self._tokenize(shuffled, segmented=mask != "token")
         word_starts = tokens.levels > INSIDE_WORD
-        records = pack(tokens, self._max_length)
+        records = pack(tokens, self._max_length, whole_texts=self._whole_texts)
         order = rng.permutation(len(records))
         return Result([self._finish(records[n], tokens.ids, word_starts, mask, rng) for n in order], tokens.unknown)
 
     def _finish(
         self, spans: list[Span], all_ids: NDArray[Any], all_starts: NDArray[Any], mask: str, rng: np.random.Generator
     ) -> Record:
-        count = sum(end - start for start, end in spans)
+        count = sum(span.end - span.start for span in spans)
         ids = np.full(count + len(spans) + 1, self._tokenizer.sep_id)
         starts = np.ones(len(ids), dtype=np.uint8)
-        ids[0], at = self._tokenizer.cls_id, 1
-        for start, end in spans:
+        ids[0], at, sequence_starts = self._tokenizer.cls_id, 1, []
+        for number, (start, end, is_whole) in enumerate(spans):
+            if number and (is_whole or spans[number - 1].is_whole):
+                sequence_starts.append(at)
             ids[at : at + end - start] = all_ids[start:end]
             starts[at + 1 : at + end - start] = all_starts[start + 1 : end]
             at += end - start + 1
         if mask == "none":
             record = {"input_ids": ids.tolist(), "word_starts": starts.tolist()}
         else:
-            masked, labels, _ = self._masker(ids, starts if mask == "whole-word" else None, rng)
+            masked, labels, *_ = self._masker(ids, starts if mask == "whole-word" else None, rng)
             padding = self._max_length - len(ids)  # The stock trainer stacks labels as they are.
             record = {
                 "input_ids": masked.tolist() + [self._tokenizer.pad_id] * padding,
@@ -55,4 +57,6 @@ class MaskedRecords:
             }
             if mask == "whole-word":  # for the fresh masks of replay
                 record["word_starts"] = starts.tolist() + [0] * padding
+        if sequence_starts:
+            record["sequence_starts"] = sequence_starts
         return Record(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))

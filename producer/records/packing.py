@@ -4,35 +4,44 @@ import itertools
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from producer.records.tokenizing import INSIDE_WORD, LINE, SENTENCE, WORD, Tokens
 
-Span = tuple[int, int]  # A stretch of one section. In a record, a separator follows each.
-
-FULL = 0.955  # Records are promised to be 95% full from this length on, and the last of a batch is short.
-FULL_FROM_LENGTH = 512
+_FULL = 0.955  # Records of long documents are 95% full from the next length on, and the last of a batch is short.
+_FULL_FROM_LENGTH = 512
 _GAP = 0.04  # the share of a record that is not worth filling
 _LOOK_AHEAD = 32  # sections
 
 
-def pack(tokens: Tokens, max_length: int) -> list[list[Span]]:
+class Span(NamedTuple):
+    """A stretch of one section. In a record, a separator follows each."""
+
+    start: int
+    end: int
+    is_whole: bool  # a text that fits a record, and not a part of a long one
+
+
+def pack(tokens: Tokens, max_length: int, *, whole_texts: bool) -> list[list[Span]]:
     """Whole sentences, unless they are so long that records would stay too empty."""
-    packer = _Packer(tokens, max_length)
+    packer = _Packer(tokens, max_length, whole_texts)
     records = list(packer.records(split_sentences=False))
-    used = sum(1 + sum(end - start + 1 for start, end in record) for record in records[:-1])
-    if max_length >= FULL_FROM_LENGTH and used < FULL * max_length * (len(records) - 1):
+    used = sum(1 + sum(end - start + 1 for start, end, _ in record) for record in records[:-1])
+    if max_length >= _FULL_FROM_LENGTH and used < _FULL * max_length * (len(records) - 1):
         return list(packer.records(split_sentences=True))
     return records
 
 
 class _Packer:
-    def __init__(self, tokens: Tokens, max_length: int) -> None:
+    def __init__(self, tokens: Tokens, max_length: int, whole_texts: bool) -> None:
         self._room = max_length - 2
         self._gap = max(int(_GAP * max_length), 16)
         edges = [0, *itertools.accumulate(tokens.lengths)]
-        self._sections = [(start, end) for start, end in itertools.pairwise(edges) if end > start]
+        self._sections = [
+            Span(a, b, whole_texts and b - a <= self._room) for a, b in itertools.pairwise(edges) if b > a
+        ]
         levels = np.append(tokens.levels, np.uint8(SENTENCE))
         levels[edges] = SENTENCE
         self._cuts = {level: np.flatnonzero(levels >= level).data for level in (SENTENCE, LINE, WORD)}
@@ -43,7 +52,9 @@ class _Packer:
             record: list[Span] = []
             free = self._room
             while waiting and free > 0:
-                start, end = waiting[0]
+                start, end, is_whole = waiting[0]
+                if is_whole and end - start > free:
+                    break
                 cut = self._cut(start, end, free, SENTENCE)
                 if split_sentences and cut < end and free - (cut - start) > self._gap:
                     cut = self._cut(start, end, free, WORD)
@@ -67,23 +78,23 @@ class _Packer:
         return start + free
 
     def _filler(self, waiting: deque[Span], free: int) -> tuple[int, int] | None:
-        """Which later section starts with the sentences that fill `free` best, and where they end."""
+        """Which later text, or first sentences of a long one, fill `free` best, and where they end."""
         cuts, best, most = self._cuts[SENTENCE], None, 0
-        for index, (start, end) in enumerate(itertools.islice(waiting, 1, _LOOK_AHEAD), start=1):
-            cut = min(end, cuts[bisect_right(cuts, start + free) - 1])
-            if cut - start > most:
+        for index, (start, end, is_whole) in enumerate(itertools.islice(waiting, 1, _LOOK_AHEAD), start=1):
+            cut = end if is_whole else min(end, cuts[bisect_right(cuts, start + free) - 1])
+            if most < cut - start <= free:
                 best, most = (index, cut), cut - start
         return best
 
 
 def _take(waiting: deque[Span], index: int, cut: int, record: list[Span], free: int) -> int:
     """Move a waiting section into the record as far as `cut`, and return the room that is left."""
-    start, end = waiting[index]
+    start, end, is_whole = waiting[index]
     if cut == start:
         return free
-    record.append((start, cut))
+    record.append(Span(start, cut, is_whole))
     if cut == end:
         del waiting[index]
     else:
-        waiting[index] = cut, end
+        waiting[index] = Span(cut, end, is_whole)
     return free - (cut - start) - 1

@@ -144,6 +144,7 @@ def test_help_has_the_everyday_flags_first_and_then_each_other_flag_once_in_its_
         "device",
         "checkpoint",
         "evaluation",
+        "steering",
         "spool",
     ]
     assert {*REQUIRED[::2], "--watch"} < {*shown["everyday"]} and "--precision" in shown["device"]

@@ -15,10 +15,10 @@ from mlm_pretrain.cli import main
 from mlm_pretrain.common import log
 from mlm_pretrain.finetuning import command, loop, plan, pretrained
 from mlm_pretrain.finetuning.encoding import Record, encode
-from mlm_pretrain.finetuning.examples import Example
-from mlm_pretrain.finetuning.task import Task
 from mlm_pretrain.formats.tags import spelled
 from mlm_pretrain.hardware import device
+from mlm_pretrain.tasks.examples import Example
+from mlm_pretrain.tasks.task import Task
 from tests.causal import samples as causal
 from tests.finetuning.samples import as_conll, as_csv, sentences, texts
 from tests.gpus import fill_the_gpu, fill_the_machine

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mlm_pretrain.config.finetune import TaskSettings
 from mlm_pretrain.config.produce import ReadingSettings
-from mlm_pretrain.finetuning.task import read_task
+from mlm_pretrain.tasks.task import read_task
 from producer.cleaning.kept_out_files import texts_to_keep_out
 from producer.sources.inputs import sources_of
 from tests.finetuning.samples import label_studio

@@ -72,7 +72,7 @@ def test_a_wrappers_prefix_is_dropped(folder, peer, prefix):
 
 def begin(tmp_path, model, **options):
     (out := tmp_path / "run").mkdir(exist_ok=True)
-    objective, _ = _load(settings(model, out=out, **options), Settings(RunFolder(out)), None)
+    objective, _ = _load(settings(model, out=out, **options), RunFolder(out), Settings(RunFolder(out)), None)
     return objective.model, Settings(RunFolder(out))
 
 

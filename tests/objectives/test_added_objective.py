@@ -16,6 +16,7 @@ from mlm_pretrain import objectives
 from mlm_pretrain.reports.card import model_card
 from mlm_pretrain.reports.curves import held_out
 from mlm_pretrain.run.folder import RunFolder
+from mlm_pretrain.stream.repeats import MOST_PASSES
 from mlm_pretrain.text.records import StoredRecord
 from tests import faults
 from tests.distributed.launching import start_ranks
@@ -149,7 +150,8 @@ def test_it_trains_repeats_resumes_exactly_and_is_judged_by_its_score(processes,
     recall = {line["step"]: line["score"] for line in read_lines(calm.run / "eval.jsonl")}
     best, last = max(recall, key=recall.get), max(recall)
     assert recall[best] > recall[0] + 0.15 and (calm.run / "best").resolve().name == f"step-{best}"
-    assert 16 <= sum(not line["samples"] for line in calm.metrics) < 100, "it repeats until the score levels off"
+    repeated = sum(line["replayed"] for line in calm.metrics if not line["samples"])
+    assert 200 < repeated < 200 * MOST_PASSES / 2, "it repeats until the score levels off"
     assert calm.metrics[-1]["loss"] < calm.metrics[0]["loss"]
 
     saved, first = (load_file(calm.run / name / "model.safetensors") for name in ("latest", "first"))
@@ -186,4 +188,7 @@ def test_a_fall_of_the_score_is_a_divergence(processes, tmp_path):
 
 
 def test_an_unknown_objective_is_refused(job):
-    assert "--objective must be 'causal' or 'mlm', not 'base'" in job.train(objective="base", status=2).log
+    assert (
+        "--objective must be 'causal' or 'distillation' or 'mlm', not 'base'"
+        in job.train(objective="base", status=2).log
+    )

@@ -90,7 +90,8 @@ def test_one_long_document_gives_pieces_and_loses_nothing(tmp_path, produce, joi
 
 def test_held_out_lines_stay_out_when_a_long_document_grows_or_is_edited_or_is_produced_again(tmp_path, produce):
     spool, lines = tmp_path / "spool", [text for text in numbered(3000, 1) if len(text) >= 48]
-    path, words = tmp_path / "book.txt", ["--held-out", 0.05, "--mask", "none"]
+    # Every line begins with the same number, which would otherwise be taken for its label.
+    path, words = tmp_path / "book.txt", ["--held-out", 0.05, "--mask", "none", "--format", "text"]
 
     def heads(records):
         """A line's number, and its first word."""

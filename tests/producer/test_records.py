@@ -198,7 +198,7 @@ def test_masks_cover_whole_words(tmp_path, produce, kind):
     assert labels.shape[1] == 512
     for bare, record in zip(plain, by_word, strict=True):  # for the masks of replay
         assert record["word_starts"] == bare["word_starts"] + [0] * (512 - len(bare["word_starts"]))
-    assert {key for record in by_token for key in record} == {"input_ids", "masked_lm_labels"}
+    assert {key for record in by_token for key in record} == {"input_ids", "masked_lm_labels", "sequence_starts"}
     assert (labels != 0).sum() / tokens_in(by_word, kind).total() == pytest.approx(0.15, abs=0.005)
 
 
@@ -281,3 +281,21 @@ def test_the_warning_names_the_commonest_unknown_characters(tmp_path, produce, t
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "Cased", *"我们naive"]
     log = produce("--tokenizer", write(tmp_path / "vocab.txt", "\n".join(tokens)), write(tmp_path / "a.txt", text)).log
     assert named in log and advice in log and ("--encoding" in log) != ("marks" in advice)
+
+
+@pytest.mark.parametrize("mask", ["whole-word", "token", "none"])
+def test_a_text_that_fits_a_record_is_a_sequence_and_long_documents_stay_packed(tmp_path, produce, mask):
+    short, long = documents(200, 0, sentences=(1, 4)), documents(30, 1, sentences=(20, 30))
+    path = write(tmp_path / "a.jsonl", jsonl(short + long))
+    sequences = [
+        tuple(part.tolist())
+        for record in produce(path, "--mask", mask, "--max-length", 256).records
+        for part in np.split(
+            np.trim_zeros(np.array(original(record)))[1:], np.array(record.get("sequence_starts", ()), int) - 1
+        )
+    ]
+    separator = toy_tokenizer().sep_id
+    whole = Counter((*ids_of(text), separator) for text in short)
+    assert max(map(len, whole)) < 256 < min(len(ids_of(text)) for text in long)
+    assert whole <= Counter(sequences) and all(sequence[-1] == separator for sequence in sequences)
+    assert any(sequence.count(separator) > 1 for sequence in sequences)

@@ -66,11 +66,11 @@ def published(spool="spool"):
     return Counter({word: count for word, count in found.items() if word.isalpha()})
 
 
-def taken_up(release, today, models, *inputs, shards=2, ending=signal.SIGTERM, **changes):
+def taken_up(release, today, models, *inputs, shards=2, ending=signal.SIGTERM, more=(), **changes):
     """Today's producer, which has finished what the release was stopped in the middle of."""
     words = [*inputs, *flags(**settings_for(models, spool="spool", **changes))]
     release.produce_until(shards, *words, ending=ending)
-    return today.run("produce", *all_text(today), *words)
+    return today.run("produce", *all_text(today), *words, *more)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -100,6 +100,7 @@ def test_a_mixture_is_taken_up_in_its_middle(release, today, models):
     Path("mix.toml").write_text("".join(f"[[produce.sources]]\n{source}" for source in sources))
     mixing = {"config": "mix.toml", "deduplicate": True}
     whole = release.run("produce", *flags(**settings_for(models, spool="whole", **mixing))).json
+    mixing |= {"more": ["--no-whole-texts"]}  # Where a source's last repeat ends depends on the packing.
     rest = taken_up(release, today, models, shards=whole["shards"] // 2, ending=signal.SIGKILL, **mixing).json
     assert published() == published("whole")
     assert 0 < rest["records"] < whole["records"] and whole["sources"][1]["passes"] > 2

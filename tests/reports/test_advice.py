@@ -122,7 +122,7 @@ def test_a_run_that_skipped_most_of_its_steps_is_not_told_to_raise_its_rate(user
 
 @pytest.mark.slow
 def test_too_little_text(processes, tmp_path):
-    job = reader(processes, tmp_path, continual=True, lr=3e-4)
+    job = reader(processes, tmp_path, continual=True, lr=8e-4)
     write_shard(job.spool / ".held-out/1", records(PROSE, 1, first=3000))
     feed(job, "little", count=8)
     job.train()

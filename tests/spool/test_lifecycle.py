@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from mlm_pretrain.common import files
-from mlm_pretrain.recovery import resume
+from mlm_pretrain.operations import resume
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History

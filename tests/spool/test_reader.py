@@ -32,7 +32,7 @@ def read(stem, expected=EXPECTED):
         shard.check()
         records = [shard[n] for n in range(len(shard))]
     # Damage to the name of its labels leaves a record that the trainer masks.
-    return [[ids.tolist(), (0 * ids if labels is None else labels).tolist()] for ids, labels, _ in records]
+    return [[ids.tolist(), (0 * ids if labels is None else labels).tolist()] for ids, labels, *_ in records]
 
 
 def write_ours(stem):

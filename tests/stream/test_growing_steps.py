@@ -80,3 +80,19 @@ def test_a_run_with_a_fixed_step_keeps_it(processes, tmp_path, batch_size, cut):
     job.train(max_steps=2)
     assert f"keeps its step of {cut} records" in job.train(max_steps=4, grad_accum="auto", batch_size=batch_size).log
     assert sizes(job) == [6] * 4
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "lr"), [(1, 16, 6e-3), (2, 128, 5.9e-3), (6, 768, 3.3e-4), (12, 768, 1.6e-4)]
+)
+def test_only_a_masked_model_that_the_default_recipe_continues_has_its_rates(layers, width, lr):
+    adapting = resolve(OptimizingSettings(), True, width, layers)
+    assert (adapting.lr, adapting.mask_rate) == (lr, 0.3)
+    for settings, pretrained in (
+        ({}, False),
+        ({"continual": False}, True),
+        ({"recipe": "stock"}, True),
+        ({"recipe": "fast"}, True),
+    ):
+        given = OptimizingSettings(**settings)
+        assert resolve(given, pretrained, width, layers) == resolve(given, pretrained, width)

@@ -21,8 +21,8 @@ def offer(sample, serials, seed=0):
 
 def everything(sample):
     records = sample.draw(len(sample), np.random.default_rng(0))
-    assert all(ids.tolist() == [ids[0]] * (1 + ids[0] % 7) for ids, _ in records)
-    return sorted(int(ids[0]) for ids, _ in records)
+    assert all(ids.tolist() == [ids[0]] * (1 + ids[0] % 7) for ids, *_ in records)
+    return sorted(int(ids[0]) for ids, *_ in records)
 
 
 def test_it_has_every_record_until_it_is_full_and_then_stays_bounded(tmp_path, monkeypatch):
@@ -43,7 +43,7 @@ def test_old_and_new_records_are_drawn_equally_often(tmp_path, monkeypatch):
     for seed in range(20):
         sample = ReplayBuffer(tmp_path / str(seed), BufferExtent())
         offer(sample, range(3000), seed)
-        drawn = [ids[0] for ids, _ in sample.draw(100, np.random.default_rng(seed))]
+        drawn = [ids[0] for ids, *_ in sample.draw(100, np.random.default_rng(seed))]
         assert len(set(drawn)) == 100
         tenths += np.bincount(np.array(drawn) // 300, minlength=10)
     assert ((tenths - 200) ** 2 / 200).sum() < 27.9  # χ² with 9 degrees of freedom, at p = 0.001
@@ -55,7 +55,7 @@ def test_word_starts_and_large_ids_come_back(tmp_path):
     unwritten = sample.draw(1, np.random.default_rng(0))
     sample.sync()
     for found in (unwritten, ReplayBuffer(tmp_path, sample.extent).draw(1, np.random.default_rng(0))):
-        np.testing.assert_array_equal(found, [record])
+        np.testing.assert_equal(found, [record])
 
 
 def test_an_earlier_extent_gives_the_sample_as_it_was_even_after_pruning(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ def draw(tokenizer, length, by_words, count, rate=0.15):
         starts = rng.random(length) < 0.6
         ids[[0, length // 2, -1]] = tokenizer.cls_id, tokenizer.unk_id, tokenizer.sep_id
         starts[[0, 1, length // 2, length // 2 + 1, -1]] = True
-        rows.append((ids, starts, *masker(ids, starts if by_words else None, rng)))
+        rows.append((ids, starts, *masker(ids, starts if by_words else None, rng)[:2]))
     return map(np.array, zip(*rows, strict=True))
 
 
@@ -57,4 +57,4 @@ def test_the_input_is_left_alone_and_the_generator_decides():
     masker, ids = Masker(toy_tokenizer()), np.arange(5, 205)
     first, same, other = (masker(ids, None, np.random.default_rng(seed)) for seed in (1, 1, 2))
     assert (ids == np.arange(5, 205)).all()
-    assert np.array_equal(first, same) and not np.array_equal(first.labels, other.labels)
+    assert np.array_equal(first[:2], same[:2]) and not np.array_equal(first.labels, other.labels)

@@ -27,10 +27,10 @@ class ReferenceBert(Forward):
     output = "mlmDecoder"
 
     def __call__(self, batch: Batch) -> Tensor:
-        return batch.at_labels(self._outputs(batch)[-1])
+        return batch.padded_by_length(lambda part: part.at_labels(self._outputs(part)[-1]))
 
     def encode(self, batch: Batch) -> Tensor:
-        return batch.at_labels(self._outputs(batch)[0])
+        return batch.padded_by_length(lambda part: part.at_labels(self._outputs(part)[0]))
 
     def logits(self, states: Tensor) -> Tensor:
         network = self.network

@@ -13,7 +13,11 @@ Attention = Callable[[Tensor, Tensor, Tensor, Layout, Layout, float], Tensor]
 
 
 def padded_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
-    """Pads to the longest record for this one operation. Works on any device, in any precision, with dropout."""
+    """Pads records of like length for this one operation. Works on any device, in any precision, with dropout."""
+    if len(groups := keys.by_length()) > 1:
+        parts = [(*queries.part(group), *keys.part(group)) for group in groups]
+        contexts = [padded_attention(query[q], key[k], value[k], own, seen, rate) for own, q, seen, k in parts]
+        return torch.cat(contexts)[torch.cat([part[1] for part in parts]).argsort()]
     query, key, value = (padded.transpose(1, 2) for padded in (queries.pad(query), keys.pad(key), keys.pad(value)))
     # The fastest kernels take no mask.
     mask = keys.real[:, None, None, :] if min(keys.lengths) < max(keys.lengths) else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import Forward, Network
+from mlm_pretrain.models.forward import Forward, Network, Term
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
 from mlm_pretrain.models.tuned.loss import head_cross_entropy_
@@ -76,21 +76,26 @@ class TunedForward(Forward):
     def after_backward(self) -> None:
         self._weights.pass_on_biases()
 
-    def backpropagate(self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None) -> Tensor:
+    def backpropagate(
+        self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None, term: Term | None = None
+    ) -> Tensor:
         self._on_layer_done = on_layer_done
         try:
-            losses = (super().backpropagate if is_hooked(self.head) else self._backpropagate)(batch, weight)
+            losses = (super().backpropagate if is_hooked(self.head) else self._backpropagate)(batch, weight, term=term)
         finally:
             self._on_layer_done = None
         self.after_backward()
         return losses
 
-    def _backpropagate(self, batch: Batch, weight: float) -> Tensor:
-        hidden = self._transform(self.encode(batch))
+    def _backpropagate(self, batch: Batch, weight: float, term: Term | None) -> Tensor:
+        states, more = self._encode_with(batch, term) if term else (self.encode(batch), None)
+        hidden = self._transform(states)
         losses, gradient = head_cross_entropy_(
             hidden, self.head, self._weights.aligned(self.head), batch.labels, weight
         )
-        if hidden.requires_grad:  # A callback may have frozen all but the head.
+        if more is not None:
+            ((hidden * gradient).sum() + weight * more).backward()
+        elif hidden.requires_grad:  # A callback may have frozen all but the head.
             hidden.backward(gradient)
         return losses
 

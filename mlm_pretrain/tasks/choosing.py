@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.finetune import TaskSettings
-from mlm_pretrain.finetuning import labels, tagging
 from mlm_pretrain.formats.columns import LABEL_NAMES, Columns, filled, is_prose, is_text, mostly, plain, repeats
 from mlm_pretrain.formats.examples import all_words, as_text, choose_texts, word_columns
 from mlm_pretrain.formats.fields import column_number, matching
 from mlm_pretrain.formats.loading import some
 from mlm_pretrain.formats.tags import are_tags
+from mlm_pretrain.tasks import labels, tagging
 
 _SUREST = ("label", "labels", "ner_tags", "gold_label")
 _BOOKKEEPING = re.compile(

@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.finetune import TaskSettings
-from mlm_pretrain.finetuning import labels, tagging
-from mlm_pretrain.finetuning.choosing import Choice, NoExamples, choose
 from mlm_pretrain.formats import encodings
 from mlm_pretrain.formats.columns import USUAL_NAMES, Columns, repeats
 from mlm_pretrain.formats.examples import as_text, table_of
@@ -15,6 +13,8 @@ from mlm_pretrain.formats.fields import is_unicode
 from mlm_pretrain.formats.loading import BadRow, Part, load, refuse_bad_rows, some
 from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.tags import Span
+from mlm_pretrain.tasks import labels, tagging
+from mlm_pretrain.tasks.choosing import Choice, NoExamples, choose
 
 Kind = Literal["class", "classes", "tags"]  # what an example has
 

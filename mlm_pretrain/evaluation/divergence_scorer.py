@@ -6,16 +6,18 @@ import torch
 
 from mlm_pretrain.objectives.base import Objective
 from mlm_pretrain.objectives.scoring import evaluate_on
-from mlm_pretrain.run.metric import DivergenceLimits, score_in
+from mlm_pretrain.run.journal import Line
+from mlm_pretrain.run.metric import LOSS, DivergenceLimits
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.step import Learner
 
 
-class ProbeScorer:
+class DivergenceScorer:
     """`saved` loads the checkpoint of a step."""
 
     def __init__(self, learner: Learner, saved: Callable[[int | None], Objective]) -> None:
-        self._learner, self._saved, self.metric = learner, saved, learner.objective.metric
+        self._learner, self._saved = learner, saved
+        self.metric = LOSS if learner.objective.guarded_by_loss else learner.objective.metric
 
     def limits(self, examples: Sequence[Record]) -> DivergenceLimits:
         return self._learner.objective.divergence_limits(examples)
@@ -26,7 +28,10 @@ class ProbeScorer:
         if self._learner.ema:
             with self._learner.ema_weights():
                 lines.append(self._learner.score(examples))
-        return max(self.metric.cost(score_in(line)) for line in lines)
+        return max(map(self._cost, lines))
 
     def cost_at(self, step: int | None, examples: Sequence[Record]) -> float:
-        return self.metric.cost(score_in(evaluate_on(torch.device("cpu"), self._saved(step), examples)))
+        return self._cost(evaluate_on(torch.device("cpu"), self._saved(step), examples))
+
+    def _cost(self, line: Line) -> float:
+        return self.metric.cost(line["loss" if self.metric == LOSS else "score"])

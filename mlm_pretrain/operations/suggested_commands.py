@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlm_pretrain.config.fields import NONE, flag
 from mlm_pretrain.config.recipes import RECIPES
-from mlm_pretrain.recovery.moved_spool import find_spool
+from mlm_pretrain.operations.moved_spool import find_spool
 from mlm_pretrain.run.budget import stored_end
 from mlm_pretrain.run.folder import RunFolder, read_json
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, formatting
-from mlm_pretrain.recovery import resume
-from mlm_pretrain.recovery.release import taken_over
-from mlm_pretrain.recovery.suggested_commands import SuggestedCommands
+from mlm_pretrain.operations import resume
+from mlm_pretrain.operations.release import taken_over
+from mlm_pretrain.operations.suggested_commands import SuggestedCommands
 from mlm_pretrain.run import probe_store, rollback_log
 from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder, write_json

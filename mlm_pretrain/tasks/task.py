@@ -6,11 +6,10 @@ from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, log
 from mlm_pretrain.config.finetune import TaskSettings
-from mlm_pretrain.finetuning import labels as spelling
-from mlm_pretrain.finetuning.encoding import continued
-from mlm_pretrain.finetuning.examples import Example, Kind, Labelled, read_examples
 from mlm_pretrain.formats.loading import some
-from mlm_pretrain.formats.tags import entities
+from mlm_pretrain.formats.tags import continued, entities
+from mlm_pretrain.tasks import labels as spelling
+from mlm_pretrain.tasks.examples import Example, Kind, Labelled, read_examples
 
 _LONG_SENTENCE = 1000  # words
 _HOLDS = {"class": "a label for each text", "classes": "several labels for a text", "tags": "tagged words"}
@@ -41,13 +40,23 @@ def read_task(settings: TaskSettings) -> Task:
     if train.kind != test.kind or len(train.columns.texts) != len(test.columns.texts):
         first, second = ("pairs with " * (len(one.columns.texts) > 1) + _HOLDS[one.kind] for one in (train, test))
         raise UserError(f"{settings.train} has {first}, but {settings.test} has {second}. Give two files of one task.")
-    learn_from, score_on = _spelled_alike(train.examples, test.examples)
+    _check_test(settings, task := _task(settings.train, train, test.examples))
+    return task
+
+
+def read_training_file(settings: TaskSettings) -> Task:
+    """A task without test examples."""
+    _say_what_was_taken(settings.train, train := read_examples(settings.train, settings))
+    return _task(settings.train, train, [])
+
+
+def _task(path: Path, train: Labelled, test: list[Example]) -> Task:
+    learn_from, score_on = _spelled_alike(train.examples, test)
     labels = set(_labels(learn_from))
     if train.kind == "tags":
         labels |= {"O", *map(continued, labels)}
     task = Task(train.kind, learn_from, score_on, sorted(labels, key=_numbers_in_order))
-    _check_training(settings.train, task)
-    _check_test(settings, task)
+    _check_training(path, task)
     return task
 
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, log
-from mlm_pretrain.recovery import resume
-from mlm_pretrain.recovery.moved_spool import find_spool
-from mlm_pretrain.recovery.suggested_commands import command
+from mlm_pretrain.operations import resume
+from mlm_pretrain.operations.moved_spool import find_spool
+from mlm_pretrain.operations.suggested_commands import command
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History

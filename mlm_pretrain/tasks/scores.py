@@ -22,7 +22,12 @@ class Outcome(NamedTuple):
 
     @property
     def score(self) -> float:
-        return float(self.matched.sum() / self.answers.sum())
+        return float(self.matched.sum() / max(1, self.answers.sum()))
+
+    @property
+    def standard_error(self) -> float:
+        """Of the score, over the examples. It is at least what one of them counts for."""
+        return max(float(np.linalg.norm(self.matched - self.score * self.answers)), 2) / max(1, int(self.answers.sum()))
 
 
 def judge(expected: Labels, given: Labels, *, tagging: bool) -> Outcome:

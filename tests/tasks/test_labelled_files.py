@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mlm_pretrain.common import UserError, log
 from mlm_pretrain.config.finetune import TaskSettings
-from mlm_pretrain.finetuning.task import read_task
+from mlm_pretrain.tasks.task import read_task
 from tests.finetuning.samples import label_studio
 from tests.formats.reading import workbook, zipped
 

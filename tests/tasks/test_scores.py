@@ -11,9 +11,9 @@ from sklearn.metrics import accuracy_score, f1_score
 
 from mlm_pretrain.finetuning.comparison import Result, compare, table
 from mlm_pretrain.finetuning.noise import noise
-from mlm_pretrain.finetuning.scores import Outcome, judge
-from mlm_pretrain.finetuning.task import Task
 from mlm_pretrain.formats.tags import entities
+from mlm_pretrain.tasks.scores import Outcome, judge
+from mlm_pretrain.tasks.task import Task
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")

@@ -1,0 +1,130 @@
+"""--teacher: a frozen embedding model, whose vector for a text is computed once and then kept in a cache."""
+
+import hashlib
+import json
+import re
+import sqlite3
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mlm_pretrain.common import UserError, cause_of, files, hub, log, user_path
+from mlm_pretrain.models.adapter import load_embedding_model
+from mlm_pretrain.models.configs import CONFIG_FILES
+from mlm_pretrain.models.sentence_modules import MODULES
+
+WIDTH = 512  # of every teacher's vectors once they are turned, so that only rank 0 has to know the teacher
+
+Vectors = NDArray[np.int8]
+
+_CACHE_PAGES = 2**20  # of 4 kB, which is about seven million texts
+_PROMPTS = ("document", "passage", "corpus")
+_SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")  # It is worth about three letters.
+_MOST_UNKNOWN, _MOST_TOKENS_A_LETTER = 0.2, 0.6
+_FULL_VOCABULARY = 10_000  # A smaller one spells out any language.
+
+
+class Teacher:
+    """Safe on any thread. A vector has 8 bits a dimension, and is zero for a text that the teacher cannot read."""
+
+    def __init__(self, name: str, cache: Path) -> None:
+        self._name, self._model, self._lock = name, load_embedding_model(_source(name)), threading.Lock()
+        prompts = (self._model.prompts.get(key) for key in (self._model.default_prompt_name, *_PROMPTS))
+        self._prompt = next(filter(None, prompts), None)
+        if not hasattr(self._model.tokenizer, "unk_token_id"):
+            raise UserError(
+                f"--teacher {name} has no tokenizer of transformers'. Choose a model that is a transformer."
+            )
+        # What all its vectors have in common says nothing of a text, and is nine tenths of some teachers' vectors.
+        rng, tokenizer = np.random.default_rng(0), self._model.tokenizer
+        self._mean = self._encode([tokenizer.decode(rng.integers(len(tokenizer), size=12)) for _ in range(64)]).mean(0)
+        size = max(WIDTH, len(self._mean))
+        self._turn = np.linalg.qr(rng.standard_normal((size, size)))[0][: len(self._mean), :WIDTH]
+        self._identity = hashlib.blake2b((self._mean.round(2) + 0.0).tobytes()).digest()
+        self._cache = _Cache(cache)
+
+    def move_to(self, device: torch.device) -> None:
+        self._model.to(device)
+
+    def vectors(self, texts: Sequence[str]) -> Vectors:
+        keys = [hashlib.blake2b(text.encode(), digest_size=16, key=self._identity).digest() for text in texts]
+        with self._lock:
+            known = self._cache.get(keys)
+            if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in known}:
+                found = dict(zip(new, map(np.ndarray.tobytes, self._compute([*new.values()])), strict=True))
+                self._cache.add(found)
+                known |= found
+        return np.stack([np.frombuffer(known[key], np.int8) for key in keys])
+
+    def require_language(self, texts: Sequence[str]) -> None:
+        with self._lock:
+            unread = [text for text in texts if not self._can_read(text)]
+        if 2 * sum(map(len, unread)) > sum(map(len, texts)):
+            raise UserError(
+                f"--teacher {self._name} does not know the language of this text: its vocabulary has no words for "
+                f"most of it, such as {max(unread, key=len)!r:.40}. Choose a teacher of that language, or a "
+                "multilingual one such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+            )
+
+    def _compute(self, texts: list[str]) -> Vectors:
+        turned = (self._encode(texts) - self._mean) @ self._turn
+        scaled = 127 * turned / np.abs(turned).max(1, keepdims=True).clip(min=1e-9)
+        return (scaled.round() * np.array([*map(self._can_read, texts)])[:, None]).astype(np.int8)
+
+    def _encode(self, texts: list[str]) -> NDArray[np.float64]:
+        options = {"prompt": self._prompt, "normalize_embeddings": True, "show_progress_bar": False}
+        return np.asarray(self._model.encode(texts, batch_size=16, **options), np.float64)
+
+    def _can_read(self, text: str) -> bool:
+        """A tokenizer gives a foreign script the unknown token, or else spells it out in letters or bytes."""
+        tokenizer, words = self._model.tokenizer, [word for word in text[:2000].split() if any(map(str.isalpha, word))]
+        ids = tokenizer(" ".join(words), add_special_tokens=False, verbose=False).input_ids
+        letters = sum(map(len, words)) + 2 * len(_SYLLABLE.findall(text[:2000]))
+        is_spelled_out = len(ids) > 2 + _MOST_TOKENS_A_LETTER * letters and len(tokenizer) >= _FULL_VOCABULARY
+        return not is_spelled_out and ids.count(tokenizer.unk_token_id) <= _MOST_UNKNOWN * len(ids)
+
+
+def _source(name: str) -> str:
+    """The model's folder or hub name, unless it is no embedding model."""
+    try:
+        folder = hub.locate(name, (*CONFIG_FILES, MODULES))
+        config = json.loads(path.read_bytes()) if (path := folder / "config.json").is_file() else {}
+    except (UserError, ValueError) as error:
+        raise UserError(f"--teacher: {error if isinstance(error, UserError) else cause_of(error)}") from None
+    if any("Classification" in kind for kind in config.get("architectures") or ()):
+        raise UserError(
+            f"--teacher {name} is a classifier or a cross-encoder, which gives no vector for a text. "
+            "Choose an embedding model, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    if not (folder / MODULES).is_file():
+        log.warning("--teacher %s is no sentence-transformers model, so the mean of its tokens' vectors is used", name)
+    return str(folder) if user_path(name).exists() else name
+
+
+class _Cache:
+    """What is lost to a full disk or to damage is only computed again."""
+
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(":memory:", check_same_thread=False)
+        with suppress(sqlite3.Error, OSError):
+            files.make_folder(path.parent)
+            self._database = sqlite3.connect(path, check_same_thread=False)
+            self._database.executescript(
+                f"PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE; PRAGMA max_page_count = {_CACHE_PAGES};"
+                "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
+            )
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        with suppress(sqlite3.Error):
+            query = f"SELECT * FROM vectors WHERE length(vector) = {WIDTH} AND key IN ({','.join('?' * len(keys))})"
+            return dict(self._database.execute(query, keys))
+        return {}
+
+    def add(self, vectors: dict[bytes, bytes]) -> None:
+        with suppress(sqlite3.Error), self._database:
+            self._database.executemany("REPLACE INTO vectors VALUES (?, ?)", vectors.items())

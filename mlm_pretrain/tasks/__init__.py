@@ -1,0 +1,1 @@
+"""The user's labelled task: reading its files, scoring answers, and the linear probe."""
