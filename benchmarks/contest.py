@@ -97,6 +97,21 @@ def score(folder, paths, length=512):
     return [evaluate_on(torch.device("cpu"), objective, one)["loss"] for one in sets]
 
 
+def probe_score(model, labelled):
+    """What `train --task` would score the model, in percent."""
+    import torch
+
+    from mlm_pretrain.config.train import SteeringSettings
+    from mlm_pretrain.evaluation.task import TaskProbe, read_task
+    from mlm_pretrain.models.loading import load_model
+    from mlm_pretrain.objectives import build_objective
+    from mlm_pretrain.objectives.scoring import forward_on
+
+    objective = build_objective(load_model(str(model)))
+    probe = TaskProbe(read_task(SteeringSettings(task=labelled), None), objective.model)
+    return probe.score(objective, forward_on(torch.device("cpu"), objective), lambda: False)["score"]
+
+
 def spread(values, digits=0):
     """The median, and the range."""
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}–{max(values):,.{digits}f})"

@@ -30,6 +30,7 @@ def produce(options, texts, spool, **more):
 
 def fit(options, folder, seed, **more):
     settings = {"model": options.model, "lr": options.lr, "batch_size": STEP, "grad_accum": 1, "max_length": LENGTH}
+    settings["mask_rate"] = 0.15  # as the producer's, so that new and replayed records are masked alike
     return train(
         TrainConfig(spool=folder / "spool", out=folder / "run", seed=seed, exit_when_idle=0, **settings, **more)
     )

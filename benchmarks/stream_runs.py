@@ -87,6 +87,7 @@ def run(stage, plan):
     logging.basicConfig(level=logging.ERROR)
     way, domains = WAYS[plan["way"]], list(stage.domains.items())[:: -1 if plan["order"] == "backward" else 1]
     settings = {"model": stage.model, "lr": stage.lr, "seed": plan["seed"], "device": "cpu", "precision": "fp32"}
+    settings["mask_rate"] = 0.15  # as the producer's, so that new and replayed records are masked alike
     settings |= {"batch_size": BATCH, "grad_accum": 1, "exit_when_idle": 0, "continual": False, **way.settings}
     arrivals = [[domain] for domain in domains] if way.in_turn else [domains]
     if way.passes:
