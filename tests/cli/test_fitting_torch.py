@@ -31,6 +31,7 @@ if named or not importlib.util.find_spec("torch"):
     (info / "METADATA").write_text(f"Name: torch\\nVersion: {{version}}")
     if named:
         (info / "REQUESTED").touch()
+    shutil.rmtree(packages / "__pycache__", ignore_errors=True)  # as pip does: two builds have files of one size
     (packages / "torch.py").write_text(f"__version__ = {{version!r}}" + {TORCH!r})
 """
 MODULES = {
