@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from bert4torch.callbacks import Callback
@@ -20,13 +21,15 @@ from mlm_pretrain.config.train import (
 )
 from mlm_pretrain.dataset import StepStream
 from mlm_pretrain.evaluation.divergence_scorer import DivergenceScorer
-from mlm_pretrain.evaluation.evaluator import Evaluator
+from mlm_pretrain.evaluation.evaluator import Evaluator, UsersTask
 from mlm_pretrain.evaluation.held_out import HeldOut, load_sets
 from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.retrieval import RetrievalTask
 from mlm_pretrain.evaluation.task import TaskProbe
 from mlm_pretrain.guards.divergence import DivergenceMonitor
 from mlm_pretrain.guards.junk_screen import JunkScreen
 from mlm_pretrain.guards.junk_sets import JunkFinder
+from mlm_pretrain.hardware.device import PRECISIONS
 from mlm_pretrain.inputs.corpus import CorpusReader
 from mlm_pretrain.inputs.own_producer import OwnProducer
 from mlm_pretrain.loop import Trainer
@@ -52,6 +55,7 @@ from mlm_pretrain.stream.backlog import Backlog
 from mlm_pretrain.stream.repeats import Repeats
 from mlm_pretrain.stream.replay import ReplayMixer
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer
+from mlm_pretrain.tasks.retrieval import Retrieval
 from mlm_pretrain.tasks.task import Task
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.training.checkpoint_writer import CheckpointWriter, tidy
@@ -70,14 +74,18 @@ class Session:
         notifier: Notifier,
         heartbeat: Heartbeat,
         stop: threading.Event,
-        task: Task | None,
+        task: Task | Retrieval | None,
     ) -> None:
         self.config, self.features, self.run, self.learner = config, Features.of(vars(config)), run, learner
         self.notifier, self._heartbeat, self._stop = notifier, heartbeat, stop
         self.history, self.activity = History(run, self._on_quarantine), Activity(run)
         self.claims = Claims(config.spool.absolute(), run_id, self.history.record_quarantined, keep=config.keep_shards)
-        self.producer = OwnProducer(config.only(InputSettings), run, config.spool, self.history)
-        self._task = TaskProbe(task, learner.model) if task else None
+        self.producer = OwnProducer(config.only(InputSettings), run, config.spool, self.history, config.objective)
+        self._task: UsersTask | None = None
+        if task:
+            self._task = (
+                TaskProbe(task, learner.model) if isinstance(task, Task) else RetrievalTask(task, learner.model, run)
+            )
         step_tokens = config.step_size_at(0) * min(config.max_length, learner.model.max_length)
         self._steps_apart = self._task.steps_apart(step_tokens) if self._task else 1  # for two scores
         self._screen = JunkScreen(learner.model.tokenizer)
@@ -103,9 +111,15 @@ class Session:
         self.producer.start(model.tokenizer, model.kind.name, min(config.max_length, model.max_length))
         sampling = Sampling(trainer, config.only(EvaluationSettings), config.seed)
         reader = CorpusReader(model.tokenizer, model.expected, config.max_length, config.spool, trainer.is_stopping)
-        given_sets = load_sets(config.eval_data, learner.objective, reader, self.history.scores)
-
         supply, mixer = self._supply(start), self._mixer(start, reader)
+        learner.objective.begin(mixer.buffer, PRECISIONS[learner.precision])
+        given_sets = load_sets(
+            config.eval_data,
+            learner.objective,
+            replace(reader, pair_fields=self.producer.pair_fields),
+            self.history.scores,
+        )
+
         backlog = Backlog(supply, start, self.features.mixed_shards, config.seed, self._on_claim)
         make_example, spool = learner.objective.example_maker(), config.only(SpoolSettings)
         stream = StepStream(backlog, mixer, make_example, self._prepare, spool, start.records, config.seed)
@@ -130,7 +144,7 @@ class Session:
         with supply.running(), closing(writer), closing(reporting), closing(steps):
             trainer.fit(divergence_check.watch(between.watch(steps)), callbacks)
             if not trainer.is_stopping() or trainer.is_finished():
-                evaluating.mend_for_task(writer)
+                evaluating.mend(writer)
         self.tidy()  # The last evaluation may have come after the last checkpoint.
 
     def _prepare(self, examples: list[Record], position: int) -> PreparedStep:
@@ -151,7 +165,7 @@ class Session:
 
     def _mixer(self, start: Progress, reader: CorpusReader) -> ReplayMixer:
         config, share = self.config, self.features.replay
-        buffer = ReplayBuffer(self.run.replay, start.replay) if share else None
+        buffer = ReplayBuffer(self.run.replay, start.replay) if share or self.learner.objective.needs_sample else None
         anchor = load_anchor(config.anchor, self.run.anchor, reader) if config.anchor else None
         return ReplayMixer(buffer, anchor, share, config.step_size_at, config.seed)
 

@@ -117,10 +117,10 @@ class Evaluating(Callback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._evaluate(logs or {})
 
-    def mend_for_task(self, writer: CheckpointWriter) -> None:
+    def mend(self, writer: CheckpointWriter) -> None:
         """For a run that rests or ends, however it came to that. Its step has been scored, and has its checkpoint."""
         if (step := self._trainer.progress.step) == self._trainer.last_finite.step:
-            self._evaluator.mend_for_task(step, partial(writer.replace_model, step))
+            self._evaluator.mend(step, partial(writer.replace_model, step))
 
     def _is_due(self) -> bool:
         """Published text may last for only a few steps, so it is also scored after 16, 24, 32, 48, 64 ... of them."""
@@ -265,7 +265,7 @@ class BetweenSteps:
         if self._judged != (news := (bool(step), history.scores)) and not self.writer.is_busy():
             self.checkpointing.on_idle()  # The writer may have been busy until now.
             if self.trainer.learner.ema:  # Without one, later text would go on from the blend.
-                self.evaluating.mend_for_task(self.writer)
+                self.evaluating.mend(self.writer)
             self._judged = news[0], history.scores
             self.writer.settle()
             if step and (

@@ -51,7 +51,7 @@ def _run(given: TrainConfig, callbacks: Sequence[Callback], stop: threading.Even
     with closing(notifier), run.locked(), notifier.telling_of_errors(), heartbeat.beating():
         settings = Settings(run)
         with heartbeat.starting():
-            task = read_task(given.only(SteeringSettings), given.encoding)
+            task = read_task(given.only(SteeringSettings), given.encoding, given.inputs)
             learner, config, checkpoint = pick_up(given, run, settings, make_learner)
             session = Session(config, run, settings.run_id, learner, notifier, heartbeat, stop, task)
         with resume.holding(run, session.claims), session.activity.running(), closing(session.producer):
@@ -71,7 +71,9 @@ def _train(session: Session, checkpoint: Checkpoint | None, callbacks: Sequence[
         session.tidy()
         trainer = session.trainer(progress, started)
         try:
-            if not trainer.is_finished() or session.config.task:  # A kill may have come before its last score.
+            if (
+                not trainer.is_finished() or session.features.must_beat_first
+            ):  # A kill may have come before its last score.
                 with suppress(Cancelled):  # by a stop, while text was being read
                     session.fit(trainer, checkpoint, callbacks)
             return trainer

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlm_pretrain.common import UserError, files, hub, log
 from mlm_pretrain.config import recipes
+from mlm_pretrain.config.families import EMBEDDING
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.train import DeviceSettings, ModelSettings, OptimizingSettings, TrainConfig
 from mlm_pretrain.models.loading import load_model, start_model
@@ -17,6 +18,7 @@ from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.settings import Settings
 from mlm_pretrain.stream.replay import divide_step
 from mlm_pretrain.text.model_kinds import MLM
+from mlm_pretrain.text.sentence_modules import is_embedding_model
 from mlm_pretrain.training.checkpoint_writer import restore_learner
 from mlm_pretrain.training.step import Learner, LearnerSettings
 
@@ -70,6 +72,8 @@ def _load(
         asked, config = config.grad_accum, settings.resume(config)
         if config.grad_accum != asked:
             log.info("the run keeps its step of %s records. --grad-accum auto is for new runs.", config.step_in_words)
+    elif _is_for_vectors(config):
+        config = replace(config, objective=EMBEDDING, dropout=config.dropout or 0.0)
     model = load_model(checkpoint.folder, recipes.dropout_for(config)) if checkpoint else first_model(config)
     pretrained = settings.stored["pretrained"] if checkpoint else model.pretrained
     if config.lowercase == "auto":
@@ -80,7 +84,8 @@ def _load(
     divide_step(config.step_size_at(0), replay, anchor=bool(config.anchor))  # It refuses a step without a new record.
     config = replace(config, objective=_objective_for(config, model), replay=replay)
     shape = model.architecture
-    config = recipes.resolve(config, pretrained, shape.hidden_size, shape.num_hidden_layers * (model.kind == MLM))
+    layers, for_vectors = shape.num_hidden_layers * (model.kind == MLM), config.objective == EMBEDDING
+    config = recipes.resolve(config, pretrained, shape.hidden_size, layers, for_vectors=for_vectors)
     objective = build_objective(model, config.only(ObjectiveSettings))
     if checkpoint:
         load_extras(objective, checkpoint.folder)
@@ -89,8 +94,19 @@ def _load(
     return objective, config
 
 
+def _is_for_vectors(config: TrainConfig) -> bool:
+    if config.objective or config.from_scratch or config.weights:
+        return config.objective == EMBEDDING
+    return is_embedding_model(config.model)
+
+
 def _objective_for(config: TrainConfig, model: Model) -> str:
-    if not config.teacher:
+    if config.objective == EMBEDDING and model.kind != MLM:
+        raise UserError(
+            f"{config.model} is causal, and only an encoder's vectors can be trained. Choose an encoder, or give "
+            "--objective causal, which makes the vectors worse."
+        )
+    if not config.teacher or config.objective == EMBEDDING:
         return config.objective or model.kind.name
     if model.kind != MLM:
         raise UserError(f"--teacher is for a masked model, and {config.model} is causal. Choose an encoder.")

@@ -21,6 +21,7 @@ from mlm_pretrain.config.produce import (
     TokenizerSettings,
 )
 from mlm_pretrain.formats.problems import Stopped
+from mlm_pretrain.text.sentence_modules import is_embedding_model
 from producer.cleaning.cleaner import Cleaner
 from producer.cleaning.decontaminate import Decontaminator
 from producer.cleaning.kept_out_files import texts_to_keep_out
@@ -45,7 +46,8 @@ _MIXTURE_PREFETCH = 8  # batches
 def produce(config: ProduceConfig, stop: threading.Event) -> dict[str, Any]:
     """Produce until the passes are done or `stop` is set, and return the summary."""
     own = [config.spool, config.held_out_file, config.user_dictionary, config.train_tokenizer and config.tokenizer]
-    sources = sources_of(config.only(ReadingSettings), own, config.watch)
+    seek_pairs = is_embedding_model(config.model or config.tokenizer or "")
+    sources = sources_of(config.only(ReadingSettings), own, config.watch, seek_pairs=seek_pairs)
     segmenter, rejections = Segmenter(config.user_dictionary, config.encoding), Rejections()
     try:
         files.make_folder(config.spool)
@@ -74,6 +76,8 @@ def _produce(
     # The tokenizer and the record length are part of the name that the producer's state is kept under.
     texts = sample(sources, config.seed, cleaning.share_to_file, stop)  # read only by --train-tokenizer
     tokenizer, objective, longest = fit_to_model(config.only(TokenizerSettings), texts)
+    if objective.name == "causal" and any(source.reading.pair_fields for source in sources):
+        raise UserError("pairs are for an encoder, and this model is causal. Give --pair-fields none.")
     name, fixed, tokenizer = resuming.identify(config, sources, tokenizer, objective.name, longest)
     warn_of_length(length := fixed["max_length"], config.model or tokenizer.name, longest)
     maker = RecordMaker(config.only(RecordSettings), objective.name, tokenizer, segmenter, length)

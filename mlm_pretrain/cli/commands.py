@@ -30,15 +30,9 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
-    from mlm_pretrain.evaluation.held_out import held_out_records
-    from mlm_pretrain.hardware.device import choose_device
-    from mlm_pretrain.models.loading import load_model
-    from mlm_pretrain.objectives import build_objective
-    from mlm_pretrain.objectives.scoring import describe, evaluate_on
+    from mlm_pretrain.evaluation.command import evaluate_model
 
-    device, objective = choose_device(arguments.device), build_objective(load_model(arguments.model))
-    scores = evaluate_on(device, objective, held_out_records(arguments.data, objective, arguments.max_length))
-    _print(scores, describe(scores), as_json=arguments.json)
+    _print(*evaluate_model(arguments), as_json=arguments.json)
 
 
 def _stop(arguments: commands.Stop) -> None:

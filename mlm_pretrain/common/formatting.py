@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -42,6 +42,12 @@ class Printable(str):
 def lines(parts: Iterable[str]) -> Printable:
     """A message of several lines, for the log, an error or `program.show`. No part can add a line."""
     return Printable("\n".join(map(printable, parts)))
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
+    """A table's lines."""
+    columns = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in zip(*rows, strict=True)]
+    return ["   ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def printable(text: str) -> str:

@@ -130,7 +130,9 @@ class Eval:
     """Score a model on held-out data. Masks are fixed, so the scores of two models can be compared."""
 
     model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
-    data: Path = setting(MISSING, "text, a shard, or a folder of either", metavar="PATH")
+    data: Path = setting(MISSING, "text, shards, a test of retrieval, or a classifier's examples", metavar="PATH")
+    text_field: str | None = setting(None, "of a table of queries or examples; A,B is a pair", metavar="NAME_OR_NUMBER")
+    encoding: str | None = setting(None, "of the same (default: detected)", metavar="NAME")
     max_length: int = setting(512, "the length of the records that text is cut into", least=3)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     json: bool = setting(False, "print JSON")

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 ObjectiveName = Literal["mlm", "causal"]
+EMBEDDING = "embedding"  # the objective of a model that has sentence-transformers' files
 
 
 class Family(NamedTuple):

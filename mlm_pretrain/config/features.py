@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mlm_pretrain.config.families import EMBEDDING
 from mlm_pretrain.config.train import REPLAY
 
 MIXED_SHARDS = 4
@@ -23,6 +24,7 @@ class Features:
     blame_junk: bool  # quarantine junk that has made the model diverge
     score_at_rest: bool
     keep_first_model: bool
+    must_beat_first: bool  # or be blended back towards it
     thin_checkpoints: bool  # keep a few older ones, spread over time
     remedy_for_forgetting: str
 
@@ -30,7 +32,8 @@ class Features:
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """`settings` are a run's, as settings.json has them. Those of the first release have none of these keys."""
         continual, replay, screen = settings.get("continual", False), settings.get("replay"), settings.get("screen")
-        replay, has_task = REPLAY * continual if replay is None else replay, bool(settings.get("task"))
+        replay = REPLAY * continual if replay is None else replay
+        must_beat_first = bool(settings.get("task")) or settings.get("objective") == EMBEDDING
         return cls(
             replay=replay,
             repeats=continual and replay > 0,
@@ -40,8 +43,9 @@ class Features:
             skip_spikes=continual,
             screen=continual if screen is None else screen,
             blame_junk=screen is not False,
-            score_at_rest=continual or has_task,
-            keep_first_model=continual or has_task,
+            score_at_rest=continual or must_beat_first,
+            keep_first_model=continual or must_beat_first,
+            must_beat_first=must_beat_first,
             thin_checkpoints=continual,
             remedy_for_forgetting="A higher --replay" if continual else "--continual",
         )

@@ -42,6 +42,7 @@ class SourceConfig(Group):
     document: Document | None = setting(None, "as --document")
     text_field: str | None = setting(None, "as --text-field")
     encoding: str | None = setting(None, "as --encoding")
+    pair_fields: str | None = setting(None, "as --pair-fields")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,11 @@ class ReadingSettings(Group):
         metavar="NAME",
     )
     encoding: str | None = setting(None, "for files with no byte-order mark (default: detected)", metavar="NAME")
+    pair_fields: str | None = setting(
+        None,
+        "the fields of a pair, or none (default: by their names, for an embedding model)",
+        metavar="A,B[,NEGATIVE]",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,9 @@ RECIPES = {
 }
 
 
-def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH, masked_layers: int = 0) -> Settings:
+def resolve(
+    settings: Settings, pretrained: bool, width: int = _BASE_WIDTH, masked_layers: int = 0, *, for_vectors: bool = False
+) -> Settings:
     """Fill in, from the recipe, the settings that the user left open. A causal model has no `masked_layers`."""
     recipe = RECIPES[settings.recipe]
     if settings.continual:
@@ -72,7 +74,9 @@ def resolve(settings: Settings, pretrained: bool, width: int = _BASE_WIDTH, mask
         if settings.grad_accum == "auto" and settings.lr is None and settings.recipe != "stock":
             # At the full rate, small steps make a base model worse. A narrower model takes more.
             lr = round(recipe.lr_continuing * _BASE_WIDTH / width, 12)
-            if is_adapting:
+            if for_vectors:
+                lr *= 2  # docs/embeddings.md says how that was chosen.
+            elif is_adapting:
                 lr = min(float(f"{_ADAPTING_LR_BY_SIZE / (masked_layers * width):.1e}"), _HIGHEST_ADAPTING_LR)
             recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
     length = settings.max_steps or 0

@@ -54,6 +54,11 @@ class InputSettings(Group):
     text_field: str | None = setting(
         None, "the field or column with the text (default: text)", metavar="NAME", clearable=True
     )
+    pair_fields: str | None = setting(
+        None,
+        "the fields of a pair, or none (default: by their names, for an embedding model)",
+        metavar="A,B[,NEGATIVE]",
+    )
     format: Format | None = setting(
         None, "the format of the inputs (default: from each file's name and contents)", clearable=True
     )
@@ -80,11 +85,14 @@ class ModelSettings(Group):
         maybe_path=True,
     )
     # Any file of objectives/ may be named, which only the trainer can tell. --help lists the plain ones.
-    objective: ObjectiveName | str | None = setting(
-        None, "predict masked tokens, or the next token (default: the model's, and mlm for a size)"
+    objective: ObjectiveName | Literal["embedding"] | str | None = setting(
+        None, "predict masked tokens or the next token, or improve vectors (default: the model's, and mlm for a size)"
     )
     teacher: str | None = setting(
-        None, "an embedding model, whose vectors for your texts the model learns", metavar="MODEL", maybe_path=True
+        None,
+        "an embedding model to learn from; an embedding model also takes a cross-encoder",
+        metavar="MODEL",
+        maybe_path=True,
     )
     tokenizer: str | None = setting(
         None, "the tokenizer, if it is not the model's own", metavar="NAME_OR_PATH", maybe_path=True
@@ -265,7 +273,9 @@ class EvaluationSettings(Group):
 class SteeringSettings(Group):
     """Your task, whose score then decides RUN/best, the verdict and when to rest."""
 
-    task: Path | None = setting(None, "labelled examples, as `finetune --train` takes", metavar="FILE", clearable=True)
+    task: Path | None = setting(
+        None, "labelled examples as for `finetune`, or queries with their passages", metavar="PATH", clearable=True
+    )
     task_text_field: str | None = setting(
         None, "its column of text, if it leaves a doubt; A,B is a pair", metavar="NAME_OR_NUMBER", clearable=True
     )

@@ -24,14 +24,15 @@ class DivergenceScorer:
 
     def cost_now(self, examples: Sequence[Record]) -> float:
         """The cost of the live weights or of their EMA, whichever is worse. A checkpoint holds both."""
-        lines = [self._learner.score(examples)]
+        lines = [self._learner.score(examples := self._learner.objective.watched_examples(examples))]
         if self._learner.ema:
             with self._learner.ema_weights():
                 lines.append(self._learner.score(examples))
         return max(map(self._cost, lines))
 
     def cost_at(self, step: int | None, examples: Sequence[Record]) -> float:
-        return self._cost(evaluate_on(torch.device("cpu"), self._saved(step), examples))
+        watched = self._learner.objective.watched_examples(examples)
+        return self._cost(evaluate_on(torch.device("cpu"), self._saved(step), watched))
 
     def _cost(self, line: Line) -> float:
         return self.metric.cost(line["loss" if self.metric == LOSS else "score"])

@@ -8,6 +8,7 @@ from mlm_pretrain.common import UserError, log
 from mlm_pretrain.common.worker_process import Cancelled
 from mlm_pretrain.evaluation.held_out import HeldOut
 from mlm_pretrain.evaluation.published import PublishedSets
+from mlm_pretrain.evaluation.retrieval import RetrievalTask
 from mlm_pretrain.evaluation.task import TaskProbe
 from mlm_pretrain.objectives import load_objective
 from mlm_pretrain.objectives.scoring import describe, forward_on
@@ -18,7 +19,8 @@ from mlm_pretrain.run.journal import Line
 from mlm_pretrain.run.metric import TASK, score_in
 from mlm_pretrain.training.step import Learner
 
-Scored = HeldOut | TaskProbe
+UsersTask = TaskProbe | RetrievalTask
+Scored = HeldOut | UsersTask
 
 
 class Evaluator:
@@ -31,7 +33,7 @@ class Evaluator:
         history: History,
         given: Sequence[HeldOut],
         published: PublishedSets,
-        task: TaskProbe | None,
+        task: UsersTask | None,
         settle: Callable[[], None],
     ) -> None:
         self._learner, self._run, self._history, self._settle = learner, run, history, settle
@@ -56,13 +58,13 @@ class Evaluator:
             self._record(lines := self._blend_with_best(step, lines) if near_best else lines)
         return lines
 
-    def mend_for_task(self, step: int, save: Callable[[], None]) -> None:
-        """If the step's model is clearly worse on the task than the first, blend it with the best, and `save` that."""
-        scores = self._history.scores
-        has_lost = (
-            self.task and {0, step} <= scores.overall.keys() and scores.overall[step] > scores.overall[0] + scores.noise
-        )
-        if has_lost and (lines := self._blend_with_best(step, [])):
+    def mend(self, step: int, save: Callable[[], None]) -> None:
+        """If the step's model has lost to the first, blend it with the best, and `save` that."""
+        scores, is_strict = self._history.scores, self._learner.objective.must_beat_first
+        if not (self.task or is_strict) or not step or not {0, step} <= scores.overall.keys() or scores.blend == (1, 0):
+            return
+        allowed = scores.to_beat_first if is_strict else scores.overall[0] + scores.noise
+        if scores.overall[step] > allowed and (lines := self._blend_with_best(step, [])):
             save()  # First, so that no crash leaves a score that is better than the checkpoint.
             self._record(lines)
 
@@ -95,6 +97,9 @@ class Evaluator:
         if best is None:
             return lines
         weights, limit = None, scores.overall[best] + scores.least_gain(scores.overall[best]) / 2
+        if self._learner.objective.must_beat_first and 0 in folders.keys() & scores.overall.keys():
+            best = best if scores.overall[best] <= scores.to_beat_first else 0
+            limit = min(limit, scores.to_beat_first)
         for quarters in range(1, 5):
             if self._history.scores_with(lines).overall.get(step, math.inf) <= limit:
                 break

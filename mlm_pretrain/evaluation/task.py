@@ -6,6 +6,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from mlm_pretrain.run.journal import Line
 from mlm_pretrain.run.metric import TASK, TASK_METRICS
 from mlm_pretrain.tasks.examples import Example
 from mlm_pretrain.tasks.linear_probe import Matrix, probe
+from mlm_pretrain.tasks.retrieval import Retrieval, read_retrieval
 from mlm_pretrain.tasks.task import Task, read_training_file
 from mlm_pretrain.text.model_kinds import MLM
 from mlm_pretrain.text.records import Record
@@ -29,6 +31,7 @@ from mlm_pretrain.text.records import Record
 _MOST_TOKENS, _LONGEST_TEXT = 30_000, 128  # in tokens
 _LEAST_EXAMPLES = 10
 _TRAINED_PER_SCORED = 12  # tokens, at which the probe takes under a tenth of the time
+_MOST_TO_RETRIEVE = 2000, 5000  # queries and documents
 _AT_A_TIME = 64  # texts
 
 
@@ -42,11 +45,15 @@ class _Encoded(NamedTuple):
         return sum(len(text.ids) for text in self.texts)
 
 
-def read_task(settings: SteeringSettings, encoding: str | None) -> Task | None:
+def read_task(settings: SteeringSettings, encoding: str | None, inputs: Sequence[Path] = ()) -> Task | Retrieval | None:
     if not (path := settings.task):
         return None
     if not path.exists():
         raise UserError(f"--task {path}: no such file. Check the path, or go on without a task with --task none.")
+    if not settings.label_field and (test := read_retrieval(path, settings.task_text_field, encoding)):
+        if path.is_file() and any(path.resolve().is_relative_to(one.resolve()) for one in inputs):
+            raise UserError(f"--task {path} is also an INPUT, so its queries would be trained. Keep the two apart.")
+        return test.sample(*_MOST_TO_RETRIEVE)
     columns = {"label_field": settings.label_field, "label_separator": settings.label_separator}
     try:
         task = read_training_file(
@@ -57,6 +64,11 @@ def read_task(settings: SteeringSettings, encoding: str | None) -> Task | None:
     if len(task.train) < _LEAST_EXAMPLES:
         raise UserError(f"--task {path} has {counted(len(task.train), 'example')}. Give at least {_LEAST_EXAMPLES}.")
     return task
+
+
+def steps_apart(scored: int, in_a_step: int) -> int:
+    """How many steps it takes to pay for one score of so many tokens."""
+    return -(-_TRAINED_PER_SCORED * scored // in_a_step)
 
 
 class TaskProbe:
@@ -81,8 +93,7 @@ class TaskProbe:
         log.info("a linear probe scores %s on %s", TASK, counted(len(self._encoded), "example"))
 
     def steps_apart(self, tokens_in_a_step: int) -> int:
-        """How many steps it takes to pay for one score."""
-        return -(-_TRAINED_PER_SCORED * self._tokens // tokens_in_a_step)
+        return steps_apart(self._tokens, tokens_in_a_step)
 
     def score(self, objective: Objective, forward: Forward, stopping: Callable[[], bool]) -> Line:
         """A line of eval.jsonl, in percent. Its noise is two standard errors over the examples."""

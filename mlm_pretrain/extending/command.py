@@ -12,11 +12,11 @@ from mlm_pretrain.extending import tables
 from mlm_pretrain.extending.corpus import FEWEST, Corpus
 from mlm_pretrain.extending.vocabulary import Extension, with_words
 from mlm_pretrain.formats.word_lists import read_words
-from mlm_pretrain.models import sentence_modules
 from mlm_pretrain.models.export import require_free, staged
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.snapshot import WEIGHTS, Snapshot, model_files, model_tensors
+from mlm_pretrain.text import sentence_modules
 from mlm_pretrain.text.records import Record
 from mlm_pretrain.text.tokenizer import Tokenizer
 

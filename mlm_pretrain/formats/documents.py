@@ -4,16 +4,18 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from mlm_pretrain.config.produce import Document, Format
-from mlm_pretrain.formats import archives, columnar, detection
+from mlm_pretrain.formats import archives, columnar, detection, pairs
 from mlm_pretrain.formats.by_line import has_a_document_a_line
 from mlm_pretrain.formats.columns import columns_of, is_prose, is_text, text_columns
 from mlm_pretrain.formats.earlier import EarlierFile
 from mlm_pretrain.formats.examples import as_text, table_of
 from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, no_such_field, texts_of
 from mlm_pretrain.formats.lines import Place
+from mlm_pretrain.formats.loading import some
 from mlm_pretrain.formats.problems import Reject, Report, Rewritten, Unreadable, contained
 from mlm_pretrain.formats.rows import TABLES, WITHOUT_LINES, File, Reading
 from mlm_pretrain.formats.sections import Section, sections
@@ -24,6 +26,7 @@ _OF_WORDS = ("tokens", "words")  # fields whose list spells a sentence
 
 # A document's sections, and a function that gives the place after it once it is read, if one can be returned to.
 _Documents = Iterator[tuple[Iterable[Section], Callable[[], Place] | None]]
+_TextsIn = Callable[[Row], list[str]]
 
 
 class Cursor(NamedTuple):
@@ -37,7 +40,7 @@ class Cursor(NamedTuple):
     check: int = 0  # of those sections
     apparent: Format | None = None  # What the file's text showed it to be. A file that grows keeps that.
     by_line: bool = False  # The file was found to have a document on each line, or is an archive whose members may.
-    field: str | None = None  # that was found to have the text
+    field: str | None = None  # that was found to have the text, or those of a pair
     earlier: int = 0  # How many of the sections a release counted that read some files differently.
 
     @property
@@ -145,23 +148,51 @@ class _Corpus:
         return "line" if self.by_line else file.reading.document or "paragraph"
 
     def _of_rows(self, rows: Iterator[Row], kind: Format) -> _Documents:
-        file, field = self.file, self.file.reading.text_field
-        is_open = field == Reading().text_field
-        field = (is_open and self.field) or field
         if (first := next(rows, None)) is None:
             return
         sample = [first]
-        if self._lacks(first, field) and (kind in TABLES or self.start == Cursor()):
-            sample = [row._replace(ends_line=False) for row in (first, *itertools.islice(rows, _SAMPLE))]
-            field = self._text_field(sample, field, kind, may_choose=is_open and not isinstance(file, EarlierFile))
-        place = None if kind in WITHOUT_LINES else file.lines.place
-        are_words = is_open and field in _OF_WORDS
+
+        def look_ahead() -> list[Row]:
+            more = itertools.islice(rows, _SAMPLE + 1 - len(sample))
+            sample[:] = [row._replace(ends_line=False) for row in (*sample, *more)]
+            return sample
+
+        texts_in = self._pairs(first, look_ahead, kind) or self._texts(first, look_ahead, kind)
+        place = None if kind in WITHOUT_LINES else self.file.lines.place
         for row in itertools.chain(sample, rows):
-            if are_words and row.text is None:
-                row = row._replace(fields=as_text(*table_of([row]).get(field, [None])))
-            texts: list[Iterable[str]] = [*texts_of(row, field, file.report)] if row.text is None else [row.text]
+            texts: list[Iterable[str]] = [*texts_in(row)] if row.text is None else [row.text]
             while texts:
                 yield sections(texts.pop(0)), place if row.ends_line and not texts else None
+
+    def _pairs(self, first: Row, look_ahead: Callable[[], list[Row]], kind: Format) -> _TextsIn | None:
+        """A file that is begun goes on as it began. One without lines is read from its start, and is judged anew."""
+        given, begun = self.file.reading.pair_fields, self.start.field or ""
+        fields = pairs.texts_in(begun) if pairs.is_pair(begun) else []
+        if given and first.text is None and (self.start == Cursor() or begun == pairs.MARK):
+            if given != pairs.AUTO:
+                fields = pairs.named_fields(given, look_ahead())
+            elif fields := pairs.usual_fields(first, look_ahead):
+                self.file.report.advise(
+                    "pairs", f"it has pairs of {some(fields)}. --pair-fields names others, or none."
+                )
+            self.field = pairs.MARK if kind in WITHOUT_LINES else pairs.joined(fields) or None
+        return partial(pairs.documents_of, fields, self.file.report) if fields else None
+
+    def _texts(self, first: Row, look_ahead: Callable[[], list[Row]], kind: Format) -> _TextsIn:
+        file, field = self.file, self.file.reading.text_field
+        is_open = field == Reading().text_field
+        field = (is_open and kind not in WITHOUT_LINES and self.field) or field
+        if self._lacks(first, field) and (kind in TABLES or self.start == Cursor()):
+            field = self._text_field(
+                look_ahead(), field, kind, may_choose=is_open and not isinstance(file, EarlierFile)
+            )
+
+        def texts_in(row: Row) -> list[str]:
+            if is_open and field in _OF_WORDS:
+                row = row._replace(fields=as_text(*table_of([row]).get(field, [None])))
+            return texts_of(row, field, file.report)
+
+        return texts_in
 
     def _lacks(self, row: Row, field: str) -> bool:
         has_fields = row.text is None and isinstance(row.fields, dict)
@@ -181,7 +212,7 @@ class _Corpus:
         found = text_columns(columns) or text_columns(nested) or [name for name in _OF_WORDS if name in columns]
         if may_choose and len(found) == 1 and (kind in TABLES or len(sample) > 1):
             self.file.report.advise("field", f"its text is taken from {found[0]!r}. --text-field names another field.")
-            self.field = None if kind in WITHOUT_LINES else found[0]
+            self.field = self.field if kind in WITHOUT_LINES else found[0]
             return found[0]
         if kind in TABLES:
             raise Unreadable("no_text_field", no_such_field(columns | nested, field))

@@ -15,6 +15,7 @@ from mlm_pretrain.formats import (
     mail,
     markup,
     pages,
+    pairs,
     plain,
     spreadsheets,
     subtitles,
@@ -34,12 +35,19 @@ WITHOUT_LINES = ("excel", "parquet", "arrow")
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user has said of some files. A producer's name is made of this, so it cannot gain a field."""
+    """What the user has said of some files."""
 
     format: Format | None = None
     document: Document | None = None  # Each file shows whether it has paragraphs or lines.
     text_field: str = "text"
     encoding: str | None = None
+    pair_fields: str | None = None  # their names, or `pairs.AUTO`
+
+    @property
+    def stored(self) -> list[str | None]:
+        """A producer's name is made of this, so it must not change for settings that a release had."""
+        named = [self.pair_fields] if self.pair_fields not in (None, pairs.AUTO) else []
+        return [self.format, self.document, self.text_field, self.encoding, *named]
 
     def by_paragraphs_if_open(self) -> "Reading":
         return replace(self, document=self.document or "paragraph")
@@ -85,7 +93,8 @@ class File:
                 self.report.enter(outer + name)
                 yield self._of_sheet(itertools.starmap(Cells, enumerate(sheet, 1)))
         elif kind in WITHOUT_LINES:
-            yield columnar.rows(self.contents, kind, self.reading.text_field if self.others is None else None)
+            needs_all = self.others is not None or self.reading.pair_fields
+            yield columnar.rows(self.contents, kind, None if needs_all else self.reading.text_field)
         else:
             yield self._of_lines(kind, unit)
             if self.lines.damage:
@@ -96,7 +105,8 @@ class File:
 
     @property
     def _fields(self) -> tuple[str, ...]:
-        return (self.reading.text_field, *(USUAL_NAMES if self.others is None else self.others))
+        of_pairs = pairs.NAMES if (given := self.reading.pair_fields) == pairs.AUTO else pairs.split(given or "")
+        return (self.reading.text_field, *of_pairs, *(USUAL_NAMES if self.others is None else self.others))
 
     def _of_lines(self, kind: Format, unit: Document) -> Iterator[Row]:
         lines, report = self.lines, self.report

@@ -33,6 +33,7 @@ class CorpusReader:
     spool: Path | None = None
     stopping: Callable[[], bool] = lambda: False
     packed: bool = False  # as the releases cut text: by paragraph, with one sequence a record
+    pair_fields: str | None = None
 
     def read(self, flag: str, path: Path, scratch_in: Path | None = None) -> Iterator[StoredRecord]:
         stems = find_stems(path)
@@ -68,6 +69,7 @@ class CorpusReader:
             **_ALL_OF_IT,
             **(_PACKED if self.packed else {}),
             **_NO_PAUSES,
+            **({"pair_fields": self.pair_fields} if self.pair_fields else {}),
         }
         with closing(ProducerProcess(settings, self.tokenizer, scratch / "tokenizer", logging.WARNING)) as producer:
             while producer.is_running(wait_seconds=0.2) and not producer.obstacle:

@@ -6,9 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from mlm_pretrain.common import UserError, counted, log
+from mlm_pretrain.config.families import EMBEDDING
 from mlm_pretrain.config.parsing import read_file
 from mlm_pretrain.config.produce import ProduceConfig
 from mlm_pretrain.config.train import InputSettings
+from mlm_pretrain.formats import pairs
 from mlm_pretrain.inputs.producer_process import ProducerProcess
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.history import History
@@ -21,8 +23,15 @@ _OWN_NAME = "own"  # One name for any inputs, so that naming a further file take
 class OwnProducer:
     """Starts and watches the producer of `train INPUT`. Without an INPUT, it does nothing."""
 
-    def __init__(self, settings: InputSettings, run: RunFolder, spool: Path, history: History) -> None:
+    def __init__(
+        self, settings: InputSettings, run: RunFolder, spool: Path, history: History, objective: str | None
+    ) -> None:
         self._settings, self._run, self._spool, self._history = settings, run, spool, history
+        self._in_file = (
+            read_file(ProduceConfig, file, "produce") if (file := settings.config_file) and settings.inputs else {}
+        )
+        seeks_pairs = objective == EMBEDDING and not (settings.text_field or "text_field" in self._in_file)
+        self.pair_fields = settings.pair_fields or self._in_file.get("pair_fields", pairs.AUTO if seeks_pairs else None)
         self._producer: ProducerProcess | None = None
         self.has_an_end = bool(settings.inputs) and not settings.watch
 
@@ -31,11 +40,13 @@ class OwnProducer:
             return
         settings = {name: value for name, value in asdict(self._settings).items() if value not in (None, ())}
         settings |= {"spool": self._spool, "objective": objective, "max_length": max_length}
+        settings |= {"pair_fields": self.pair_fields} if self.pair_fields else {}
         if self._spool.resolve() == self._run.spool.resolve():
             settings["name"] = _OWN_NAME
-            in_file = read_file(ProduceConfig, file, "produce") if (file := self._settings.config_file) else {}
-            if "mask_rate" not in in_file:  # No other trainer reads these shards, so this one masks at its own rate.
-                settings["mask"] = in_file.get("mask", "none")
+            if (
+                "mask_rate" not in self._in_file
+            ):  # No other trainer reads these shards, so this one masks at its own rate.
+                settings["mask"] = self._in_file.get("mask", "none")
         log.info("reading the text")
         self._producer = ProducerProcess(settings, tokenizer, self._run.tokenizer, logging.INFO)
 

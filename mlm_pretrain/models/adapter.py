@@ -43,15 +43,15 @@ def _transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def load_embedding_model(name: str) -> Any:
-    """A `SentenceTransformer` on the CPU, in fp32."""
+def load_embedding_model(name: str, kind: str = "SentenceTransformer") -> Any:
+    """As that class of sentence-transformers, on the CPU and in fp32."""
     source = hub.for_transformers(name)
     with _transformers():
-        from sentence_transformers import SentenceTransformer
+        import sentence_transformers
 
         try:
-            path = source.pop("pretrained_model_name_or_path")
-            return SentenceTransformer(path, **source, device="cpu", model_kwargs={"dtype": torch.float32})
+            path, options = source.pop("pretrained_model_name_or_path"), {"dtype": torch.float32}
+            return getattr(sentence_transformers, kind)(path, **source, device="cpu", model_kwargs=options)
         except Exception as error:  # Each file format and each module raises its own.
             raise UserError(
                 f"sentence-transformers cannot load {name} ({cause_of(error)}). Check that its files are whole, "
@@ -162,8 +162,8 @@ class Adapted(Architecture):
             except (ImportError, ValueError, KeyError, AssertionError) as error:
                 raise UserError(f"transformers cannot build this {self.model_type} model: {cause_of(error)}") from None
 
-    def load(self, tensors: Tensors, dropout: float | None, source: str) -> tuple[Self, Network]:
-        """Only the head's weights may be missing. A head with weights of its own is untied, whatever the config."""
+    def load(self, tensors: Tensors, dropout: float | None, source: str) -> tuple[Self, Network, set[str]]:
+        """Only the head's weights may be missing, and are named. A head with weights of its own is untied."""
         options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "dtype": torch.float32}
         options["use_kernels"] = False  # Or it fetches code from the hub, and runs it.
         with _transformers():
@@ -178,8 +178,6 @@ class Adapted(Architecture):
             raise UserError(f"{source} has no weights for {some(lacking)}, which would stay random. {remedy}")
         if self.tie_word_embeddings and _is_tied(self._outline) and not _is_tied(network):
             return replace(self, tie_word_embeddings=False).load(tensors, dropout, source)
-        if missing:
-            log.warning("%s lacks %s of the MLM head, which start anew. Expect a high loss.", source, some(missing))
 
         for name, parameter in network.named_parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # It may be a mapped file.
@@ -190,7 +188,7 @@ class Adapted(Architecture):
             log.warning("%s: the config has no place for %s, which training leaves out.", source, some(left))
         # It is never trained here, but fine-tuning expects to find it in the checkpoint.
         network.pooler_weights = {prefix + name: unused[name].float() for name in unused if name.startswith("pooler.")}
-        return self, network
+        return self, network, set(missing)
 
     def saved_tensors(self, network: Network) -> Tensors:
         state = network.state_dict(keep_vars=True)

@@ -46,6 +46,9 @@ class Forward:
         """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""
         return F.cross_entropy(self(batch).float(), batch.labels, reduction="none")
 
+    def in_precision(self, dtype: torch.dtype) -> "Forward":
+        return type(self)(self.network, dtype)
+
     def calls(self, module: str) -> bool:
         """Whether hooks on the module of this name fire."""
         return True

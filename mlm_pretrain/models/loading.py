@@ -10,12 +10,12 @@ from mlm_pretrain.common import UserError, hub, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.fields import fields_of
 from mlm_pretrain.config.train import ModelSettings
-from mlm_pretrain.models import sentence_modules, weights
+from mlm_pretrain.models import weights
 from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.configs import CONFIG_FILES, find_config, of_size, read_config
 from mlm_pretrain.models.model import Model, build_network, seeded
-from mlm_pretrain.text import model_kinds
+from mlm_pretrain.text import model_kinds, sentence_modules
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 # It may list more tokens that end an answer than the tokenizer knows of.
@@ -114,15 +114,18 @@ def _with_weights(
     tensors = weights.read_weights(path, architecture)
     if isinstance(architecture, Adapted):
         with seeded(seed):
-            architecture, network = architecture.load(tensors, dropout, name)
+            architecture, network, lacking = architecture.load(tensors, dropout, name)
     else:
         if weights.has_own_decoder(tensors, architecture):
             architecture = replace(architecture, tie_word_embeddings=False)
         network = build_network(architecture, dropout, seed)
-        weights.fill(network, tensors, architecture, name)
+        lacking = weights.fill(network, tensors, architecture, name)
     kept = {file: (path / file).read_bytes() for file in _KEPT_FILES if (path / file).is_file()}
     kept |= sentence_modules.fetch(name, path)
-    return Model(network, architecture, tokenizer, pretrained=True, kept_files=kept)
+    model = Model(network, architecture, tokenizer, pretrained=True, kept_files=kept, lacking=lacking)
+    if sentence_modules.MODULES not in kept:
+        model.take_new_head(name)
+    return model
 
 
 def _check_vocabulary(name: str, architecture: Architecture, tokenizer: Tokenizer) -> None:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from bert4torch.models import build_transformer_model
 
+from mlm_pretrain.common import log
 from mlm_pretrain.models.adapter import Adapted
 from mlm_pretrain.models.architecture import Architecture
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Network
+from mlm_pretrain.models.weights import some
 from mlm_pretrain.text.model_kinds import ModelKind
 from mlm_pretrain.text.records import Expected, Record
 from mlm_pretrain.text.tokenizer import Tokenizer
@@ -23,6 +25,7 @@ class Model:
     tokenizer: Tokenizer
     pretrained: bool
     kept_files: dict[str, bytes] = field(default_factory=dict)  # that came with the weights, and are saved with them
+    lacking: set[str] = field(default_factory=set)  # An embedding model's head, which stays random and is not saved.
 
     @property
     def kind(self) -> ModelKind:
@@ -61,6 +64,13 @@ class Model:
             yield
         finally:
             self.network.train(before)
+
+    def take_new_head(self, name: str = "the model") -> None:
+        if self.lacking:
+            log.warning(
+                "%s lacks %s of the MLM head, which start anew. Expect a high loss.", name, some(sorted(self.lacking))
+            )
+            self.lacking.clear()
 
     def move_to(self, device: torch.device) -> None:
         """A move to some devices makes new parameters. What was tied is tied again, and nothing else is."""

@@ -70,7 +70,8 @@ def model_files(model: Model) -> dict[str, bytes]:
 
 
 def model_tensors(model: Model) -> dict[str, Tensor]:
-    return model.architecture.saved_tensors(model.network)
+    tensors = model.architecture.saved_tensors(model.network)
+    return {name: tensor for name, tensor in tensors.items() if name not in model.lacking}
 
 
 def _copy(tensor: Tensor, spare: list[Tensor]) -> Tensor:

@@ -3,26 +3,25 @@
 import hashlib
 import json
 import re
-import sqlite3
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mlm_pretrain.common import UserError, cause_of, files, hub, log, user_path
+from mlm_pretrain.common import UserError, cause_of, hub, log, user_path
 from mlm_pretrain.models.adapter import load_embedding_model
 from mlm_pretrain.models.configs import CONFIG_FILES
-from mlm_pretrain.models.sentence_modules import MODULES
+from mlm_pretrain.models.vector_cache import VectorCache
+from mlm_pretrain.text.sentence_modules import MODULES
 
 WIDTH = 512  # of every teacher's vectors once they are turned, so that only rank 0 has to know the teacher
 
 Vectors = NDArray[np.int8]
 
-_CACHE_PAGES = 2**20  # of 4 kB, which is about seven million texts
 _PROMPTS = ("document", "passage", "corpus")
 _SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")  # It is worth about three letters.
 _MOST_UNKNOWN, _MOST_TOKENS_A_LETTER = 0.2, 0.6
@@ -33,7 +32,7 @@ class Teacher:
     """Safe on any thread. A vector has 8 bits a dimension, and is zero for a text that the teacher cannot read."""
 
     def __init__(self, name: str, cache: Path) -> None:
-        self._name, self._model, self._lock = name, load_embedding_model(_source(name)), threading.Lock()
+        self._name, self._model, self._lock = name, _load(name), threading.Lock()
         prompts = (self._model.prompts.get(key) for key in (self._model.default_prompt_name, *_PROMPTS))
         self._prompt = next(filter(None, prompts), None)
         if not hasattr(self._model.tokenizer, "unk_token_id"):
@@ -46,7 +45,7 @@ class Teacher:
         size = max(WIDTH, len(self._mean))
         self._turn = np.linalg.qr(rng.standard_normal((size, size)))[0][: len(self._mean), :WIDTH]
         self._identity = hashlib.blake2b((self._mean.round(2) + 0.0).tobytes()).digest()
-        self._cache = _Cache(cache)
+        self._cache = VectorCache(cache)
 
     def move_to(self, device: torch.device) -> None:
         self._model.to(device)
@@ -54,7 +53,7 @@ class Teacher:
     def vectors(self, texts: Sequence[str]) -> Vectors:
         keys = [hashlib.blake2b(text.encode(), digest_size=16, key=self._identity).digest() for text in texts]
         with self._lock:
-            known = self._cache.get(keys)
+            known = self._cache.get(keys, WIDTH)
             if new := {key: text for key, text in zip(keys, texts, strict=True) if key not in known}:
                 found = dict(zip(new, map(np.ndarray.tobytes, self._compute([*new.values()])), strict=True))
                 self._cache.add(found)
@@ -89,42 +88,32 @@ class Teacher:
         return not is_spelled_out and ids.count(tokenizer.unk_token_id) <= _MOST_UNKNOWN * len(ids)
 
 
-def _source(name: str) -> str:
-    """The model's folder or hub name, unless it is no embedding model."""
+def _folder_of(name: str) -> Path:
     try:
-        folder = hub.locate(name, (*CONFIG_FILES, MODULES))
-        config = json.loads(path.read_bytes()) if (path := folder / "config.json").is_file() else {}
-    except (UserError, ValueError) as error:
-        raise UserError(f"--teacher: {error if isinstance(error, UserError) else cause_of(error)}") from None
-    if any("Classification" in kind for kind in config.get("architectures") or ()):
+        return hub.locate(name, (*CONFIG_FILES, MODULES))
+    except UserError as error:
+        raise UserError(f"--teacher: {error}") from None
+
+
+def source_of(name: str) -> str:
+    """The model's folder or hub name."""
+    return str(_folder_of(name)) if user_path(name).exists() else name
+
+
+def is_cross_encoder(name: str) -> bool:
+    try:
+        config = json.loads(path.read_bytes()) if (path := _folder_of(name) / "config.json").is_file() else {}
+    except ValueError as error:
+        raise UserError(f"--teacher: {cause_of(error)}") from None
+    return any("Classification" in kind for kind in config.get("architectures") or ())
+
+
+def _load(name: str) -> Any:
+    if is_cross_encoder(name):
         raise UserError(
             f"--teacher {name} is a classifier or a cross-encoder, which gives no vector for a text. "
             "Choose an embedding model, such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    if not (folder / MODULES).is_file():
+    if not (_folder_of(name) / MODULES).is_file():
         log.warning("--teacher %s is no sentence-transformers model, so the mean of its tokens' vectors is used", name)
-    return str(folder) if user_path(name).exists() else name
-
-
-class _Cache:
-    """What is lost to a full disk or to damage is only computed again."""
-
-    def __init__(self, path: Path) -> None:
-        self._database = sqlite3.connect(":memory:", check_same_thread=False)
-        with suppress(sqlite3.Error, OSError):
-            files.make_folder(path.parent)
-            self._database = sqlite3.connect(path, check_same_thread=False)
-            self._database.executescript(
-                f"PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE; PRAGMA max_page_count = {_CACHE_PAGES};"
-                "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
-            )
-
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        with suppress(sqlite3.Error):
-            query = f"SELECT * FROM vectors WHERE length(vector) = {WIDTH} AND key IN ({','.join('?' * len(keys))})"
-            return dict(self._database.execute(query, keys))
-        return {}
-
-    def add(self, vectors: dict[bytes, bytes]) -> None:
-        with suppress(sqlite3.Error), self._database:
-            self._database.executemany("REPLACE INTO vectors VALUES (?, ?)", vectors.items())
+    return load_embedding_model(source_of(name))

@@ -125,8 +125,8 @@ def has_own_decoder(tensors: Tensors, family: Architecture) -> bool:
     return decoder is not None and embeddings is not None and not torch.equal(decoder, embeddings)
 
 
-def fill(network: Network, tensors: Tensors, family: Architecture, source: str) -> None:
-    """Load every parameter. Only a whole MLM head or pooler may be missing, and keeps its new weights."""
+def fill(network: Network, tensors: Tensors, family: Architecture, source: str) -> set[str]:
+    """Load every parameter. Only a whole MLM head or pooler may be missing, and a missing head's names are returned."""
     names = family.weight_names(network)
     if _is_native(tensors):
         # The stock trainer has no token types. Zeros compute the same, and fine-tuning can then train them.
@@ -158,11 +158,10 @@ def fill(network: Network, tensors: Tensors, family: Architecture, source: str) 
             )
         parameter.detach().copy_(tensor)
 
-    if head and head <= new:
-        log.warning("%s has no MLM head, so it gets a new one. Expect a high loss at first.", source)
     layers = (family.layers, *_NATIVE_LAYERS)
     if unused := sorted(name for name in tensors.keys() - names.values() if name.startswith(layers)):
         log.warning("%s: the config has no place for %s, which training leaves out.", source, some(unused))
+    return {names[name] for name in head & new}
 
 
 def some(names: list[str], shown: int = 5) -> str:

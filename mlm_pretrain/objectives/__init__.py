@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from mlm_pretrain.common import UserError
+from mlm_pretrain.config.families import EMBEDDING
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.model import Model, seeded
 from mlm_pretrain.objectives.base import Objective, ObjectiveSettings
@@ -28,7 +29,7 @@ def objective_class(name: str) -> type[Objective]:
 def build_objective(model: Model, settings: ObjectiveSettings | None = None) -> Objective:
     """The objective that the settings name, or else the model's plain one. Its extras follow from the seed."""
     settings = settings or ObjectiveSettings()
-    chosen = objective_class(name := settings.objective or model.kind.name)
+    chosen = objective_class(name := settings.objective or (EMBEDDING if model.lacking else model.kind.name))
     if model.kind not in chosen.kinds:
         raise UserError(f"--objective {name} cannot train a model for {model.kind.name}. Choose another of either.")
     with seeded(settings.seed):

@@ -1,9 +1,9 @@
 """All that the trainer asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.nn import ModuleDict, Parameter
@@ -14,6 +14,7 @@ from mlm_pretrain.models.model import Model
 from mlm_pretrain.objectives.step_pass import StepPass
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.metric import LOSS, DivergenceLimits, Metric
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 from mlm_pretrain.text.model_kinds import ModelKind
 from mlm_pretrain.text.records import MakeExample, Record, StoredRecord, fixed_random
 
@@ -28,6 +29,13 @@ class ObjectiveSettings:
     seed: int = 0
 
 
+class Tether(NamedTuple):
+    """Weights that make up a fixed share of the EMA, and so of every checkpoint's model."""
+
+    weights: Mapping[str, torch.Tensor]
+    share: float
+
+
 class Objective(ABC):
     """A model with a loss to train it by, and a score to judge it by.
 
@@ -39,6 +47,9 @@ class Objective(ABC):
     guarded_by_loss: ClassVar[bool] = False  # whether divergence goes by the loss all the same
     terms: ClassVar[tuple[str, ...]] = ()  # further keys in the metrics, for which see `StepPass.record`
     spans_step: ClassVar[bool] = False  # whether `backward` calls `StepPass.gather`
+    needs_sample: ClassVar[bool] = False  # whether `begin` must get a replay buffer, even under --replay 0
+    must_beat_first: ClassVar[bool] = False  # whether a run that does not is taken back to its first model
+    word_rate: ClassVar[float] = 1.0  # how many times the learning rate the word embeddings get
 
     def __init__(self, model: Model, settings: ObjectiveSettings) -> None:
         """A subclass puts what it trains besides the model, such as a projection, into `extras`.
@@ -46,9 +57,13 @@ class Objective(ABC):
         Extras are optimized, averaged and checkpointed like the model's weights, but are no part of the saved model.
         """
         self.model, self.settings, self.extras = model, settings, ModuleDict()
+        self.tether: Tether | None = None
 
     def open(self, run: RunFolder, *, is_new: bool) -> None:  # noqa: B027
         """Load what `with_targets` needs. Of a run's objectives, only the one that rank 0 trains is opened."""
+
+    def begin(self, sample: ReplayBuffer | None, dtype: torch.dtype) -> None:  # noqa: B027
+        """For an opened objective on its device, before the first step and after each rollback."""
 
     def move_to(self, device: torch.device) -> None:
         self.model.move_to(device)
@@ -72,6 +87,10 @@ class Objective(ABC):
         """Examples that follow from the records alone. With `enlarge`, a small set may be made less noisy."""
         make = self.example_maker()
         return [make(record, fixed_random(record)) for record in stored]
+
+    def watched_examples(self, examples: Sequence[Record]) -> Sequence[Record]:
+        """What the divergence monitor scores in place of a few training examples, which have lost their `targets`."""
+        return examples
 
     @abstractmethod
     def backward(self, step: StepPass) -> None:

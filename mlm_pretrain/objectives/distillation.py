@@ -1,7 +1,6 @@
 """Masked language modelling, while each text's vector also learns a teacher's vector for that text."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.models import sentence_modules
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward
 from mlm_pretrain.models.model import Model
@@ -21,12 +19,10 @@ from mlm_pretrain.objectives.mlm import MaskedLanguageModelling
 from mlm_pretrain.objectives.step_pass import MicroBatch, StepPass
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.metric import Metric
+from mlm_pretrain.text import sentence_modules
 from mlm_pretrain.text.records import Record, StoredRecord
 
 _WEIGHT = 100.0  # of a cosine distance, beside a token's cross-entropy. At 20, tasks gained two points less.
-_SPACE_IN_CHINESE = re.compile(
-    "(?<={0}) | (?={0})".format("[\u3001-\u9fff\uff00-\uffef]")
-)  # BERT's decoder puts them in.
 _MOST_SCORED = 2000  # texts, of which every pair is compared
 
 
@@ -105,11 +101,8 @@ class Distillation(MaskedLanguageModelling):
         return example._replace(targets=self._teacher.vectors(self._texts_of(example)).ravel().astype(np.int64))
 
     def _texts_of(self, example: Record) -> list[str]:
-        ids = np.where(example.labels, example.labels, example.ids)
-        sequences = [ids] if example.splits is None else np.split(ids, example.splits)
-        return [
-            _SPACE_IN_CHINESE.sub("", self.model.tokenizer.backend.decode(one.tolist())).strip() for one in sequences
-        ]
+        sequences = (np.where(one.labels, one.labels, one.ids) for one in example.sequences())
+        return [*map(self.model.tokenizer.decode, sequences)]
 
 
 OBJECTIVE = Distillation

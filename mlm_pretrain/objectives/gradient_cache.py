@@ -19,9 +19,10 @@ def backward_with_cache(
 
     `losses_of` takes all the step's vectors and their slots, and gives each one's `loss` and any further terms.
     """
-    keeps_graph = len(step.batches) == 1  # A single micro-batch fits in memory, and needs no second forward pass.
-    with torch.set_grad_enabled(keeps_graph):
-        own = [(embed(micro.batch).float(), micro.slots) for micro in step]
+    own = []
+    for number, micro in enumerate(step):
+        with torch.set_grad_enabled(not number):  # One graph fits in memory, and spares its second forward pass.
+            own.append((embed(micro.batch).float(), micro.slots))
 
     vectors_by_rank = step.gather([vectors.detach() for vectors, _ in own])
     slots = torch.cat([piece for pieces in step.gather([slots for _, slots in own]) for piece in pieces])
@@ -32,8 +33,8 @@ def backward_with_cache(
     assert all_vectors.grad is not None
 
     start = sum(len(piece) for pieces in vectors_by_rank[: step.rank] for piece in pieces)
-    for micro, (vectors, _) in zip(step, own, strict=True):
+    for number, (micro, (vectors, _)) in enumerate(zip(step, own, strict=True)):
         rows = slice(start, start := start + len(vectors))
         step.record(micro.slots, **{name: values[rows] for name, values in terms.items()})
-        if (vectors := vectors if keeps_graph else embed(micro.batch).float()).requires_grad:  # All may be frozen.
+        if (vectors := embed(micro.batch).float() if number else vectors).requires_grad:  # All may be frozen.
             vectors.backward(all_vectors.grad[rows])

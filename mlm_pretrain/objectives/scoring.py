@@ -68,6 +68,11 @@ def forward_on(device: torch.device, objective: Objective) -> Forward:
 
 def describe(line: dict[str, Any]) -> str:
     figures = {key: math.inf if value is None else value for key, value in line.items()}
+    if means := line.get("retrieval"):
+        rows = (
+            f"{name}: {', '.join(f'{key} {value:.1f}' for key, value in own.items())}" for name, own in means.items()
+        )
+        return "; ".join(reversed([*rows]))
     if line.get("name") == TASK:
         return f"{line['metric']} {figures['score']:.1f} of a linear probe on {line['labels']:,} examples"
     words = [f"{line['metric']} {formatting.loss(figures['score'])}"] if "metric" in line else []

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward
-from mlm_pretrain.objectives.base import Objective
+from mlm_pretrain.models.model import Model
+from mlm_pretrain.objectives.base import Objective, ObjectiveSettings
 from mlm_pretrain.objectives.step_pass import StepPass
 from mlm_pretrain.run.metric import DivergenceLimits, loss_margin
 from mlm_pretrain.text.records import Record, count_labels
@@ -19,6 +20,10 @@ _LARGEST_EXPONENT = 700  # that a float can hold
 
 
 class TokenPrediction(Objective):
+    def __init__(self, model: Model, settings: ObjectiveSettings) -> None:
+        super().__init__(model, settings)
+        model.take_new_head()
+
     def backward(self, step: StepPass) -> None:
         for micro in step:
             on_layer_done = step.on_layer_done if step.is_last else None

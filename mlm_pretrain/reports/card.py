@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlm_pretrain.common import counted, formatting, hub
-from mlm_pretrain.config.families import FAMILIES
+from mlm_pretrain.config.families import EMBEDDING, FAMILIES
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.reports.judging import judge
@@ -44,9 +44,8 @@ from sentence_transformers import SentenceTransformer
 
 vectors = SentenceTransformer({name}).encode(["A sentence."])
 ```"""
-_VECTORS_MOVED = """\
-Its pooling, later modules and length limit are the base model's. Only the language model was trained, which moves the
-vectors: train it on pairs of texts again before you rely on them, and compute any stored vectors anew."""
+_VECTORS_MOVED = "Its vectors are not the base model's, so any stored vectors must be computed again."
+_VECTORS_HARMED = " Only the language model was trained, which makes them worse."
 
 
 def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float = 0.0) -> str:
@@ -63,8 +62,10 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
         uses.append(_USE_BERT4TORCH)
     if (model / "modules.json").exists():
         library, task, uses = "sentence-transformers", "sentence-similarity", [_USE_FOR_SENTENCES, *uses]
-        if not settings.get("teacher"):
-            uses.insert(1, _VECTORS_MOVED)
+        uses[1:] = [
+            _VECTORS_MOVED + _VECTORS_HARMED * (settings["objective"] == "mlm"),
+            *uses[1:] * (settings["objective"] != EMBEDDING),
+        ]
     header = [f"library_name: {library}", f"pipeline_tag: {task}"]
     quoted = json.dumps(formatting.printable(name), ensure_ascii=False)
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
@@ -101,7 +102,7 @@ def _training(
     else:
         yield ["Base model", model if settings["pretrained"] else f"none: from scratch, in the shape of {model}"]
     if teacher := settings.get("teacher"):
-        yield ["Teacher", f"{formatting.short_paths(teacher)}, whose vectors for the training texts it learned"]
+        yield ["Teacher", f"{formatting.short_paths(teacher)}, whose view of the training texts it learned"]
     cut = OptimizingSettings(batch_size=settings["batch_size"], grad_accum=settings["grad_accum"])
     size = f"{cut.step_in_words} records" if cut.grad_accum == "auto" else counted(cut.step_size, "record")
     of = f" of {settings['max_steps']:,}" if settings["max_steps"] else ""

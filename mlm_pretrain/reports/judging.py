@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlm_pretrain.common import formatting
-from mlm_pretrain.run.metric import TASK, TASK_METRICS, Metric
+from mlm_pretrain.run.metric import TASK, TASK_METRICS, Metric, on_the_task
 from mlm_pretrain.run.scores import Scores
 
 Kind = Literal["worse", "forgetting", "overfitting", "no-gain", "better", "improving", "levelled-off", "unknown"]
@@ -31,6 +31,8 @@ def judge(scores: Scores, settings: dict[str, Any], step: int | None = None, *, 
     sentences = _on_task(scores, verdict) if scores.deciding == [TASK] else [verdict.text, _change(scores)]
     if step and step != max(scores.overall):
         sentences.append(f"The model is of step {step:,}, which was not scored.")
+    elif scores.blend == (1, 0):
+        sentences.append("Nothing beat the first model, so these are its weights.")
     elif blend := scores.blend:
         share, other = blend[0], f"step {blend[1]:,}" if blend[1] else "the first model"
         sentences.append(f"The trainer took {share:.0%} of these weights from {other}, which had scored better.")
@@ -78,12 +80,18 @@ def _on_task(scores: Scores, verdict: Verdict) -> list[str]:
     sentences = [
         f"On {TASK}, {-scores.overall[first]:.1f} to {-scores.overall[last]:.1f}.",
         verdict.text,
-        f"That is a linear probe's {scores.metric.name} at step {first:,} and at step {last:,}, with a noise of "
-        f"{scores.noise:.1f}. The run was chosen by it, and `finetune` gives the fine-tuned figure.",
+        f"That is {on_the_task(scores.metric.name)} at step {first:,} and at step {last:,}, with a noise of "
+        f"{scores.noise:.1f}. The run was chosen by it, {_for_a_fair_figure(scores)}",
     ]
     others = (name for name in scores.sets if name != TASK and last in scores.curve(name))
     worse = (name for name in others if _rise(scores, name, scores.start(name)) > 1)
     return sentences + [f"It is worse on {name}. {_change_on(scores, name, scores.start(name))}." for name in worse]
+
+
+def _for_a_fair_figure(scores: Scores) -> str:
+    if not (means := scores.sets[TASK][-1].get("retrieval")):
+        return "and `finetune` gives the fine-tuned figure."
+    return f"so confirm it with `eval` on other queries. BM25 scores {means['BM25'][scores.metric.name]:.1f}."
 
 
 def _worse(scores: Scores) -> Verdict | None:
@@ -140,7 +148,7 @@ def _gain(scores: Scores, settings: dict[str, Any], is_final: bool) -> Verdict:
     if has_gained and is_falling:
         return Verdict("improving", "Still improving.")
     if scores.blend and not scores.blend[1]:
-        return Verdict("no-gain", "No clear gain. Training made it worse, and was taken back.")
+        return Verdict("no-gain", "No clear gain. Training did not help, and was taken back.")
     if last == scores.newest_since:
         return Verdict("unknown", "No verdict yet: a set has only just come.")
     if last < (settings.get("warmup_steps") or 0) and not is_final:

@@ -18,7 +18,7 @@ from mlm_pretrain.reports.status import remarks, trend_in_words
 from mlm_pretrain.reports.totals import recent_loss
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal
-from mlm_pretrain.run.metric import TASK
+from mlm_pretrain.run.metric import TASK, on_the_task
 from mlm_pretrain.run.partly_trained import partly_trained
 
 _COLOURS = 10  # in report.css
@@ -58,6 +58,7 @@ def _of_one(run: RunFolder) -> dict[str, Any]:
         "name": column.name,
         "status": status,
         "task": TASK,
+        "on_the_task": on_the_task,
         "remarks": list(remarks(status)),
         "settings": {k: v for k, v in column.settings.items() if k not in ("format_version", "fingerprints")},
         "recent": recent_loss(run, status.step),

@@ -19,7 +19,7 @@ from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.run.finish import decay
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal, Line
-from mlm_pretrain.run.metric import TASK, TASK_METRICS, score_in
+from mlm_pretrain.run.metric import TASK, TASK_METRICS, on_the_task, score_in
 from mlm_pretrain.run.partly_trained import partly_trained
 from mlm_pretrain.run.scores import Scores
 from mlm_pretrain.spool import format
@@ -211,7 +211,8 @@ def describe(status: Status, name: object) -> Iterator[str]:
 def _facts(status: Status) -> Iterator[tuple[str, str]]:
     if task := status.held_out.get(TASK):
         last, first = trend_in_words(task)
-        yield TASK, f"a linear probe's {last} at step {task['step']:,}, from {first} at step {task['first_step']:,}"
+        now = last.replace(task["metric"], on_the_task(task["metric"]))
+        yield TASK, f"{now} at step {task['step']:,}, from {first} at step {task['first_step']:,}"
     if status.step_age_seconds is not None:
         yield "last step", f"{formatting.duration(status.step_age_seconds)} ago, at a learning rate of {status.lr:.2e}"
     if status.loss_step is not None:

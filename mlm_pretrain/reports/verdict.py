@@ -17,6 +17,12 @@ from mlm_pretrain.run.history import History
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.text.sentence_modules import MODULES
+
+_HARM_TO_VECTORS = (
+    "This is an embedding model, and predicting masks makes its vectors worse, whatever the loss does. "
+    "For better vectors, start a new run from the first model without --objective."
+)
 
 
 def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -> Verdict:
@@ -29,7 +35,8 @@ def read_verdict(run: RunFolder, scores: Scores, counts: Counts | None = None) -
         done = "saved" if Journal(run.metrics).first() else "trained"
         verdict = Verdict("unknown", f"No verdict yet: no step has been {done}.")
     advice = Advisor(run, latest, scores, incidents).on(verdict) if settings else ""
-    return replace(verdict, text=" ".join(filter(None, (verdict.text, str(incidents), advice))))
+    harm = _HARM_TO_VECTORS * (settings.get("objective") == "mlm" and (run.latest / MODULES).exists())
+    return replace(verdict, text=" ".join(filter(None, (verdict.text, harm, str(incidents), advice))))
 
 
 def closing_words(history: History, settings: dict[str, Any]) -> str:

@@ -36,6 +36,7 @@ class RunFolder:
         self.first = self.path / "first"
         self.replay = self.path / "replay"
         self.teacher_cache = self.replay / "teacher.sqlite"
+        self.passage_cache = self.replay / "passages.sqlite"
         self.anchor = self.path / "anchor"
         self.spool = self.path / "spool"  # for a run that produces its own shards
         self.tokenizer = self.path / ".tokenizer"  # for its producer
@@ -46,6 +47,12 @@ class RunFolder:
         self.heartbeat = self.path / ".pulse"
         self._locks = {role: self.path / f".{role}.lock" for role in get_args(Role)}
         self._stop_lock = self.path / ".stop.lock"
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """Of RUN, RUN/best or RUN/checkpoints/step-N."""
+        runs = map(cls, (path.absolute(), *path.absolute().parents[:2]))
+        return next((run for run in runs if run.settings.is_file() and run.checkpoints.is_dir()), None)
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":

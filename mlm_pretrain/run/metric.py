@@ -10,6 +10,7 @@ from mlm_pretrain.run.journal import Line
 
 TASK = "your task"  # the name of --task among the sets. Its scores are in percent, and it has no loss.
 
+_NDCG = "nDCG@10"
 _LABEL_SPREAD = 3.0  # nats: about the standard deviation of one token's loss
 
 
@@ -39,8 +40,13 @@ class Metric(NamedTuple):
 LOSS = Metric("loss", higher_is_better=False)
 TASK_METRICS = {  # by what an example has
     kind: Metric(name, higher_is_better=True)
-    for kind, name in {"class": "accuracy", "classes": "micro F1", "tags": "entity F1"}.items()
+    for kind, name in {"class": "accuracy", "classes": "micro F1", "tags": "entity F1", "retrieval": _NDCG}.items()
 }
+
+
+def on_the_task(metric: str) -> str:
+    """The name of a task's metric, with what it is of."""
+    return metric if metric == _NDCG else f"a linear probe's {metric}"
 
 
 class DivergenceLimits(NamedTuple):

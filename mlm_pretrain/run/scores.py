@@ -105,6 +105,11 @@ class Scores:
         """The least gain from that overall cost that is worth further steps."""
         return _LEAST_GAIN * cost if self.metric == LOSS else self.noise / 4
 
+    @property
+    def to_beat_first(self) -> float:
+        """The highest overall cost that counts as better than step 0's."""
+        return self.overall[0] - self.least_gain(self.overall[0])
+
     def was_decided_otherwise(self, step: int) -> bool:
         """Whether the step has no overall figure now, or had one from --eval-data that has since changed."""
         given = (line for line in self._lines if line["decides"] and not line.get("from_spool"))

@@ -26,7 +26,7 @@ from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.text.tokenizer import Tokenizer
 
 _FIXED = ("model", "teacher", "objective", "tokenizer", "lowercase", "weights", "from_scratch", "recipe", "seed")
-_OF_SHARDS = ("inputs", "text_field", "format", "encoding", "document", "keep_out", "clean")
+_OF_SHARDS = ("inputs", "text_field", "pair_fields", "format", "encoding", "document", "keep_out", "clean")
 _MAYBE_PATHS = ("model", "tokenizer", "teacher")
 _UNSTORED = {"continual": False, "replay": 0.0, "teacher": None}  # what a run that does not store them had
 _OF_ONE_START = ("inputs", "watch", "again", "exit_when_idle", "out")

@@ -1,8 +1,10 @@
 """From a request's body to its answer: choose the model, check the text, and queue the work."""
 
 import asyncio
-from collections.abc import Callable
+from base64 import b64encode
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from mlm_pretrain.common import UserError, log
@@ -14,7 +16,14 @@ from mlm_pretrain.serving.fill_mask import MaskedModel, MaskedText
 from mlm_pretrain.serving.first_model import FirstModel
 from mlm_pretrain.serving.source import Loaded, Source
 from mlm_pretrain.serving.transport import Send
+from mlm_pretrain.serving.versions import Versions, name_of
 from mlm_pretrain.serving.worker import Cancelled, Result, Worker
+
+_KINDS = {
+    "causal": ("a causal model", "PUT /yuan"),
+    "masked": ("a masked model", "POST /fill-mask"),
+    "embedding": ("an embedding model", "POST /v1/embeddings"),
+}
 
 
 class Answers:
@@ -22,7 +31,7 @@ class Answers:
 
     def __init__(self, source: Source, worker: Worker, *, log_prompts: bool) -> None:
         self._source, self._worker, self._log_prompts = source, worker, log_prompts
-        self._first = FirstModel(source)
+        self._first, self._versions = FirstModel(source), Versions(source)
         # Long texts take turns, so that their memory does not add up, and short ones do not wait behind them.
         self._long_checks = ThreadPoolExecutor(1, thread_name_prefix="check")
 
@@ -50,12 +59,13 @@ class Answers:
 
         send(await self._run(body.inputs, check, job, first=body.first))
 
-    async def fill_mask(self, text: str) -> list[list[protocol.Prediction]]:
+    async def fill_mask(self, body: protocol.FillMaskRequest) -> object:
         def check(loaded: Loaded) -> MaskedText:
-            return _with_few_masks(self._masked(loaded).checked(text, "inputs"), "inputs")
+            return _with_few_masks(self._masked(loaded).checked(body.inputs, "inputs"), "inputs")
 
-        masks = await self._run(text, check, lambda loaded, _: self._masked(loaded).predict(check(loaded)))
-        return [[protocol.Prediction(**one._asdict()) for one in mask] for mask in masks]
+        masks = await self._run(body.inputs, check, lambda loaded, _: self._masked(loaded).predict(check(loaded)))
+        answer = [[protocol.Prediction(**one._asdict()) for one in mask] for mask in masks]
+        return answer[0] if len(answer) == 1 else answer
 
     async def fill(self, body: protocol.FillRequest) -> protocol.Filled:
         def check(loaded: Loaded) -> MaskedText:
@@ -75,6 +85,24 @@ class Answers:
 
         return await self._run(body.inputs, check, job, first=body.first)
 
+    async def embeddings(self, body: protocol.EmbeddingsRequest) -> protocol.Embeddings:
+        texts = [body.input] if isinstance(body.input, str) else body.input
+        self._admit(texts)
+        loaded = await self._versions.get(body.model)
+        if not (model := getattr(loaded.model, "vectors", None)):
+            raise self._of_another_kind(loaded, "give vectors")
+        vectors, tokens = await self._worker.run(partial(model.of, texts, body.input_type))
+        if body.dimensions not in (None, width := vectors.shape[1]):
+            raise UserError(f"dimensions: this model's vectors have {width}, not {body.dimensions}. Leave it out.")
+        rows = (
+            vectors.tolist()
+            if body.encoding_format == "float"
+            else [b64encode(one).decode() for one in vectors.astype("<f4")]
+        )
+        data = [protocol.Embedding(index=index, embedding=row) for index, row in enumerate(rows)]
+        usage = protocol.Usage(prompt_tokens=tokens, total_tokens=tokens)
+        return protocol.Embeddings(data=data, model=name_of(loaded) or "", usage=usage)
+
     async def _run(
         self,
         text: str,
@@ -83,23 +111,30 @@ class Answers:
         *,
         first: bool = False,
     ) -> Result:
-        if self._log_prompts:
-            log.info("prompt: %r", text)
-        self._worker.check_room()
+        self._admit([text])
         fixed = await self._first.get() if first else None
         threads = self._long_checks if len(text) > prompts.PIECE else None
         await asyncio.get_running_loop().run_in_executor(threads, lambda: check(fixed or self._source.current))
         return await self._worker.run(lambda cancelled: job(fixed or self._source.current, cancelled))
 
+    def _admit(self, texts: Sequence[object]) -> None:
+        for text in texts if self._log_prompts else ():
+            log.info("prompt: %r", text)
+        self._worker.check_room()
+
     def _causal(self, loaded: Loaded) -> CausalModel:
         if not isinstance(loaded.model, CausalModel):
-            raise UserError(f"{self._source.name} is a masked model, and cannot continue a text. Use POST /fill-mask.")
+            raise self._of_another_kind(loaded, "continue a text")
         return loaded.model
 
     def _masked(self, loaded: Loaded) -> MaskedModel:
         if not isinstance(loaded.model, MaskedModel):
-            raise UserError(f"{self._source.name} is a causal model, and cannot fill masks. Use PUT /yuan.")
+            raise self._of_another_kind(loaded, "fill masks")
         return loaded.model
+
+    def _of_another_kind(self, loaded: Loaded, asked: str) -> UserError:
+        what, route = _KINDS[loaded.model.kind]
+        return UserError(f"{self._source.name} is {what}, and cannot {asked}. Use {route}.")
 
 
 def _parts(text: str, tokenizer: Any, mask_id: int | None = None) -> list[protocol.Part]:

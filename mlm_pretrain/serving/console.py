@@ -12,15 +12,17 @@ import torch
 from mlm_pretrain.common import REFUSED, UserError, program
 from mlm_pretrain.common.formatting import lines
 from mlm_pretrain.config.serving import Chat, Decoding
+from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.conversation import Conversation, TextStream, printable
 from mlm_pretrain.serving.fill_mask import MaskedModel, describe
-from mlm_pretrain.serving.loading import Model
 from mlm_pretrain.serving.quantization import return_freed_memory
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.worker import Cancelled
 
 
-def _answer(model: Model, talk: Conversation | None, text: str, decoding: Decoding, cancelled: Cancelled) -> None:
+def _answer(
+    model: CausalModel | MaskedModel, talk: Conversation | None, text: str, decoding: Decoding, cancelled: Cancelled
+) -> None:
     if isinstance(model, MaskedModel):
         print(printable(describe(model.fill(text))), flush=True)
         return
@@ -41,6 +43,8 @@ def chat(config: Chat) -> int:
         torch.set_num_threads(config.threads)
     source = Source(config.model, config, small=config.low_memory)
     model, talk = source.current.model, None
+    if not isinstance(model, CausalModel | MaskedModel):
+        raise UserError(f"{config.model} neither continues a text nor fills masks. Use `mlm-pretrain serve`.")
     if isinstance(model, MaskedModel):
         hint = f"Type a text with {model.mask_token} in it."
     elif model.tokenizer.chat_template:

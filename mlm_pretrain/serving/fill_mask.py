@@ -12,6 +12,7 @@ from torch import Tensor
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.tuned.attention import padded_attention
 from mlm_pretrain.serving import out_of_memory, prompts
+from mlm_pretrain.serving.embedding import Vectors
 from mlm_pretrain.text.model_kinds import MLM
 from mlm_pretrain.text.records import Record
 
@@ -92,6 +93,8 @@ class Bert4torchFiller(MaskFiller):
     def __init__(self, model: "Model") -> None:
         if model.kind is not MLM:
             raise UserError("This is a causal model, which continues a text and fills no masks. Use `chat` or `serve`.")
+        if model.lacking:
+            raise UserError("This is an embedding model, which has no head to fill masks with. Use `serve` or `eval`.")
         self._model, tokenizer = model, model.tokenizer
         super().__init__(tokenizer.mask_token, tokenizer.mask_id, tokenizer.vocab_size, model.max_length)
         self._encode = tokenizer.encode_masked
@@ -111,6 +114,7 @@ class MaskedModel(MaskFiller):
     """Any masked model and tokenizer of transformers. It answers as their pipeline does, which the server promises."""
 
     kind = "masked"
+    vectors: Vectors | None = None  # if it is an embedding model too
 
     def __init__(self, network: Any, tokenizer: Any, context: int) -> None:
         self.network, self.tokenizer = network, tokenizer

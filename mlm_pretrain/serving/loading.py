@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from mlm_pretrain.hardware.device import PRECISIONS, choose_precision
 from mlm_pretrain.models.configs import find_config, read_config
 from mlm_pretrain.serving import out_of_memory, quantization
 from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.embedding import EmbeddingModel, Vectors
 from mlm_pretrain.serving.fill_mask import MaskedModel
+from mlm_pretrain.text import sentence_modules
 
-Model = CausalModel | MaskedModel
+Model = CausalModel | MaskedModel | EmbeddingModel
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
@@ -83,7 +86,10 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
     options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Kernels are code from the hub.
     network, report = auto.from_pretrained(**source, config=config, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
+    kept, missing = sentence_modules.fetch(name, folder) if masked else {}, sorted(report["missing_keys"])
+    if is_headless := bool(kept and missing):
+        missing = [key for key in missing if key.startswith(f"{network.base_model_prefix}.")]
+    if missing:
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UserError(f"{name} has no weights for {missing[0]}{more}. Give a whole language model, with its head.")
     check_embeddings(name, network, tokenizer)
@@ -92,7 +98,15 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
         quantization.shrink(network, dtype)
         network.config.dtype = dtype
         copy_weights(network, network.config.dtype)
-    return (MaskedModel if masked else CausalModel)(network.to(device), tokenizer, context)
+    network.to(device)
+    if is_headless:
+        return EmbeddingModel(network, tokenizer, Vectors(network.base_model, tokenizer, context, kept))
+    if not masked:
+        return CausalModel(network, tokenizer, context)
+    model = MaskedModel(network, tokenizer, context)
+    with suppress(UserError):  # It fills masks whatever its other modules are.
+        model.vectors = Vectors(network.base_model, tokenizer, context, kept) if kept else None
+    return model
 
 
 def check_embeddings(name: str, network: Any, tokenizer: Any) -> None:

@@ -1,11 +1,11 @@
 """The bodies of requests and answers. Validation and /openapi.json both come from these."""
 
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from mlm_pretrain.common import UserError
-from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TOP_K, Serve
+from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TEXTS, MAX_TOP_K, Serve
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -50,6 +50,19 @@ def causal_requests(flags: Serve) -> tuple[type[Any], type[Any]]:
 
 class FillMaskRequest(_Request):
     inputs: str = Field(min_length=1, description="A text with at least one mask, which fits the model's context.")
+
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class EmbeddingsRequest(_Request):
+    input: Text | Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS)] = Field(
+        description="Texts, not ids."
+    )
+    model: str = Field("", description="The `model` of an earlier answer, or step-N. Any other name is the newest.")
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, description="Only the model's own.")
+    input_type: Literal["query", "document"] | None = Field(None, description="Chooses the model's prompt.")
 
 
 class _Answer(BaseModel):
@@ -123,6 +136,24 @@ class End(_Answer):
     tokens: int
 
 
+class Embedding(_Answer):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str = Field(description="In base64, the floats have 32 bits and are little-endian.")
+
+
+class Usage(_Answer):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(_Answer):
+    object: Literal["list"] = "list"
+    data: list[Embedding]
+    model: str = Field(description="It changes with the weights. Only vectors of one `model` can be compared.")
+    usage: Usage
+
+
 class Error(_Answer):
     error: str
 
@@ -131,7 +162,7 @@ class Health(_Answer):
     status: Literal["ok"] = "ok"
     model: str
     step: int | None = Field(description="Of the checkpoint that is being served; null for another model.")
-    kind: str = Field(description="causal (for /yuan) or masked (for /fill-mask).")
+    kind: str = Field(description="causal (for /yuan), masked (for /fill-mask) or embedding (for /v1/embeddings).")
     context: int = Field(description="The model's context, in tokens.")
     requests: int = Field(description="Running or waiting.")
     needs_token: bool

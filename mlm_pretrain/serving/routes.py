@@ -1,6 +1,6 @@
 """The server's routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from importlib import metadata, resources
 from typing import Any
@@ -16,7 +16,7 @@ from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.answers import Answers
 from mlm_pretrain.serving.out_of_memory import OutOfMemory
-from mlm_pretrain.serving.protocol import Error, Health, Prediction, YuanFailure, YuanSuccess
+from mlm_pretrain.serving.protocol import Body, Error, Health, Prediction, YuanFailure, YuanSuccess
 from mlm_pretrain.serving.source import Source
 from mlm_pretrain.serving.transport import check_token, read_body, stream_from, while_connected
 from mlm_pretrain.serving.worker import Unavailable, Worker
@@ -54,13 +54,7 @@ class Routes:
 
     async def fill_mask(self, request: Request) -> Any:
         """Fill masks as transformers' pipeline does: a list of predictions, or with several masks a list for each."""
-        check_token(request, self._flags.token)
-        try:
-            body = protocol.parse(protocol.FillMaskRequest, await read_body(request))
-            masks = await while_connected(request, self._answers.fill_mask(body.inputs))
-            return masks[0] if len(masks) == 1 else masks
-        except Exception as error:
-            return _refusal(error)
+        return await self._answer(request, protocol.FillMaskRequest, self._answers.fill_mask)
 
     async def generate(self, request: Request) -> Response:
         """Continue a text as it is made, in lines of JSON: a start, pieces of text, and an end or an error."""
@@ -75,10 +69,18 @@ class Routes:
 
     async def fill(self, request: Request) -> Any:
         """Fill masks, and say which step did it and what it could not read of the text."""
+        return await self._answer(request, protocol.FillRequest, self._answers.fill)
+
+    async def embeddings(self, request: Request) -> Any:
+        """Give each text's vector, in the protocol of OpenAI's API."""
+        return await self._answer(request, protocol.EmbeddingsRequest, self._answers.embeddings)
+
+    async def _answer(
+        self, request: Request, kind: type[Body], answer: Callable[[Body], Coroutine[Any, Any, Any]]
+    ) -> Any:
         check_token(request, self._flags.token)
         try:
-            body = protocol.parse(protocol.FillRequest, await read_body(request))
-            return await while_connected(request, self._answers.fill(body))
+            return await while_connected(request, answer(protocol.parse(kind, await read_body(request))))
         except Exception as error:
             return _refusal(error)
 
@@ -159,6 +161,8 @@ def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
     app.post("/generate", response_class=StreamingResponse, **generate)(routes.generate)
     app.post("/fill-mask", response_model=predictions, **described(protocol.FillMaskRequest, _ERRORS))(routes.fill_mask)
     app.post("/fill", response_model=protocol.Filled, **described(protocol.FillRequest, _ERRORS))(routes.fill)
+    embeddings = described(protocol.EmbeddingsRequest, _ERRORS | {404: "That `model` is no longer to be had."})
+    app.post("/v1/embeddings", response_model=protocol.Embeddings, **embeddings)(routes.embeddings)
     app.get("/health")(routes.health)
     app.get("/", response_class=HTMLResponse)(routes.page)
     return app

@@ -46,7 +46,7 @@ class Source:
         while not (loaded := self._load_if_new()):
             self._tried = None
         self.current = loaded
-        self.run = _run_around(self._path) if loaded.step is not None else None
+        self.run = RunFolder.around(self._path) if loaded.step is not None else None
 
     def describe(self) -> str:
         model, step, _ = self.current
@@ -96,12 +96,6 @@ class Source:
             return None
         # Pruning starts with a rename. After one, transformers may have taken defaults for files that it did not find.
         return Loaded(model, step) if _version(folder) == version else None
-
-
-def _run_around(path: Path) -> RunFolder | None:
-    """Of RUN, RUN/best or RUN/checkpoints/step-N."""
-    runs = map(RunFolder, (path, *path.parents[:2]))
-    return next((run for run in runs if run.settings.is_file() and run.checkpoints.is_dir()), None)
 
 
 def _wait_for_first_checkpoint(run: RunFolder) -> None:

@@ -1,6 +1,7 @@
 """Read a shard's records, and check all of them before any is trained."""
 
 import hashlib
+import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -18,6 +19,7 @@ from mlm_pretrain.text.model_kinds import KINDS, MLM, ModelKind
 from mlm_pretrain.text.records import Expected, Ids, StoredRecord
 
 _OTHER_TOKENIZER = "Was it produced with another tokenizer? Give both programs the same one."
+_PAIRS = re.compile("(1,2,(3,)?)+")
 _IGNORED_LABEL = -100  # transformers' way to write "no label"
 
 
@@ -124,7 +126,8 @@ class Shard:
         real[0] = True
         end = len(ids) - int(real[::-1].argmax())
         labels, word_starts = (None if column is None else column[:end] for column in (labels, word_starts))
-        return StoredRecord(ids[:end], labels, word_starts, _sequence_starts(value, end))
+        starts = _sequence_starts(value, end)
+        return StoredRecord(ids[:end], labels, word_starts, starts, _roles(value, starts))
 
     def _check_manifest(self) -> None:
         if (expected := self._expected) is None:
@@ -178,6 +181,14 @@ def _sequence_starts(record: dict[str, object], length: int) -> Ids | None:
     if starts[0] < 2 or starts[-1] >= length or (starts[1:] <= starts[:-1]).any():
         raise BadShard("has sequence_starts that are not rising positions of its texts. See docs/shard-format.md.")
     return starts
+
+
+def _roles(record: dict[str, object], starts: Ids | None) -> Ids | None:
+    if (roles := _integers(record, "roles")) is None or not len(roles):
+        return None
+    if starts is None or len(roles) != len(starts) + 1 or not _PAIRS.fullmatch(",".join(map(str, roles)) + ","):
+        raise BadShard("has roles that are not 1, 2 and perhaps 3 for each pair's sequences. See docs/shard-format.md.")
+    return roles
 
 
 def _integers(record: dict[str, object], key: str, length: int | None = None) -> Ids | None:

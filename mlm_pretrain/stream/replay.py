@@ -41,7 +41,7 @@ class ReplayMixer:
     ) -> None:
         self.buffer, self._anchor, self._seed = buffer, anchor, seed
         self._replay_share, self._step_size_at = replay_share, step_size_at
-        self.is_on = bool(replay_share) or anchor is not None
+        self.is_on = buffer is not None or anchor is not None
 
     @property
     def extent(self) -> BufferExtent | None:

@@ -25,7 +25,7 @@ from mlm_pretrain.text.records import PlainRecord
 CAPACITY = 2**20  # records
 
 _ENTRY = struct.Struct("<QII")  # of an index: a record's offset, size and CRC-32
-_WORD_START, _SEQUENCE_START = 2**31, 2**30  # A token is its id in 32 bits, of which the highest two are these marks.
+_WORD_START, _SEQUENCE_START, _ROLE = 2**31, 2**30, 2**28  # A token is its id in 32 bits, with these marks on top.
 _BUFFERED = 2**16
 
 
@@ -68,6 +68,18 @@ class ReplayBuffer:
         """`count` different records. There are fewer only if the buffer has too few that are whole."""
         size = self.count(after)
         return list(itertools.islice(self._at(rng.choice(size, min(size, 8 * count), replace=False), after), count))
+
+    def sample(self, most: int) -> list[tuple[int, int]]:
+        """Where to `read` the records of as many of the highest levels as have no more than that together."""
+        places: list[tuple[int, int]] = []
+        for number, level in reversed([*enumerate(self._kept(), self._lowest)]):
+            if len(places) + level.records > most:
+                break
+            places += ((number, place) for place in range(level.records))
+        return places
+
+    def read(self, level: int, place: int) -> PlainRecord | None:
+        return self._levels[level].read(place)
 
     def sync(self) -> None:
         for level in list(self._levels.values()):
@@ -127,10 +139,12 @@ class _Level:
         return self._tokens.size
 
     def add(self, record: PlainRecord) -> None:
-        ids, word_starts, sequence_starts = record
+        ids, word_starts, sequence_starts, roles = record
         tokens = (ids if word_starts is None else ids + _WORD_START * (word_starts != 0)).astype("<u4")
         if sequence_starts is not None:
             tokens[sequence_starts] += _SEQUENCE_START
+            if roles is not None:
+                tokens[[0, *sequence_starts]] += (_ROLE * roles).astype(tokens.dtype)
         data = tokens.tobytes()
         self._index.extend(_ENTRY.pack(self.size, len(data), zlib.crc32(data)))
         self._tokens.extend(data)
@@ -139,8 +153,9 @@ class _Level:
         offset, size, checksum = self._entry(place)
         if (data := self._tokens.read(offset, size)) and zlib.crc32(data) == checksum:
             word_starts, rest = np.divmod(np.frombuffer(data, "<u4").astype(np.int64), _WORD_START)
-            marks = word_starts, np.flatnonzero(rest >= _SEQUENCE_START)
-            return PlainRecord(rest % _SEQUENCE_START, *(column if column.any() else None for column in marks))
+            roles = rest % _SEQUENCE_START // _ROLE
+            marks = word_starts, np.flatnonzero(rest >= _SEQUENCE_START), roles[roles > 0]
+            return PlainRecord(rest % _ROLE, *(column if column.any() else None for column in marks))
         if not self._warned:
             self._warned = True
             stem = self._tokens.path.with_suffix("")

@@ -36,7 +36,7 @@ class Masker:
 
     def example(self, record: StoredRecord, rng: np.random.Generator) -> Record:
         """A record that its producer has masked keeps those masks."""
-        ids, labels, word_starts, sequence_starts = record
+        ids, labels, word_starts, sequence_starts, _ = record
         return (self(ids, word_starts, rng) if labels is None else Record(ids, labels)).in_sequences(sequence_starts)
 
     def _choose(self, ids: NDArray[Any], word_starts: ArrayLike | None, rng: np.random.Generator) -> NDArray[np.intp]:

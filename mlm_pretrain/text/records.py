@@ -23,6 +23,10 @@ class Record(NamedTuple):
         """The positions that have a label. Ask this and not `labels`, where a 0 does not always mean none."""
         return np.flatnonzero(self.labels)
 
+    def sequences(self) -> list["Record"]:
+        splits = np.zeros(0, np.int64) if self.splits is None else self.splits
+        return [*map(Record, np.split(self.ids, splits), np.split(self.labels, splits))]
+
     def in_sequences(self, starts: Ids | None) -> "Record":
         """Begin a sequence at each of a stored record's `sequence_starts`, with a copy of the record's first token."""
         if starts is None:
@@ -49,9 +53,10 @@ class PlainRecord(NamedTuple):
     ids: Ids
     word_starts: Ids | None
     sequence_starts: Ids | None = None
+    roles: Ids | None = None
 
     def stored(self) -> "StoredRecord":
-        return StoredRecord(self.ids, None, self.word_starts, self.sequence_starts)
+        return StoredRecord(self.ids, None, *self[1:])
 
 
 class StoredRecord(NamedTuple):
@@ -61,11 +66,12 @@ class StoredRecord(NamedTuple):
     labels: Ids | None
     word_starts: Ids | None
     sequence_starts: Ids | None = None  # the positions of texts that are trained apart from what comes before them
+    roles: Ids | None = None  # in a record of pairs, for each sequence: 1 for a question, 2 its answer, 3 a negative
 
     def plain(self) -> PlainRecord:
         """A label is the original id, so it undoes its mask."""
         ids = self.ids if self.labels is None else np.where(self.labels, self.labels, self.ids)
-        return PlainRecord(ids, self.word_starts, self.sequence_starts)
+        return PlainRecord(ids, *self[2:])
 
 
 # From a stored record to its example. Every random choice comes from the generator.

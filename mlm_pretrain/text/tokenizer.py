@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,6 +29,7 @@ _USUAL_NAMES = {
 }
 _FOR_MASKING = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
 _KEPT_SETTINGS = ("model_max_length", "chat_template", "split_special_tokens")
+_SPACE_IN_CHINESE = re.compile("(?<={0}) | (?={0})".format("[\u3001-\u9fff\uff00-\uffef]"))  # as BERT decodes it
 _EXTRA_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -157,6 +159,15 @@ class Tokenizer:
     def encode_masked(self, text: str) -> list[int]:
         """The ids of a text to fill in, between the start and end tokens. Here the mask token is special."""
         return [self.cls_id, *self.backend.encode(text, add_special_tokens=False).ids, self.sep_id]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text as well as its ids tell it, for a model with another tokenizer."""
+        return _SPACE_IN_CHINESE.sub("", self.backend.decode([*map(int, ids)])).strip()
+
+    @property
+    def max_length(self) -> int | None:
+        stated = self._settings.get("model_max_length")
+        return int(stated) if stated else None
 
     def files(self, *, token_types: bool = True) -> dict[str, bytes]:
         """The tokenizer's part of a model folder, by file name. `token_types` is whether the model takes any."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from mlm_pretrain.objectives.base import Tether
+
 LIVE = "live/"  # before a weight's name in the state
 _STEPS = "average_steps"
 
@@ -21,13 +23,16 @@ class EMA:
         self._means = [parameter.detach().clone() for parameter in parameters.values()]
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, tether: Tether | None = None) -> None:
         """Call it after each step."""
         self.steps += 1
         horizon = min(max(1.0, _HORIZON_SHARE * self.steps), _LONGEST_HORIZON)
         stride = min(max(1, int(horizon / _UPDATES_A_HORIZON)), _LONGEST_STRIDE)
         if self.steps % stride == 0:
-            torch._foreach_lerp_(self._means, list(self._parameters.values()), stride / horizon)
+            back = stride / horizon * tether.share if tether else 0.0
+            torch._foreach_lerp_(self._means, list(self._parameters.values()), (stride / horizon - back) / (1 - back))
+            if tether:
+                torch._foreach_lerp_(self._means, [tether.weights[name] for name in self._parameters], back)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

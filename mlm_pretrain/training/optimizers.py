@@ -12,6 +12,9 @@ from torch.optim import Adam, AdamW, Optimizer
 from mlm_pretrain.config.recipes import RECIPES
 from mlm_pretrain.config.train import OptimizingSettings
 
+RATE = "relative_rate"  # of a group of parameters
+
+_WORDS = re.compile(r"(word|tok)_embeddings")
 _HIDDEN = re.compile(r"\.\d+\.|^mlmDense")  # in a numbered layer, or between the last and the head
 
 
@@ -25,18 +28,22 @@ class LossScale(NamedTuple):
         return LossScale(self.value * 2) if self.good_steps + 1 >= 2000 else LossScale(self.value, self.good_steps + 1)
 
 
-def build_optimizer(parameters: dict[str, Parameter], settings: OptimizingSettings, dtype: torch.dtype) -> Optimizer:
-    """The optimizer of the recipe. Biases and norms get no weight decay."""
+def build_optimizer(
+    parameters: dict[str, Parameter], settings: OptimizingSettings, dtype: torch.dtype, word_rate: float = 1.0
+) -> Optimizer:
+    """The optimizer of the recipe. Biases and norms get no weight decay, and nor do words that have their own rate."""
     recipe = RECIPES[settings.recipe]
     vectors = [parameter for parameter in parameters.values() if parameter.ndim < 2]
     matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim >= 2}
     # Muon suits the matrices between hidden states, and not those with a row for each token or position.
     hidden = [name for name, matrix in matrices.items() if matrix.ndim == 2 and _HIDDEN.search(name)]
     for_muon = [matrices.pop(name) for name in hidden if recipe.optimizer == "muon"]
+    words = [matrices.pop(name) for name in list(matrices) if word_rate != 1 and _WORDS.search(name)]
 
     groups: list[dict[str, Any]] = [
         {"params": list(matrices.values()), "weight_decay": settings.weight_decay},
         {"params": vectors, "weight_decay": 0.0},
+        *[{"params": words, "weight_decay": 0.0, RATE: word_rate}] * bool(words),
     ]
     kind = Adam if recipe.optimizer == "adam" else AdamW
     adam = kind(groups, lr=settings.lr or 0.0, betas=recipe.betas, eps=recipe.eps, fused=not vectors[0].is_meta)

@@ -26,7 +26,7 @@ from mlm_pretrain.training.freezing import freeze
 from mlm_pretrain.training.gradient_buffer import GradientBuffer
 from mlm_pretrain.training.micro_batches import MicroBatchPlan, micro_batches
 from mlm_pretrain.training.network_changes import NetworkChanges
-from mlm_pretrain.training.optimizers import LossScale, build_optimizer, load_optimizer_tensors, optimizer_tensors
+from mlm_pretrain.training.optimizers import RATE, LossScale, build_optimizer, load_optimizer_tensors, optimizer_tensors
 
 _REPORT_MEMORY_AFTER = 3  # steps, by when the optimizer's state exists and long records have been seen
 _RECENT_NORMS, _LOSS_SCALE = "recent_norms", "loss_scale"  # in the state
@@ -87,7 +87,7 @@ class Learner:
             self._parameters = {name: p for name, p in objective.parameters().items() if p.requires_grad}
             self.buffer = GradientBuffer(list(self._parameters.values()), optimizing.step_size, objective.terms)
         self.scoring_forward = scoring_forward(model, self.forward_name, device)
-        self.optimizer = build_optimizer(self._parameters, optimizing, dtype)
+        self.optimizer = build_optimizer(self._parameters, optimizing, dtype, objective.word_rate)
 
     def describe(self) -> str:
         return f"{devices.describe(self.device)}, {self.precision}, {self.forward_name}"
@@ -171,10 +171,10 @@ class Learner:
 
     def update(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get(RATE, 1)
         self.optimizer.step()
         if self.ema:
-            self.ema.update()
+            self.ema.update(self.objective.tether)
         if self._scale:
             self._scale = self._scale.after_good_step()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlm_pretrain.config.produce import CleaningSettings
+from mlm_pretrain.formats.pairs import is_pair, texts_in
 from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.decontaminate import TEST_OVERLAP, Decontaminator
@@ -67,7 +68,7 @@ class Cleaner:
             db.execute(f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         overlap = HoldoutOverlap(db) if settings.clean else None
         self._overlap = overlap if overlap and (settings.held_out or overlap.has_any) else None
-        self._may_hold_out = self._overlap.is_unseen if self._overlap else lambda text: True
+        self._may_hold_out = lambda text: not self._overlap or is_pair(text) or self._overlap.is_unseen(text)
         path = settings.held_out_file
         self._file = HoldoutFile(path, settings.held_out, db, self._may_hold_out) if path else None
 
@@ -93,14 +94,14 @@ class Cleaner:
         def clean(passages: list[Passage]) -> None:
             notes, losses = passages[0].notes, Losses(source, sum(len(one.section.body) for one in passages))
             if self._test_sets:
-                _cut(passages, self._test_sets.remainders([one.section for one in passages]), TEST_OVERLAP, losses)
+                _cut(passages, _without_tests(passages, self._test_sets), TEST_OVERLAP, losses)
             if deduplicate:
                 deduplicate(_kept(passages), notes)
             held = self._file.hold_out(_kept(passages)) if self._file else []
             held += self._sampler.hold_out(source, _kept(passages)) if self._sampler else []
             if self._overlap:
-                self._overlap.add_held_out(held, notes)
-                _cut(kept := _kept(passages), self._overlap.add_trained(kept, notes), HELD_OUT_OVERLAP, losses)
+                self._overlap.add_held_out([text for text in held if not is_pair(text)], notes)
+                _cut(kept := _texts(passages), self._overlap.add_trained(kept, notes), HELD_OUT_OVERLAP, losses)
             if self.samples:
                 losses.add_dropped(passages)
                 if not number:
@@ -113,6 +114,23 @@ class Cleaner:
 
 def _kept(passages: Iterable[Passage]) -> list[Passage]:
     return [passage for passage in passages if passage.fate == KEPT]
+
+
+def _texts(passages: Iterable[Passage]) -> list[Passage]:
+    """Without the pairs, which are never cut, and of which several may rightly share an answer."""
+    return [passage for passage in _kept(passages) if not is_pair(passage.section.text)]
+
+
+def _without_tests(passages: Sequence[Passage], test_sets: Decontaminator) -> dict[int, Section | None]:
+    """A pair goes whole if any of its texts overlaps a test."""
+    paired = [
+        (n, text) for n, one in enumerate(passages) if is_pair(one.section.text) for text in texts_in(one.section.text)
+    ]
+    found = test_sets.remainders(
+        [*(one.section for one in passages), *(Section(text, 0, len(text)) for _, text in paired)]
+    )
+    owners, pairs = [*range(len(passages)), *(n for n, _ in paired)], {n for n, _ in paired}
+    return {owners[index]: None if owners[index] in pairs else rest for index, rest in found.items()}
 
 
 def _cut(passages: Sequence[Passage], remainders: Mapping[int, Section | None], reason: str, losses: Losses) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlm_pretrain.formats.pairs import is_pair
 from producer.cleaning.digests import DUPLICATE, key_of
 from producer.cleaning.junk import BOILERPLATE, JunkFilter, made_of_common_lines
 from producer.cleaning.minhash import Fingerprint, fingerprints
@@ -44,7 +45,8 @@ class Deduplicator:
     def __call__(self, passages: Sequence[Passage], notes: Notes) -> None:
         keyed = [(key_of(body), one) for one in passages if _is_long_enough(body := one.section.body)]
         by_key = dict(reversed(keyed))
-        verdicts = self.verdicts.find(by_key)
+        # Pairs that share a long answer look like near copies, so only exact copies of a pair go.
+        verdicts = self.verdicts.find(by_key) | {key: None for key, one in keyed if is_pair(one.section.text)}
         had, takes = self.taken.find(verdicts), dict[int, None]()
         if unjudged := {key: by_key[key] for key, _ in keyed if key not in verdicts}:
             verdicts |= self._judge(unjudged, set(verdicts), notes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from mlm_pretrain.formats.pairs import is_pair
 from mlm_pretrain.formats.sections import Section
 from producer.cleaning.digests import DigestSet, digest, key_of
 from producer.cleaning.holdout_file import HELD_OUT, is_within
@@ -84,7 +85,7 @@ class HoldoutSampler:
         for key, passage in keyed:
             if self._is_chosen(key):
                 held.append(self._take(passage))
-            if passage.fate == KEPT and self._highest:
+            if passage.fate == KEPT and self._highest and not is_pair(passage.section.text):
                 self._take_lines(passage)
         return held
 
@@ -196,6 +197,8 @@ def _cut_within(section: Section, owed: float, slack: float) -> int | None:
 
 def _cut(section: Section, piece: float) -> int:
     text, start, end = section
+    if is_pair(text):
+        return start
     length = round(piece * (end - start))
     breaks = (pattern.search(text, end - length, end - length // 2) for pattern in _BREAKS)
     return start if piece == 1 else next((found.end() for found in breaks if found), end - length)

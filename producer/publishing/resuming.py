@@ -1,6 +1,5 @@
 """Find a producer's state by its name, and check that it fits the settings of this run."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -72,8 +71,7 @@ def identify(
 def _name_of(sources: Sequence[Source], *settings: Any) -> str:
     """Stored states are found by this hash, so what goes into it must never change."""
     inputs = [
-        (source.name, [*map(str, source.inputs)], dataclasses.astuple(source.reading.by_paragraphs_if_open()))
-        for source in sources
+        (source.name, [*map(str, source.inputs)], source.reading.by_paragraphs_if_open().stored) for source in sources
     ]
     return hashlib.sha256(json.dumps([inputs, *settings]).encode()).hexdigest()[:10]
 
@@ -116,7 +114,7 @@ def begin(
                 "Change it back, or start over with --again."
             )
     state.set("settings", settings)
-    if state.get("readings", readings := [[*dataclasses.astuple(one.reading)] for one in sources]) != readings:
+    if state.get("readings", readings := [one.reading.stored for one in sources]) != readings:
         reopen_fruitless(state)
     state.set("readings", readings)
     state.set("inputs", [*map(str, sources[0].inputs)])

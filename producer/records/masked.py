@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.config.produce import RecordSettings
+from mlm_pretrain.formats import pairs
 from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.spool.writer import encode
 from mlm_pretrain.text.masking import Masker
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.records.batching import Record, Result
-from producer.records.packing import Span, pack
+from producer.records.packing import Span, pack, pack_pairs
 from producer.records.segmenting import Segmenter
 from producer.records.tokenizing import INSIDE_WORD, TextTokenizer
 
@@ -27,10 +28,15 @@ class MaskedRecords:
         rng, mask = np.random.default_rng(seed), self._mask if masked else "none"
         ordered = sorted(sections)  # So that the records do not depend on how the documents were spread over files.
         shuffled = [ordered[index] for index in rng.permutation(len(ordered)).tolist()]
-        tokens = self._tokenize(shuffled, segmented=mask != "token")
-        word_starts = tokens.levels > INSIDE_WORD
-        records = pack(tokens, self._max_length, whole_texts=self._whole_texts)
-        order = rng.permutation(len(records))
+        texts = [section for section in shuffled if not pairs.is_pair(section.text)]
+        paired = [pairs.texts_in(section.text) for section in shuffled if pairs.is_pair(section.text)]
+        parts = [Section(text, 0, len(text)) for pair in paired for text in pair]
+        tokens = self._tokenize(texts + parts, segmented=mask != "token")
+        records = pack(
+            tokens._replace(lengths=tokens.lengths[: len(texts)]), self._max_length, whole_texts=self._whole_texts
+        )
+        records += pack_pairs(tokens, [*map(len, paired)], self._max_length)
+        word_starts, order = tokens.levels > INSIDE_WORD, rng.permutation(len(records))
         return Result([self._finish(records[n], tokens.ids, word_starts, mask, rng) for n in order], tokens.unknown)
 
     def _finish(
@@ -40,7 +46,7 @@ class MaskedRecords:
         ids = np.full(count + len(spans) + 1, self._tokenizer.sep_id)
         starts = np.ones(len(ids), dtype=np.uint8)
         ids[0], at, sequence_starts = self._tokenizer.cls_id, 1, []
-        for number, (start, end, is_whole) in enumerate(spans):
+        for number, (start, end, is_whole, _) in enumerate(spans):
             if number and (is_whole or spans[number - 1].is_whole):
                 sequence_starts.append(at)
             ids[at : at + end - start] = all_ids[start:end]
@@ -59,4 +65,6 @@ class MaskedRecords:
                 record["word_starts"] = starts.tolist() + [0] * padding
         if sequence_starts:
             record["sequence_starts"] = sequence_starts
+        if spans[0].role:
+            record["roles"] = [span.role for span in spans]
         return Record(encode(record), count, int(np.count_nonzero(ids == self._tokenizer.unk_id)))

@@ -18,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.common import UserError, log, user_path
 from mlm_pretrain.config.produce import ReadingSettings, SourceConfig
-from mlm_pretrain.formats import encodings
+from mlm_pretrain.formats import encodings, pairs
 from mlm_pretrain.formats.detection import before_rotation, is_numbered
 from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.streams import UNFINISHED_SUFFIXES, Stream
@@ -105,7 +105,8 @@ class Source:
             try:
                 status = os.stat(path)
                 identity = status.st_dev, status.st_ino
-                if identity in own or not_text.is_of_a_shard(path):  # A link may lead to what is its own.
+                is_test = path not in self.inputs and not_text.is_of_a_retrieval_test(path)
+                if identity in own or is_test or not_text.is_of_a_shard(path):  # A link may lead to what is its own.
                     continue
                 if stat.S_ISREG(status.st_mode):
                     entry = path, Signature.of(status)
@@ -195,7 +196,9 @@ def label(path: Path) -> str:
     return "standard input" if path == STDIN else remote.url(path) if remote.is_url(path) else str(path)
 
 
-def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) -> list[Source]:
+def sources_of(
+    settings: ReadingSettings, own: Iterable[object], watch: bool, *, seek_pairs: bool = False
+) -> list[Source]:
     """Inputs on the command line replace the mixture of the file, as any flag overrides it."""
     described = [SourceConfig(inputs=settings.inputs, weight=1)] if settings.inputs else settings.sources
     excluded = frozenset(_real(user_path(path)) for path in own if isinstance(path, str | Path))
@@ -207,7 +210,12 @@ def sources_of(settings: ReadingSettings, own: Iterable[object], watch: bool) ->
             _check(path, excluded, watch)
         keys = (field.name for field in dataclasses.fields(Reading))
         reading = Reading(**{key: getattr(source, key) or getattr(settings, key) for key in keys})
-        reading = dataclasses.replace(reading, encoding=encodings.checked(reading.encoding))
+        fields = reading.pair_fields or (
+            pairs.AUTO if seek_pairs and reading.text_field == Reading.text_field else None
+        )
+        reading = dataclasses.replace(
+            reading, encoding=encodings.checked(reading.encoding), pair_fields=pairs.checked(fields)
+        )
         name = source.name or ("" if settings.inputs else _name_of(inputs))
         if any(other.name == name for other in sources):
             raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")

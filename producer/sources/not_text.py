@@ -33,3 +33,10 @@ def is_of_a_shard(path: Path) -> bool:
     """The stock producer leaves no other sign in its spool."""
     is_part = path.suffix in (format.MANIFEST, format.DATA, format.INDEX, format.BACKUP)
     return is_part and all(os.path.lexists(path.with_suffix(suffix)) for suffix in (format.INDEX, format.DATA))
+
+
+def is_of_a_retrieval_test(path: Path) -> bool:
+    """In BEIR's layout, the queries and their judgments lie beside the corpus."""
+    is_part = path.name == "qrels" or path.name.startswith("queries.") or path.parent.name == "qrels"
+    folder = path.parents[path.parent.name == "qrels"] if is_part else None
+    return bool(folder and (folder / "qrels").is_dir() and any(folder.glob("corpus.*")))

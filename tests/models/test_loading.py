@@ -93,7 +93,7 @@ def test_a_bare_encoder_gets_a_new_head_with_a_warning(tmp_path, family, caplog)
     peer = save_peer(tmp_path, family)
     peer.base_model.save_pretrained(tmp_path)
     model = start(tmp_path)
-    assert "no MLM head" in caplog.text
+    assert "of the MLM head, which start anew" in caplog.text
     assert torch.equal(model.network.mlmDecoder.weight, peer.get_input_embeddings().weight)
     assert same_tensors(weights_of(model), weights_of(start(tmp_path)))
 

@@ -10,12 +10,12 @@ from safetensors.torch import save
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.commands import Extend
 from mlm_pretrain.extending.command import extend
-from mlm_pretrain.models import sentence_modules
 from mlm_pretrain.models.export import export
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.text import sentence_modules
 from tests.models.samples import save_peer
 from tests.shards import fill
 

@@ -1,16 +1,21 @@
 """Dropout and attention that are faster on a CPU than torch's own."""
 
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned import attention
 
+_LONG = 128  # tokens
 _SCORES_IN_CACHE = 2**19
+_SCORES_WORTH_A_BLOCK = 2**16  # A further block costs as much as this much padding.
 
 
 def _keep_mask(shape: torch.Size, rate: float) -> Tensor:
@@ -34,8 +39,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
-    """torch's fused kernel for each record in turn, which then needs no mask."""
-    if rate:
+    """torch's fused kernel for each record in turn, which then needs no mask. It is slow on short ones."""
+    if rate or len(key) < _LONG * len(keys.lengths):
         return block_attention(query, key, value, queries, keys, rate)
     records = zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths), strict=True)
     contexts = (F.scaled_dot_product_attention(*(rows[None].transpose(1, 2) for rows in own)) for own in records)
@@ -45,41 +50,62 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, 
 def block_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float, causal: bool = False
 ) -> Tensor:
-    """Attention for a few records at a time, so that padding is slight and the scores stay in the cache."""
-    heads = query.shape[1]
-    size = max(1, _SCORES_IN_CACHE // (heads * max(keys.lengths) ** 2))
-    q_blocks, k_blocks = (
-        [_Block(side.lengths[start : start + size], heads) for start in range(0, len(side.lengths), size)]
-        for side in (queries, keys)
-    )
-    q_rows, k_rows = ([block.rows for block in blocks] for blocks in (q_blocks, k_blocks))
-    parts = zip(query.split(q_rows), key.split(k_rows), value.split(k_rows), q_blocks, k_blocks, strict=True)
-    return torch.cat([_BlockAttention.apply(*part, rate, causal) for part in parts])
+    """Attention for records of like length at a time, so that padding is slight and the scores stay in the cache."""
+    blocks = _blocks(tuple(queries.lengths), tuple(keys.lengths), query.shape[1])
+    return _BlockAttention.apply(query, key, value, blocks, rate, causal)
+
+
+@lru_cache(4)  # Nearly every layer has the same.
+def _blocks(queries: tuple[int, ...], keys: tuple[int, ...], heads: int) -> list[tuple["_Block", "_Block"]]:
+    """The queries' and the keys' side of each."""
+    groups: list[list[int]] = []
+    full = wasted = 0
+    for record in sorted(range(len(keys)), key=lambda record: -keys[record]):
+        wasted += full - (scores := heads * _padded(keys[record]) ** 2)
+        if not groups or wasted > _SCORES_WORTH_A_BLOCK or (len(groups[-1]) + 1) * full > _SCORES_IN_CACHE:
+            groups.append([])
+            full, wasted = scores, 0
+        groups[-1].append(record)
+    own, seen = np.cumsum([0, *queries]), np.cumsum([0, *keys])
+    return [(_Block(own, np.array(group), heads), _Block(seen, np.array(group), heads)) for group in groups]
+
+
+def _padded(length: int) -> int:
+    """To one of a few sizes, since oneDNN compiles a kernel for each."""
+    unit = 32 if length > 128 else 16 if length > 48 else 4
+    return -(-length // unit) * unit
 
 
 class _Block:
     """Moves some records' rows between [rows, heads, width] and [records * heads, padded length, width]."""
 
-    def __init__(self, lengths: list[int], heads: int) -> None:
-        unit = 32 if max(lengths) > 128 else 16  # Few distinct shapes, since oneDNN compiles a kernel for each.
-        padding = np.arange(-(-max(lengths) // unit) * unit) >= np.array(lengths)[:, None]
-        self.rows, self.shortest, self.padding = sum(lengths), min(lengths), torch.from_numpy(padding.repeat(heads, 0))
-        self.is_view = padding.shape == (1, self.rows)  # One record that needs no padding needs no copy.
-        if not self.is_view:
-            places = np.arange(padding.size * heads).reshape(len(lengths), heads, -1).transpose(0, 2, 1)[~padding]
-            sources = np.zeros(padding.size * heads, dtype=np.int64)
-            sources[places.ravel()] = np.arange(places.size)
-            self._places, self._sources = torch.from_numpy(places.ravel()), torch.from_numpy(sources)
+    def __init__(self, bounds: NDArray[np.int64], records: NDArray[np.int64], heads: int) -> None:
+        starts, lengths = bounds[records], bounds[records + 1] - bounds[records]
+        padding = (columns := np.arange(_padded(lengths.max()))) >= lengths[:, None]
+        self.shortest, self.padding = int(lengths.min()), torch.from_numpy(padding := padding.repeat(heads, 0))
+        # One record that needs no padding needs no copy.
+        self.view = slice(starts[0], starts[0] + self.shortest) if padding.shape == (heads, self.shortest) else None
+        if not self.view:
+            sources = ((starts[:, None, None] + columns) * heads + np.arange(heads)[:, None]).reshape(padding.shape)
+            indices = (sources * ~padding).ravel(), np.flatnonzero(~padding), sources[~padding]
+            self._sources, self._places, self._rows = map(torch.from_numpy, indices)
 
     def pad(self, rows: Tensor) -> Tensor:
-        if self.is_view:
-            return rows.transpose(0, 1)
+        if self.view:
+            return rows[self.view].transpose(0, 1)
         return rows.flatten(0, 1).index_select(0, self._sources).unflatten(0, self.padding.shape)
 
-    def unpad(self, padded: Tensor) -> Tensor:
-        if self.is_view:
-            return padded.transpose(0, 1)
-        return padded.flatten(0, 1).index_select(0, self._places).unflatten(0, (self.rows, -1))
+    def unpad(self, padded: Tensor, rows: Tensor) -> None:
+        if self.view:
+            rows[self.view] = padded.transpose(0, 1)
+        else:
+            _as_words(rows).index_copy_(0, self._rows, _as_words(padded).index_select(0, self._places))
+
+
+def _as_words(rows: Tensor) -> Tensor:
+    """A head's values as few large numbers, since `index_copy_` moves one number at a time."""
+    flat = rows.flatten(0, 1)
+    return flat if flat.shape[1] * flat.element_size() % 16 else flat.view(torch.complex128)
 
 
 def _few_heads(q: Tensor, k: Tensor) -> list[slice]:
@@ -94,38 +120,56 @@ class _BlockAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: _Block, keys: _Block, rate: float, causal: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[tuple[_Block, _Block]],
+        rate: float,
+        causal: bool,
     ) -> Tensor:
-        # Both scales go on the small operands, not on the scores.
-        q, k, v = queries.pad(q) * q.shape[-1] ** -0.5, keys.pad(k), keys.pad(v) / (1 - rate)
-        shape = torch.Size((*q.shape[:2], k.shape[1]))
-        mask, context, all_weights = _keep_mask(shape, rate) if rate else None, q.new_empty(q.shape), []
-        hidden_keys = torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
-        later_keys = torch.full(shape[1:], -torch.inf, dtype=q.dtype).triu_(1) if causal else None
-        ctx.queries, ctx.keys, ctx.rate, ctx.parts = queries, keys, rate, _few_heads(q, k)
-        for part in ctx.parts:
-            scores = q[part] @ k[part].mT
-            scores[..., keys.shortest :] += hidden_keys[part]
-            all_weights.append(weights := (scores if later_keys is None else scores.add_(later_keys)).softmax(-1))
-            torch.bmm(weights if mask is None else scores.copy_(mask[part]).mul_(weights), v[part], out=context[part])
-        ctx.save_for_backward(q, k, v, mask, *all_weights)
-        return queries.unpad(context)
+        # Both scales go on the small operands, not on the scores. The results are also laid out for `_Block.pad`.
+        query, key, value = query * query.shape[-1] ** -0.5, key.contiguous(), value / (1 - rate)
+        result, saved = query.new_empty(query.shape), []
+        for queries, keys in blocks:
+            q, k, v = queries.pad(query), keys.pad(key), keys.pad(value)
+            shape = torch.Size((*q.shape[:2], k.shape[1]))
+            mask, context = _keep_mask(shape, rate) if rate else None, q.new_empty(q.shape)
+            hidden_keys = torch.where(keys.padding[:, None, keys.shortest :], -torch.inf, 0).to(q.dtype)
+            later_keys = torch.full(shape[1:], -torch.inf, dtype=q.dtype).triu_(1) if causal else None
+            saved += [q, k, v, mask]
+            for part in _few_heads(q, k):
+                scores = q[part] @ k[part].mT
+                scores[..., keys.shortest :] += hidden_keys[part]
+                weights = (scores if later_keys is None else scores.add_(later_keys)).softmax(-1)
+                torch.bmm(
+                    weights if mask is None else scores.copy_(mask[part]).mul_(weights), v[part], out=context[part]
+                )
+                saved += [weights] * any(ctx.needs_input_grad)
+            queries.unpad(context, result)
+        ctx.blocks, ctx.rate, ctx.shapes = blocks, rate, (query.shape, key.shape, value.shape)
+        ctx.save_for_backward(*saved)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, mask, *all_weights), queries, keys = ctx.saved_tensors, ctx.queries, ctx.keys
-        d_out = queries.pad(d_out)
-        if not queries.is_view:
-            d_out.mul_((~queries.padding[..., None]).to(q.dtype))
-        d_q, d_k, d_v = (rows.new_empty(rows.shape) for rows in (q, k, v))
-        for part, weights in zip(ctx.parts, all_weights, strict=True):
-            d_scores, kept = d_out[part] @ v[part].mT, weights
-            if mask is not None:
-                d_scores.mul_(kept := mask[part].to(q.dtype))
-                kept.mul_(weights)
-            torch.bmm(kept.mT, d_out[part], out=d_v[part])
-            torch._softmax_backward_data(d_scores, weights, -1, q.dtype, grad_input=d_scores)
-            torch.bmm(d_scores, k[part], out=d_q[part])
-            torch.bmm(d_scores.mT, q[part], out=d_k[part])
-        d_q, d_v = d_q.mul_(q.shape[-1] ** -0.5), d_v.div_(1 - ctx.rate)
-        return queries.unpad(d_q), keys.unpad(d_k), keys.unpad(d_v), None, None, None, None
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+        saved, d_result = iter(ctx.saved_tensors), d_result.contiguous()
+        d_query, d_key, d_value = map(d_result.new_empty, ctx.shapes)
+        for queries, keys in ctx.blocks:
+            (q, k, v, mask), d_out = islice(saved, 4), queries.pad(d_result)
+            if not queries.view:
+                d_out.mul_((~queries.padding[..., None]).to(q.dtype))
+            d_q, d_k, d_v = (rows.new_empty(rows.shape) for rows in (q, k, v))
+            for part in _few_heads(q, k):
+                d_scores, kept = d_out[part] @ v[part].mT, (weights := next(saved))
+                if mask is not None:
+                    d_scores.mul_(kept := mask[part].to(q.dtype))
+                    kept.mul_(weights)
+                torch.bmm(kept.mT, d_out[part], out=d_v[part])
+                torch._softmax_backward_data(d_scores, weights, -1, q.dtype, grad_input=d_scores)
+                torch.bmm(d_scores, k[part], out=d_q[part])
+                torch.bmm(d_scores.mT, q[part], out=d_k[part])
+            queries.unpad(d_q, d_query)
+            keys.unpad(d_k, d_key)
+            keys.unpad(d_v, d_value)
+        return d_query.mul_(d_query.shape[-1] ** -0.5), d_key, d_value.div_(1 - ctx.rate), None, None, None

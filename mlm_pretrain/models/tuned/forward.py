@@ -59,6 +59,9 @@ class TunedForward(Forward):
         scoring = of(".q.weight", ".k.weight")
         return of("word_embeddings")[0], of("position_emb", "attnLayerNorm")[0], scoring[:2] + scoring[-2:]
 
+    def in_precision(self, dtype: torch.dtype) -> Self:
+        return type(self)(self.network, dtype, self.attention, self.dropout)
+
     def calls(self, module: str) -> bool:
         return module.endswith(self.called)
 

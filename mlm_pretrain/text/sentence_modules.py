@@ -2,16 +2,59 @@
 
 import glob
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, Self
 
 from mlm_pretrain.common import UserError, files, hub, log
+from mlm_pretrain.config.families import as_size
 
 MODULES = "modules.json"
 _LIMITS = "sentence_*_config.json"  # Early releases name it after the family.
-_SETTINGS = (MODULES, _LIMITS, "config_sentence_transformers.json")
+_PROMPTS = "config_sentence_transformers.json"
+_SETTINGS = (MODULES, _LIMITS, _PROMPTS)
+# These were trained with prompts that only their cards state.
+_E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?")
+_E5_PROMPTS = files.to_json({"prompts": {"query": "query: ", "document": "passage: "}})
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _TAKEN = ("..", "/", "trainer")  # A checkpoint has a folder of that name.
+
+
+class Usage(NamedTuple):
+    """How texts are given to the model."""
+
+    limit: int | None  # in tokens
+    lowercase: bool
+    prompts: dict[str | None, str]  # None has the one for a text of no stated kind.
+
+    @classmethod
+    def of(cls, kept: Mapping[str, bytes]) -> Self:
+        try:
+            limits: dict[str, Any] = next(
+                (json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)), {}
+            )
+            stated = json.loads(kept.get(_PROMPTS, "{}"))
+            prompts = {name: text for name, text in (stated.get("prompts") or {}).items() if text}
+            prompts[None] = prompts.get(stated.get("default_prompt_name"), "")
+            return cls(limits.get("max_seq_length"), bool(limits.get("do_lower_case")), prompts)
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"the model's {_LIMITS} or {_PROMPTS} is damaged ({error}). Copy it again.") from None
+
+    def prompt(self, kind: str | None) -> str:
+        names = (kind, "passage", "corpus", None) if kind == "document" else (kind, None)
+        return next(self.prompts[name] for name in names if name in self.prompts)
+
+    def written(self, text: str, kind: str | None) -> str:
+        return (self.prompt(kind) + text).lower() if self.lowercase else self.prompt(kind) + text
+
+
+def is_embedding_model(name: str) -> bool:
+    """Whatever is wrong with the name is left for loading the model to say."""
+    with suppress(UserError):
+        return not as_size(name) and (hub.locate(name, (MODULES, "config.json")) / MODULES).is_file()
+    return False
 
 
 def fetch(name: str, folder: Path) -> dict[str, bytes]:
@@ -29,7 +72,8 @@ def fetch(name: str, folder: Path) -> dict[str, bytes]:
             hub.locate(name, [MODULES, *(f"{glob.escape(module)}/*{end}" for module in lacking for end in endings)])
     paths = [path for pattern in _SETTINGS for path in folder.glob(pattern)]
     paths += [path for module in modules for path in (folder / module).rglob("*") if _is_needed(path)]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
+    unstated = {_PROMPTS: _E5_PROMPTS} if on_hub and _E5.fullmatch(hub.split(name)[0]) else {}
+    return unstated | {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths)}
 
 
 def mean_pooling(width: int, tokens: int) -> dict[str, bytes]:
