@@ -70,7 +70,8 @@ def test_imports_point_down(layer):
 
 def test_the_producers_stages_import_only_earlier_ones():
     stages = [
-        f"producer.{name}" for name in ("sources", "cleaning", "records", "publishing", "pipeline", "cli", "child")
+        f"producer.{name}"
+        for name in ("sources", "cleaning", "records", "publishing", "pipeline", "cli", "child", "sampling")
     ]
     for number, stage in enumerate(stages, 1):
         modules = [name for name in TREES if within(name, [stage])]

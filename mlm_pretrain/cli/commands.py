@@ -30,9 +30,14 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
-    from mlm_pretrain.evaluation.command import evaluate_model
+    from mlm_pretrain.models.configs import is_fine_tuned
 
-    _print(*evaluate_model(arguments), as_json=arguments.json)
+    if is_fine_tuned(arguments.model):
+        from mlm_pretrain.finetuning.saved import evaluate_classifier as evaluate
+    else:
+        from mlm_pretrain.evaluation.command import evaluate_model as evaluate
+
+    _print(*evaluate(arguments), as_json=arguments.json)
 
 
 def _stop(arguments: commands.Stop) -> None:
@@ -89,11 +94,25 @@ def _report(arguments: commands.Report) -> None:
 
 
 def _export(arguments: commands.Export) -> None:
-    from mlm_pretrain.models.export import export
+    from mlm_pretrain.models import export
 
-    run = RunFolder.existing(arguments.out)
-    step = export(run, arguments.to, arguments.checkpoint, blend=arguments.blend, bf16=arguments.bf16)
-    show(f"Exported step {step} to {arguments.to}.")
+    def add_onnx(folder: Path) -> None:
+        if arguments.onnx:
+            from mlm_pretrain.serving.onnx_file import write_onnx
+
+            write_onnx(folder, str(arguments.out))
+
+    if not export.names_a_model(arguments.out):
+        run = RunFolder.existing(arguments.out)
+        step = export.export(
+            run, arguments.to, arguments.checkpoint, blend=arguments.blend, bf16=arguments.bf16, add=add_onnx
+        )
+        what = f"step {step}"
+    elif arguments.blend or arguments.checkpoint != "latest":
+        raise UserError(f"--blend and --checkpoint are for a run, and {arguments.out} is a model. Leave them out.")
+    else:
+        export.export_model(what := str(arguments.out), arguments.to, bf16=arguments.bf16, add=add_onnx)
+    show(f"Exported {what} to {arguments.to}." + " Its model.onnx agrees with torch in ONNX Runtime." * arguments.onnx)
 
 
 def _extend(arguments: commands.Extend) -> None:

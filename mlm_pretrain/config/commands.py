@@ -76,9 +76,11 @@ class Report(OnRuns):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(OnRun):
-    """Write a checkpoint as a clean model folder, with a model card. The trainer may be running."""
+    """Write a run's checkpoint, or a model, as a clean folder to ship. The trainer may be running."""
 
+    out: Path = setting(MISSING, "a run folder, a model folder or a hub name", positional=True, metavar="MODEL")
     to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
+    onnx: bool = setting(False, "also write model.onnx, which is checked in ONNX Runtime")
     checkpoint: int | Literal["latest", "best"] = setting(
         "latest", "which checkpoint or milestone", metavar="latest|best|STEP", least=0
     )
@@ -127,11 +129,12 @@ class Inspect:
 
 @dataclass(frozen=True, kw_only=True)
 class Eval:
-    """Score a model on held-out data. Masks are fixed, so the scores of two models can be compared."""
+    """Score a model on held-out text, on retrieval, or on its task. The scores of two models can be compared."""
 
     model: str = setting(MISSING, "a hub name, a model folder or a run folder", positional=True)
     data: Path = setting(MISSING, "text, shards, a test of retrieval, or a classifier's examples", metavar="PATH")
     text_field: str | None = setting(None, "of a table of queries or examples; A,B is a pair", metavar="NAME_OR_NUMBER")
+    label_field: str | None = setting(None, "of the examples, for a classifier or a tagger", metavar="NAME_OR_NUMBER")
     encoding: str | None = setting(None, "of the same (default: detected)", metavar="NAME")
     max_length: int = setting(512, "the length of the records that text is cut into", least=3)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")

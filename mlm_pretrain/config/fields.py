@@ -18,7 +18,7 @@ Lowercase = bool | Literal["auto"] | None
 NONE = "none"  # for a setting that is `clearable`
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
-_READ_BY_THE_PRODUCER = ("inputs", "keep_out")  # Only these settings may be addresses.
+_READ_BY_THE_PRODUCER = ("inputs", "keep_out", "unlabelled")  # Only these settings may be addresses.
 _ADDRESS = re.compile(r"([^=/]*=)?[a-zA-Z][a-zA-Z0-9+.-]+:/")  # after any NAME=. A Path has lost the second slash.
 
 

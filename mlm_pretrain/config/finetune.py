@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
+from mlm_pretrain.common import UserError
 from mlm_pretrain.config.fields import Group, setting
 
 
@@ -11,7 +12,7 @@ class TaskSettings(Group):
     """Texts or pairs with labels, or sentences with entities."""
 
     train: Path = setting(MISSING, "the examples to learn from", metavar="FILE")
-    test: Path = setting(MISSING, "the examples to score on", metavar="FILE")
+    test: Path | None = setting(None, "the examples to score on (default: parts of --train)", metavar="FILE")
     text_field: str | None = setting(
         None, "the column with the text, if the files leave a doubt; A,B is a pair", metavar="NAME_OR_NUMBER"
     )
@@ -32,7 +33,18 @@ class TuningSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finetune(TaskSettings, TuningSettings):
+class TeachingSettings(Group):
+    """Text without labels, from which the last model learns too."""
+
+    unlabelled: tuple[Path, ...] = setting((), "files, folders or globs, as for train; repeatable", metavar="PATH")
+    teacher: str | None = setting(
+        None, "a larger model that labels that text (default: the model itself)", metavar="MODEL", maybe_path=True
+    )
+    max_minutes: float = setting(30.0, "a bound on the time that is spent on that text", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(TaskSettings, TeachingSettings, TuningSettings):
     """Fine-tune models on your task, and say whether they differ by more than noise."""
 
     models: tuple[str, ...] = setting(
@@ -44,4 +56,20 @@ class Finetune(TaskSettings, TuningSettings):
     seeds: int = setting(3, "how many times to fine-tune each model", least=1)
     save: Path | None = setting(None, "a new or empty folder for the last model's first seed", metavar="DIR")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    mistakes: Path | None = setting(
+        None, "the file to list them in (default: mistakes.txt, or DIR-mistakes.txt with --save)", metavar="FILE"
+    )
     json: bool = setting(False, "print JSON")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.teacher and not self.unlabelled:
+            raise UserError("--teacher needs text to label. Give --unlabelled, or leave it out.")
+        if self.save and self.mistakes_file.resolve().is_relative_to(self.save.resolve()):
+            raise UserError(
+                "--mistakes has your texts, which must not ship with the model. Name a file outside --save."
+            )
+
+    @property
+    def mistakes_file(self) -> Path:
+        return self.mistakes or Path(f"{self.save.resolve()}-mistakes.txt" if self.save else "mistakes.txt")

@@ -7,6 +7,7 @@ from mlm_pretrain.config.fields import setting
 MAX_BODY_BYTES = 2**20
 MAX_MASKS_TIMES_TOKENS = 40_000  # An answer has the whole text five times for each mask.
 MAX_TEXTS = 2048  # in one request
+MAX_CHARACTERS = 50_000  # of a text to classify or tag
 MAX_BEAMS = 16
 MAX_WAITING = 32  # requests, besides the one that has the model
 MAX_SLOW_CLIENTS = 128  # that the server waits for, to send a request or to read an answer

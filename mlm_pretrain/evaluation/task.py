@@ -24,7 +24,8 @@ from mlm_pretrain.run.metric import TASK, TASK_METRICS
 from mlm_pretrain.tasks.examples import Example
 from mlm_pretrain.tasks.linear_probe import Matrix, probe
 from mlm_pretrain.tasks.retrieval import Retrieval, read_retrieval
-from mlm_pretrain.tasks.task import Task, read_training_file
+from mlm_pretrain.tasks.task import Task
+from mlm_pretrain.tasks.task import read_task as read_labelled
 from mlm_pretrain.text.model_kinds import MLM
 from mlm_pretrain.text.records import Record
 
@@ -56,8 +57,8 @@ def read_task(settings: SteeringSettings, encoding: str | None, inputs: Sequence
         return test.sample(*_MOST_TO_RETRIEVE)
     columns = {"label_field": settings.label_field, "label_separator": settings.label_separator}
     try:
-        task = read_training_file(
-            TaskSettings(train=path, test=path, text_field=settings.task_text_field, encoding=encoding, **columns)
+        task = read_labelled(
+            TaskSettings(train=path, test=None, text_field=settings.task_text_field, encoding=encoding, **columns)
         )
     except UserError as error:  # For `train`, --text-field is the corpus's.
         raise UserError("--task: " + re.sub(r"--text-field\b", "--task-text-field", str(error))) from None

@@ -1,99 +1,141 @@
-"""Check the files and the models, and then fine-tune each model with each seed."""
+"""Check the files and the models, fine-tune each model with each seed, and then learn from any unlabelled text."""
 
-import math
+import sys
+import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import torch
-from tqdm import tqdm
-
-from mlm_pretrain.common import UserError, counted, formatting, log
-from mlm_pretrain.config.finetune import Finetune, TaskSettings
-from mlm_pretrain.finetuning import plan
+from mlm_pretrain.common import UserError, counted, files, formatting, log
+from mlm_pretrain.common.program import show
+from mlm_pretrain.config.finetune import Finetune, TaskSettings, TeachingSettings, TuningSettings
 from mlm_pretrain.finetuning.comparison import Result, compare
-from mlm_pretrain.finetuning.encoding import Record, encode, pipeline_joins
-from mlm_pretrain.finetuning.loop import predict, train
-from mlm_pretrain.finetuning.pretrained import Pretrained, load_all
+from mlm_pretrain.finetuning.encoding import pipeline_joins
+from mlm_pretrain.finetuning.fitting import Answerer, Fitted, Tuner
+from mlm_pretrain.finetuning.mistakes import Mistakes
+from mlm_pretrain.finetuning.pretrained import load_all
+from mlm_pretrain.finetuning.saved import save
+from mlm_pretrain.finetuning.teaching import ALONE, Fit, Teaching
+from mlm_pretrain.finetuning.unlabelled import read_unlabelled
 from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.models.export import staged
-from mlm_pretrain.serving import out_of_memory
-from mlm_pretrain.tasks.scores import judge
+from mlm_pretrain.tasks.examples import Example
+from mlm_pretrain.tasks.scores import Answer, outcome_of
+from mlm_pretrain.tasks.splitting import splits_of
 from mlm_pretrain.tasks.task import Task, read_task
 
-_Encoded = tuple[list[list[Record]], list[list[Record]]]  # the training examples, and the test's
 _JOINED = "the score is not quite the pipeline's: with this tokenizer, that joins an entity to its neighbour in %s"
-_FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or another --device."
+_FOLDS, _ENOUGH_TO_SPLIT = 5, 1000  # examples
+_TIMED = 30  # texts
+
+
+class _Test:
+    """What the models are scored on: the test file, or else parts of the training file."""
+
+    def __init__(self, task: Task, *, may_cross_validate: bool) -> None:
+        self._task, self.splits, self.method = task, [(task.train, task.test)], "the test file"
+        if not task.test:
+            self.splits, self.method = splits_of(task.train, _FOLDS), f"{_FOLDS}-fold cross-validation"
+            if len(self.splits) < _FOLDS:
+                raise UserError(f"--train has too few different texts to score on. Give at least {_FOLDS}, or --test.")
+            if len(task.train) >= _ENOUGH_TO_SPLIT or not may_cross_validate:
+                self.splits, self.method = self.splits[:1], "a fifth of each class of the training file"
+            log.info("there is no --test, so the score is from %s, with copies of a text on one side", self.method)
+        self.examples = [example for _, score_on in self.splits for example in score_on]
+
+    def run(self, name: str, fit: Fit, seeds: int, facts: dict[str, Any]) -> tuple[Result, Fitted, list[Answer]]:
+        """Also the first seed's model, of the last split, and its answers."""
+        outcomes, kept = [], []
+        for seed in range(seeds):
+            answers = []
+            for learn_from, score_on in self.splits:
+                answers += (fitted := fit(learn_from, seed)).answers(score_on)
+            kept += [(fitted, answers)] * (not seed)
+            outcomes.append(outcome_of(self.examples, answers))
+            metric = self._task.metric.replace("_f1", " F1")
+            log.info("%s, seed %d of %d: %s %.2f%%", name, seed + 1, seeds, metric, 100 * outcomes[-1].score)
+        return Result(name, facts, outcomes), *kept[0]
 
 
 def finetune(settings: Finetune) -> dict[str, Any]:
     """Return the comparison, as --json prints it."""
     task, device = read_task(settings.only(TaskSettings)), devices.choose_device(settings.device)
+    test = _Test(task, may_cross_validate=not settings.unlabelled)
     with staged(settings.save.resolve(), "--save") if settings.save else nullcontext() as staging:
-        models = load_all(settings.models, task)
+        tuners = [Tuner(model, settings.only(TuningSettings), device) for model in load_all(settings.models, task)]
         devices.tune(device)
         log.info("%s, on %s", task.describe(), devices.describe(device))
-        encoded = [_encoded(model, task) for model in models]
-        sentences = task.test if settings.save and task.kind == "tags" else []
-        if joined := sum(pipeline_joins(sentence, models[-1].tokenizer) for sentence in sentences):
-            log.warning(_JOINED, counted(joined, "test sentence"))
-        results = [
-            _with_each_seed(model, records, task, settings, device, staging if model is models[-1] else None)
-            for model, records in zip(models, encoded, strict=True)
-        ]
-    if settings.save:
-        log.info("saved the first seed of %s in %s", models[-1].name, settings.save)
-    return compare(task, results)
-
-
-def _encoded(model: Pretrained, task: Task) -> _Encoded:
-    tokenizer = model.tokenizer
-    parts = encode(task.train, tokenizer), encode(task.test, tokenizer)
-    frame = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-    for flag, part in zip(("--train", "--test"), parts, strict=True):
-        ids = [token for records in part for record in records for token in record.ids if token not in frame]
-        if 2 * (unknown := ids.count(tokenizer.unk_token_id)) > len(ids):
-            raise UserError(
-                f"the vocabulary of {model.name} lacks most of this text: {unknown / len(ids):.0%} of the tokens of "
-                f"{flag} are {tokenizer.unk_token}. Use a model of its language, or check --encoding."
+        _check(tuners, task, is_saved=bool(staging))
+        teaching = _teaching(tuners[-1], task, settings)
+        results = []
+        fit: Fit = tuners[-1].fit
+        for tuner in tuners:
+            facts: dict[str, Any] = {"lr": tuner.lr, "epochs": tuner.epochs(len(test.splits[0][0]))}
+            log.info(
+                "%s: %s at a rate of %g",
+                tuner.model.name,
+                counted(tuner.epochs(len(test.splits[0][0])), "epoch"),
+                tuner.lr,
             )
-    if cut := sum(records[0].cut for part in parts for records in part):
-        limit = tokenizer.model_max_length
-        log.warning("%s reads only the first %d tokens of %s", model.name, limit, counted(cut, "longer text"))
-    return parts
+            result, fitted, answers = test.run(tuner.model.name, tuner.fit, settings.seeds, facts)
+            results.append(_with_cost(result, "alone", fitted, test.examples) if teaching else result)
+        if teaching:
+            way, fit = teaching.choose(learn_from := test.splits[0][0])
+            teacher, guesses = teaching.lesson(learn_from) if settings.teacher or "labelled" in way else (None, [])
+            if teacher and settings.teacher:
+                outcomes = [outcome_of(test.examples, teacher.answers(test.examples))]
+                results.append(_with_cost(Result(settings.teacher, {}, outcomes), "teacher", teacher, test.examples))
+            if way != ALONE:
+                result, fitted, answers = test.run(result.model, fit, settings.seeds, {})
+            facts = result.facts | {"trained_with": way, "model_labelled": len(guesses) * ("labelled" in way)}
+            results.append(_with_cost(result._replace(facts=facts), "result", fitted, test.examples))
+        comparison = compare(task, results, test.method, len(test.examples))
+        if staging:
+            save(fitted if task.test else fit(task.train, 0), task, comparison, settings, staging)
+    if settings.save:
+        what = "the first seed" if task.test else "a model that has learned from all the labels,"
+        log.info("saved %s of %s in %s", what, tuners[-1].model.name, settings.save)
+    _tell(Mistakes(test.examples, answers, task.labels), settings.mistakes_file)
+    return comparison
 
 
-def _with_each_seed(
-    model: Pretrained, encoded: _Encoded, task: Task, settings: Finetune, device: torch.device, save: Path | None
-) -> Result:
-    lr = settings.lr or plan.default_lr(model.config)
-    epochs = settings.epochs or plan.default_epochs(len(task.train), settings.batch_size)
-    log.info("%s: %s at a rate of %g", model.name, counted(epochs, "epoch"), lr)
-    (learn_from, score_on), outcomes = encoded, []
-    for seed in range(settings.seeds):
-        title = f"{formatting.printable(model.name)}, seed {seed + 1} of {settings.seeds}"
-        steps = plan.plan_steps(task.train, epochs, settings.batch_size, seed)
-        with out_of_memory.explaining(f"fine-tuning {model.name}", _FOR_MEMORY):
-            network = model.with_new_head(seed).to(device)
-            _train(network, [[record for number in step for record in learn_from[number]] for step in steps], lr, title)
-            answers = predict(network, score_on)
-        outcomes.append(judge([one.labels for one in task.test], answers, tagging=task.kind == "tags"))
-        log.info("%s: %s %.2f%%", title, task.metric.replace("_f1", " F1"), 100 * outcomes[-1].score)
-        if save and seed == 0:
-            _save(network, model.tokenizer, save)
-    return Result(model.name, lr, epochs, outcomes)
+def _check(tuners: Sequence[Tuner], task: Task, *, is_saved: bool) -> None:
+    for tuner in tuners:
+        tuner.check(task.train, "--train")
+        tuner.check(task.test, "--test")
+    sentences = task.test if is_saved and task.kind == "tags" else []
+    if joined := sum(pipeline_joins(sentence, tuners[-1].model.tokenizer) for sentence in sentences):
+        log.warning(_JOINED, counted(joined, "test sentence"))
 
 
-def _train(network: Any, steps: list[list[Record]], lr: float, title: str) -> None:
-    with tqdm(train(network, steps, lr), title, len(steps), leave=False, unit="step", disable=None) as bar:
-        for loss in bar:
-            if not math.isfinite(loss):
-                raise UserError(f"{title}: the loss is no longer finite. Give --lr less than {lr:g}.")
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+def _teaching(student: Tuner, task: Task, settings: Finetune) -> Teaching | None:
+    if not settings.unlabelled:
+        return None
+    texts, fits = (
+        read_unlabelled(settings.unlabelled, task, settings.encoding),
+        settings.seeds + bool(settings.save and not task.test),
+    )
+    return Teaching(student, task, texts, settings.only(TeachingSettings), fits)
 
 
-def _save(network: Any, tokenizer: Any, folder: Path) -> None:
-    network.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    for path in folder.glob("*.safetensors"):
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
+def _with_cost(result: Result, role: str, model: Answerer, examples: Sequence[Example]) -> Result:
+    """Its size, and the time that one text takes by itself. A further space keeps a text from being known already."""
+    seconds = []
+    for one in examples[:: -(-len(examples) // _TIMED)]:
+        began = time.perf_counter()
+        model.answers([one._replace(texts=tuple(f"{text} " for text in one.texts))])
+        seconds.append(time.perf_counter() - began)
+    return result._replace(
+        facts=result.facts | {"role": role, "parameters": model.size, "milliseconds": 1000 * median(seconds)}
+    )
+
+
+def _tell(mistakes: Mistakes, path: Path) -> None:
+    try:
+        files.replace(path, "\n".join(mistakes.in_full()).encode())
+        where = f"All of this is in {path}."
+    except OSError as error:
+        where = f"The rest cannot be written to {path} ({error.strerror}). Give --mistakes another file."
+    show(formatting.lines([*mistakes.in_brief(), where, ""]), sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.formats.tags import continued
 from mlm_pretrain.tasks.examples import Example
+from mlm_pretrain.tasks.scores import Chances
 
 
 class Record(NamedTuple):
@@ -16,6 +17,7 @@ class Record(NamedTuple):
     words: Sequence[int | None] = ()  # For each word, which of `places` has its tag. A tokenizer drops some words.
     segments: Sequence[int] = ()  # of a pair, if the model tells its two texts apart by them
     cut: bool = False
+    chances: Chances | None = None  # of each class, which are then learned instead of the labels
 
 
 def encode(examples: Sequence[Example], tokenizer: Any) -> list[list[Record]]:

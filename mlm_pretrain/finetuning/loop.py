@@ -1,70 +1,93 @@
 """Train a network with a new head, and have it answer."""
 
 import itertools
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
-from mlm_pretrain.finetuning.plan import wants_dropout
+from mlm_pretrain.finetuning.plan import is_small
 from mlm_pretrain.formats.tags import continued
-from mlm_pretrain.hardware.device import without_tf32
+from mlm_pretrain.hardware.device import choose_precision, without_tf32
+from mlm_pretrain.serving.batches import padded
+from mlm_pretrain.tasks.scores import Answer, answer_of
 
 _WARMUP = 0.1  # of the steps
+_SHORT = 100  # tokens
 _MICRO_BATCH = 4096  # tokens, with padding
 
 
-def train(network: Any, steps: Sequence[Sequence[Record]], lr: float) -> Iterator[float]:
-    """Take each step, and yield its loss."""
-    used = {token for step in steps for record in step for token in record.ids}
+def train(network: Any, steps: Sequence[Sequence[Record]], lr: float, deadline: float = math.inf) -> Iterator[float]:
+    """Take each step, and yield its loss. Where that would not end by the `deadline`, the schedule is shortened."""
+    records = [*{id(record): record for step in steps for record in step}.values()]
+    used, began = {token for record in records for token in record.ids}, time.monotonic()
     if _has_several_labels(network):
-        _begin_at_the_priors(network, [record for step in steps for record in step])
-    with only_rows(network.train(wants_dropout(network.config)), used | {network.config.pad_token_id}):
+        _begin_at_the_priors(network, records)
+    _choose_attention(network, records)
+    warmup = int(_WARMUP * len(steps)) / len(steps)
+    with only_rows(network.train(not is_small(network.config)), used | {network.config.pad_token_id}):
         optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0.0, fused=True)
-        schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(_WARMUP * len(steps)), len(steps))
-        for step in steps:
+        for number, step in enumerate(steps):
+            # A slow first step must not change a run that has time enough.
+            late = (time.monotonic() - began) / max(1e-9, deadline - began)
+            if (done := max(number / len(steps), late if late > _WARMUP / 2 else 0)) >= 1:
+                return
+            optimizer.param_groups[0]["lr"] = lr * (done / warmup if done < warmup else (1 - done) / (1 - warmup))
             loss, count = torch.zeros((), device=network.device), sum(len(record.places) or 1 for record in step)
-            for records in _micro_batches(step):
-                share = _loss(network, records) / count
+            for some in _micro_batches(step):
+                with _in_half_precision(network):
+                    share = _loss(network, some) / count
                 share.backward()
                 loss += share.detach()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            schedule.step()
             yield loss.item()
 
 
+def _choose_attention(network: Any, records: Sequence[Record]) -> None:
+    """On a CPU, torch's fused attention takes far longer for short texts than plain products do."""
+    if network.device.type == "cpu" and sum(len(record.ids) for record in records) <= _SHORT * len(records):
+        network.set_attn_implementation("eager")
+
+
+def _in_half_precision(network: Any) -> torch.autocast:
+    """A small model's products are too small to gain by it."""
+    has_bf16 = choose_precision("auto", network.device) == "bf16"
+    return torch.autocast(network.device.type, torch.bfloat16, enabled=has_bf16 and not is_small(network.config))
+
+
 @torch.no_grad()
-def predict(network: Any, examples: Sequence[Sequence[Record]]) -> list[list[str]]:
-    """Each example's labels."""
-    network.eval()
+def predict(network: Any, examples: Sequence[Sequence[Record]]) -> list[Answer]:
+    _choose_attention(network.eval(), [record for records in examples for record in records])
     order = sorted(range(len(examples)), key=lambda number: len(examples[number][0].ids))
     with without_tf32(network.device):
         batches = _micro_batches(record for number in order for record in examples[number])
         logits = torch.cat([_logits(network, records) for records in batches]).cpu()
-    names = network.config.id2label
-    if _has_several_labels(network):
-        answers = [[names[k] for k, is_on in enumerate(row) if is_on] for row in (logits > 0).tolist()]
-    else:
-        chosen = (names[number] for number in logits.argmax(-1).tolist())
-        answers = [[label for record in examples[n] for label in _answers(record, chosen)] for n in order]
-    return [answer for _, answer in sorted(zip(order, answers, strict=True))]
+    names, has_several = [label for _, label in sorted(network.config.id2label.items())], _has_several_labels(network)
+    chances = (logits.sigmoid() if has_several else logits.softmax(-1)).numpy()
+    rows = (answer_of(row, names, has_several=has_several) for row in chances)
+    answers = {n: _of_words(examples[n], rows) if examples[n][0].words else next(rows) for n in order}
+    return [answers[number] for number in range(len(examples))]
 
 
-def _answers(record: Record, chosen: Iterator[str]) -> list[str]:
-    """A text's class, or each word's tag. Words that make one token, as Chinese characters may, have one entity."""
-    if not record.words:
-        return [next(chosen)]
-    tags = [next(chosen) for _ in record.places]
-    pairs = itertools.pairwise([None, *record.words])
-    return ["O" if own is None else continued(tags[own]) if own == before else tags[own] for before, own in pairs]
+def _of_words(records: Sequence[Record], of_tokens: Iterator[Answer]) -> Answer:
+    """Words that make one token, as Chinese characters may, have one entity."""
+    tags, sureness = [], []
+    for record in records:
+        answers = [next(of_tokens) for _ in record.places]
+        for before, own in itertools.pairwise([None, *record.words]):
+            (tag,), (sure,), _ = Answer(["O"], np.ones(1, np.float32)) if own is None else answers[own]
+            tags.append(continued(tag) if own == before else tag)
+            sureness.append(sure)
+    return Answer(tags, np.array(sureness))
 
 
 def _has_several_labels(network: Any) -> bool:
@@ -73,21 +96,29 @@ def _has_several_labels(network: Any) -> bool:
 
 def _loss(network: Any, records: Sequence[Record]) -> Tensor:
     logits = _logits(network, records)
-    if _has_several_labels(network):
-        return binary_cross_entropy_with_logits(logits, _classes(network, records).to(logits), reduction="sum")
+    if not records[0].words:
+        loss_of = binary_cross_entropy_with_logits if _has_several_labels(network) else cross_entropy
+        return loss_of(logits.float(), _classes(network, records).to(network.device), reduction="sum")
     labels = [network.config.label2id[label] for record in records for label in record.labels]
-    return cross_entropy(logits, torch.tensor(labels, dtype=torch.long, device=network.device), reduction="sum")
+    return cross_entropy(logits.float(), torch.tensor(labels, dtype=torch.long, device=network.device), reduction="sum")
 
 
 def _classes(network: Any, records: Sequence[Record]) -> Tensor:
-    return torch.tensor([[label in record.labels for label in network.config.label2id] for record in records])
+    numbers = network.config.label2id
+    chances = np.zeros((len(records), len(numbers)), np.float32)
+    for row, record in zip(chances, records, strict=True):
+        if record.chances is None:
+            row[[numbers[label] for label in record.labels]] = 1
+        else:
+            row[:] = record.chances
+    return torch.from_numpy(chances)
 
 
 def _begin_at_the_priors(network: Any, records: Sequence[Record]) -> None:
     """Most texts lack most classes. A head that has to learn that first spoils the layers below it."""
     *_, head = (module for module in network.modules() if isinstance(module, torch.nn.Linear))
     if head.bias is not None:
-        head.bias.detach().copy_(_classes(network, records[:10_000]).float().mean(0).logit(1e-3))
+        head.bias.detach().copy_(_classes(network, records[:10_000]).mean(0).logit(1e-3))
 
 
 def _micro_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -104,16 +135,11 @@ def _micro_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 def _logits(network: Any, records: Sequence[Record]) -> Tensor:
     """A row for each text, or for each token that carries a tag."""
-
-    def padded(rows: Iterable[Sequence[int]], padding: int = 0) -> Tensor:
-        return pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=padding).to(network.device)
-
-    ids = padded((record.ids for record in records), network.config.pad_token_id)
-    segments = {"token_type_ids": padded(record.segments for record in records)} if records[0].segments else {}
-    logits: Tensor = network(
-        input_ids=ids, attention_mask=padded([1] * len(record.ids) for record in records), **segments
-    ).logits
+    inputs = padded([record.ids for record in records], network.config.pad_token_id, network.device)
+    if records[0].segments:
+        inputs["token_type_ids"] = padded([record.segments for record in records], 0, network.device)["input_ids"]
+    logits: Tensor = network(**inputs).logits
     if logits.ndim == 2:
         return logits
-    places = [row * ids.shape[1] + place for row, record in enumerate(records) for place in record.places]
+    places = [row * logits.shape[1] + place for row, record in enumerate(records) for place in record.places]
     return logits.flatten(0, 1)[places]

@@ -8,6 +8,7 @@ from typing import Any
 from mlm_pretrain.tasks.examples import Example
 
 _EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 40, 600
+_SHARE_OF_LABELS, _GUESSES_SEEN = 0.1, 60_000
 _SMALL = 4 * 256  # layers × width
 _POOL = 50  # steps whose examples are sorted by length together
 _TOKEN = re.compile(r"[A-Za-z]{1,9}|\d{1,3}|\S")  # roughly, so that the steps are the same under every tokenizer
@@ -18,18 +19,26 @@ def default_lr(config: Any) -> float:
     return float(f"{min(1e-3, max(1e-5, 0.3 / _size(config))):.0e}")
 
 
-def wants_dropout(config: Any) -> bool:
-    """A small model learns as well without it, in three quarters of the time."""
-    return _size(config) > _SMALL
+def is_small(config: Any) -> bool:
+    """Such a model learns as well without dropout, in three quarters of the time."""
+    return _size(config) <= _SMALL
 
 
 def _size(config: Any) -> int:
     return int(config.num_hidden_layers * config.hidden_size)
 
 
-def default_epochs(examples: int, batch_size: int) -> int:
+def default_epochs(examples: int, batch_size: int, least_steps: int = _LEAST_STEPS) -> int:
     steps = -(-examples // batch_size)
-    return min(_MOST_EPOCHS, max(_EPOCHS, -(-_LEAST_STEPS // steps)))
+    return min(_MOST_EPOCHS, max(_EPOCHS, -(-least_steps // steps)))
+
+
+def with_guesses(examples: int, guesses: int, batch_size: int, lr: float) -> tuple[int, int, int, float]:
+    """With model-labelled text: how often an epoch has each example, the epochs, the batch size and the rate."""
+    repeats = max(1, round(_SHARE_OF_LABELS * guesses / examples))
+    size = batch_size * min(4, max(1, guesses // (100 * batch_size)))
+    epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_GUESSES_SEEN / (guesses + repeats * examples))))
+    return repeats, epochs, size, lr * (size / batch_size) ** 0.5
 
 
 def plan_steps(examples: Sequence[Example], epochs: int, batch_size: int, seed: int) -> list[list[int]]:

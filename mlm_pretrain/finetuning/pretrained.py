@@ -43,7 +43,7 @@ class Pretrained:
 
 def load_all(names: tuple[str, ...], task: Task) -> list[Pretrained]:
     set_up_transformers(progress_bars=False)
-    models = [_load(name, task) for name in names]
+    models = [load(name, task) for name in names]
     return [_start_of(names[0], task), *models] if len(names) == 1 and _is_run(names[0]) else models
 
 
@@ -57,7 +57,7 @@ def _start_of(name: str, task: Task) -> Pretrained:
     stored = read_json(run.settings) or {}
     origin = (stored["weights"] or stored["model"]) if stored["pretrained"] else "new weights"
     if Checkpoints(run).has_first():
-        return replace(_load(str(run.first), task), name=origin)
+        return replace(load(str(run.first), task), name=origin)
     if _is_run(origin) or _is_run(str(Path(origin).parent)):
         log.warning("%s began from %s, which is taken as it is now, and may have trained on since", name, origin)
     try:
@@ -69,7 +69,7 @@ def _start_of(name: str, task: Task) -> Pretrained:
         ) from None
 
 
-def _load(name: str, task: Task) -> Pretrained:
+def load(name: str, task: Task) -> Pretrained:
     """Again, if a trainer pruned the checkpoint meanwhile."""
     while True:
         folder = hub.locate(name, CONFIG_FILES)

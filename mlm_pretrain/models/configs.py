@@ -1,6 +1,7 @@
 """From a size or a config file to an Architecture."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 
@@ -99,3 +100,18 @@ def _from_values(stated: Values, source: Path | str) -> Architecture:
     if (activation := architecture.hidden_act) not in _ACTIVATIONS:
         raise UserError(f"{source}: hidden_act {activation!r} is not supported. Use {', '.join(_ACTIVATIONS)}.")
     return architecture
+
+
+def fine_tuned_head(architectures: Sequence[str] | None) -> str | None:
+    """As the names of transformers' classes end, if the model is a classifier or a tagger."""
+    heads = ("SequenceClassification", "TokenClassification")
+    return next((head for head in heads for name in architectures or () if name.endswith(f"For{head}")), None)
+
+
+def is_fine_tuned(name: str) -> bool:
+    try:
+        return bool(
+            fine_tuned_head(json.loads((hub.locate(name, CONFIG_FILES) / "config.json").read_bytes())["architectures"])
+        )
+    except (OSError, ValueError, LookupError, TypeError):  # Loading it will say what is wrong.
+        return False

@@ -5,12 +5,12 @@ import hashlib
 import json
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from mlm_pretrain.common import UserError, files, log
+from mlm_pretrain.common import UserError, files, hub, log
 from mlm_pretrain.reports.card import model_card
 from mlm_pretrain.reports.judging import remark_on_choice
 from mlm_pretrain.run import checksums
@@ -25,14 +25,29 @@ from mlm_pretrain.run.checkpoints import (
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.scores import Scores
+from mlm_pretrain.text import sentence_modules
 
 Choice = int | Literal["latest", "best"]
+Add = Callable[[Path], None]  # It may add files to the folder, once the model is in it.
 
 _CONFIG, _WEIGHTS, _CARD = "config.json", "model.safetensors", "README.md"
+_OF_A_MODEL = (
+    *(_CONFIG, _WEIGHTS, _CARD, "bert4torch_config.json", "generation_config.json", "chat_template.jinja", "*.model"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt"),
+)
 _STAGING = ".exporting-"
 
 
-def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: float = 0.0, bf16: bool = False) -> int:
+def export(
+    run: RunFolder,
+    target: Path,
+    choice: Choice = "latest",
+    *,
+    blend: float = 0.0,
+    bf16: bool = False,
+    add: Add = lambda _: None,
+) -> int:
     """Write a model folder at `target`, whole or not at all. Return the step that it is of."""
     _find(run, choice)  # A refusal comes before any folder is made.
     if blend and not Checkpoints(run).has_first():
@@ -47,11 +62,33 @@ def export(run: RunFolder, target: Path, choice: Choice = "latest", *, blend: fl
             _blend(staging, run.first, blend)
         if bf16:
             _to_bf16(staging)
+        add(staging)
         card = model_card(run, step, target.resolve().name, staging, blend)
         (staging / _CARD).write_bytes(card.encode())
     if remark := remark_on_choice(Scores(Journal(run.evaluations).read()), step, _kept(run)):
         log.warning("%s", remark)
     return step
+
+
+def names_a_model(path: Path) -> bool:
+    """A model's folder, or what may be a hub name, as opposed to a run's folder."""
+    return (path / _CONFIG).is_file() or (len(path.parts) == 2 and not path.parent.exists())
+
+
+def export_model(name: str, target: Path, *, bf16: bool, add: Add) -> None:
+    """Only a model's own files are copied, and nothing else that lies in its folder."""
+    folder = hub.locate(name, _OF_A_MODEL)
+    if not (folder / _WEIGHTS).is_file():
+        raise UserError(f"{name} has no {_WEIGHTS}. Save it with transformers' `save_pretrained` first.")
+    with staged(target.resolve(), "--to") as staging:
+        for path in (path for pattern in _OF_A_MODEL for path in folder.glob(pattern)):
+            shutil.copyfile(path, staging / path.name)
+        for file, data in sentence_modules.fetch(name, folder).items():
+            (staging / file).parent.mkdir(parents=True, exist_ok=True)
+            (staging / file).write_bytes(data)
+        if bf16:
+            _to_bf16(staging)
+        add(staging)
 
 
 def _kept(run: RunFolder) -> dict[int, Path]:

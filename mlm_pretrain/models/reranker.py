@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 
 from mlm_pretrain.models.adapter import load_embedding_model
-from mlm_pretrain.models.teacher import Teacher, is_cross_encoder, source_of
+from mlm_pretrain.models.configs import is_fine_tuned
+from mlm_pretrain.models.teacher import Teacher, source_of
 
 
 class Reranker:
     def __init__(self, name: str, cache: Path) -> None:
-        self._judge = (
-            load_embedding_model(source_of(name), "CrossEncoder") if is_cross_encoder(name) else Teacher(name, cache)
-        )
+        source = source_of(name)
+        self._judge = load_embedding_model(source, "CrossEncoder") if is_fine_tuned(source) else Teacher(name, cache)
 
     def move_to(self, device: torch.device) -> None:
         (self._judge.move_to if isinstance(self._judge, Teacher) else self._judge.to)(device)

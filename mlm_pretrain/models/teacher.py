@@ -1,7 +1,6 @@
 """--teacher: a frozen embedding model, whose vector for a text is computed once and then kept in a cache."""
 
 import hashlib
-import json
 import re
 import threading
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mlm_pretrain.common import UserError, cause_of, hub, log, user_path
+from mlm_pretrain.common import UserError, hub, log, user_path
 from mlm_pretrain.models.adapter import load_embedding_model
-from mlm_pretrain.models.configs import CONFIG_FILES
+from mlm_pretrain.models.configs import CONFIG_FILES, is_fine_tuned
 from mlm_pretrain.models.vector_cache import VectorCache
 from mlm_pretrain.text.sentence_modules import MODULES
 
@@ -100,16 +99,8 @@ def source_of(name: str) -> str:
     return str(_folder_of(name)) if user_path(name).exists() else name
 
 
-def is_cross_encoder(name: str) -> bool:
-    try:
-        config = json.loads(path.read_bytes()) if (path := _folder_of(name) / "config.json").is_file() else {}
-    except ValueError as error:
-        raise UserError(f"--teacher: {cause_of(error)}") from None
-    return any("Classification" in kind for kind in config.get("architectures") or ())
-
-
 def _load(name: str) -> Any:
-    if is_cross_encoder(name):
+    if is_fine_tuned(source_of(name)):
         raise UserError(
             f"--teacher {name} is a classifier or a cross-encoder, which gives no vector for a text. "
             "Choose an embedding model, such as sentence-transformers/all-MiniLM-L6-v2."

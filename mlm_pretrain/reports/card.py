@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from mlm_pretrain.config.families import EMBEDDING, FAMILIES
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.reports.judging import judge
+from mlm_pretrain.reports.markdown import as_table, as_text
 from mlm_pretrain.reports.totals import by_source, describe_loss, in_steps, recent_loss
 from mlm_pretrain.run.checkpoints import LIVE_WEIGHTS
 from mlm_pretrain.run.evaluations import downsample
@@ -71,17 +71,17 @@ def model_card(run: RunFolder, step: int, name: str, model: Path, blend: float =
     if settings["pretrained"] and not settings["weights"] and not os.path.isabs(settings["model"]):
         header.append(f"base_model: {json.dumps(hub.split(settings['model'])[0])}")
     scores = Scores(downsample(run, _up_to(step, run.evaluations)))
-    verdict = _text(judge(scores, settings, step, is_final=True).text.replace("`", ""))
+    verdict = as_text(judge(scores, settings, step, is_final=True).text.replace("`", ""))
     auto_class, head = ("AutoModelForMaskedLM", ", with_mlm=True") if masked else ("AutoModelForCausalLM", "")
     sections = [
         "\n".join(["---", *header, "tags:", "- mlm-pretrain", "---"]),
-        f"# {_text(name)}",
+        f"# {as_text(name)}",
         *[verdict] * (TASK in scores.sets),
         f"A `{config['architectures'][0]}`, trained with mlm-pretrain. Its weights are in {config['dtype']}.",
         "## Training",
-        _table(["", ""], _training(run, settings, sums, step, blend, averaged=averaged)),
+        as_table(["", ""], _training(run, settings, sums, step, blend, averaged=averaged)),
         "## Data",
-        _table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
+        as_table(["Source", "Shards", "Records", "Tokens"], _data(run, sums, step)),
         _held_out(scores, verdict),
         "## Use",
         *(use.format(auto_class=auto_class, head=head, name=quoted) for use in uses),
@@ -154,16 +154,6 @@ def _held_out(scores: Scores, verdict: str) -> str:
         losses = (f"{formatting.loss(score_in(line))} at step {line['step']:,}" for line in (lines[0], lines[-1]))
         accuracy = f"{lines[-1]['accuracy']:.1%}" if "accuracy" in lines[-1] else "-"
         rows.append([name, *losses, accuracy, f"{lines[-1]['labels']:,}"])
-    title = f"## Held-out {_text(scores.metric_of(next(iter(sets))).name)}"
-    table = _table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
+    title = f"## Held-out {as_text(scores.metric_of(next(iter(sets))).name)}"
+    table = as_table(["Set", "First", "Last", "Accuracy", "Labels"], rows)
     return "\n\n".join([title, *[verdict] * (TASK not in scores.sets), table])
-
-
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *(list(map(_text, row)) for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _text(text: str) -> str:
-    """Keep a name from being read as Markdown or HTML. An underscore within a word is neither."""
-    return re.sub(r"[\\`*|<>\[\]&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", formatting.printable(text))

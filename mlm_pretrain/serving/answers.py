@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from mlm_pretrain.common import UserError, log
-from mlm_pretrain.config.serving import MAX_MASKS_TIMES_TOKENS
+from mlm_pretrain.config.serving import MAX_CHARACTERS, MAX_MASKS_TIMES_TOKENS
 from mlm_pretrain.serving import prompts, protocol
 from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.classifier import Classifier
 from mlm_pretrain.serving.conversation import TextStream
 from mlm_pretrain.serving.fill_mask import MaskedModel, MaskedText
 from mlm_pretrain.serving.first_model import FirstModel
@@ -23,6 +24,8 @@ _KINDS = {
     "causal": ("a causal model", "PUT /yuan"),
     "masked": ("a masked model", "POST /fill-mask"),
     "embedding": ("an embedding model", "POST /v1/embeddings"),
+    "classifier": ("a classifier", "POST /classify"),
+    "tagger": ("a tagger", "POST /classify"),
 }
 
 
@@ -102,6 +105,19 @@ class Answers:
         data = [protocol.Embedding(index=index, embedding=row) for index, row in enumerate(rows)]
         usage = protocol.Usage(prompt_tokens=tokens, total_tokens=tokens)
         return protocol.Embeddings(data=data, model=name_of(loaded) or "", usage=usage)
+
+    async def classify(self, body: protocol.ClassifyRequest) -> object:
+        given = body.inputs if isinstance(body.inputs, list) else [body.inputs]
+        self._admit(inputs := [one if isinstance(one, str) else one.model_dump() for one in given])
+        if not isinstance(model := (loaded := self._source.current).model, Classifier):
+            raise self._of_another_kind(loaded, "classify")
+        if any(len(one if isinstance(one, str) else one.text + one.text_pair) > MAX_CHARACTERS for one in given):
+            raise UserError(f"inputs: a text has over {MAX_CHARACTERS:,} characters. Send it in parts.")
+        answers = await self._worker.run(partial(model.answers, inputs, body.parameters.top_k))
+        if not isinstance(body.inputs, list):
+            return answers[0]
+        has_lists = model.task == "tags" or "top_k" in body.parameters.model_fields_set
+        return answers if has_lists else [best for (best,) in answers]
 
     async def _run(
         self,

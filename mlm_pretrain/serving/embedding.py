@@ -21,7 +21,7 @@ class Vectors:
 
     def __init__(self, body: Any, tokenizer: Any, context: int, files: Mapping[str, bytes]) -> None:
         self._body, self._tokenizer, self._usage = body, tokenizer, Usage.of(files)
-        self._pooling = Pooling(files).to(body.device)
+        self.pooling = Pooling(files).to(body.device)
         self.context = min(self._usage.limit or tokenizer.model_max_length, context)
         digest = hashlib.sha256()
         for name, weights in body.named_parameters():
@@ -42,7 +42,7 @@ class Vectors:
             if cancelled():
                 break
             inputs = padded([rows[number] for number in numbers], self._tokenizer.pad_token_id or 0, self._body.device)
-            pooled = self._pooling(self._body(**inputs).last_hidden_state.float(), inputs["attention_mask"], prompt)
+            pooled = self.pooling(self._body(**inputs).last_hidden_state.float(), inputs["attention_mask"], prompt)
             vectors.update(zip(numbers, pooled.cpu().numpy(), strict=True))
         return np.array([vectors[number] for number in sorted(vectors)]), sum(map(len, rows))
 

@@ -11,14 +11,15 @@ import transformers
 
 from mlm_pretrain.common import UserError, cause_of, hub, log
 from mlm_pretrain.hardware.device import PRECISIONS, choose_precision
-from mlm_pretrain.models.configs import find_config, read_config
+from mlm_pretrain.models.configs import find_config, fine_tuned_head, read_config
 from mlm_pretrain.serving import out_of_memory, quantization
 from mlm_pretrain.serving.causal import CausalModel
+from mlm_pretrain.serving.classifier import Classifier
 from mlm_pretrain.serving.embedding import EmbeddingModel, Vectors
 from mlm_pretrain.serving.fill_mask import MaskedModel
 from mlm_pretrain.text import sentence_modules
 
-Model = CausalModel | MaskedModel | EmbeddingModel
+Model = CausalModel | MaskedModel | EmbeddingModel | Classifier
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
@@ -76,13 +77,14 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     config = _config(source, folder)
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Give a causal or a masked language model.")
-    masked = _is_masked(config)
+    head = fine_tuned_head(config.architectures)
+    masked = _is_masked(config) and not head
     tokenizer = transformers.AutoTokenizer.from_pretrained(**source, config=config)
     # Without its files, a tokenizer comes back with only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer. Put the tokenizer's files beside the weights.")
 
-    auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    auto = getattr(transformers, f"AutoModelFor{head or ('MaskedLM' if masked else 'CausalLM')}")
     # In the file's own dtype the weights are mapped, not read, so the low-memory form never holds them all.
     options = {"dtype": "auto" if small else dtype, "use_kernels": False}  # Kernels are code from the hub.
     network, report = auto.from_pretrained(**source, config=config, output_loading_info=True, **options)
@@ -102,7 +104,7 @@ def _build(name: str, folder: Path, device: torch.device, dtype: torch.dtype, tr
     if is_headless:
         return EmbeddingModel(network, tokenizer, Vectors(network.base_model, tokenizer, context, kept))
     if not masked:
-        return CausalModel(network, tokenizer, context)
+        return (Classifier if head else CausalModel)(network, tokenizer, context)
     model = MaskedModel(network, tokenizer, context)
     with suppress(UserError):  # It fills masks whatever its other modules are.
         model.vectors = Vectors(network.base_model, tokenizer, context, kept) if kept else None

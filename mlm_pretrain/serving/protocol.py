@@ -65,6 +65,20 @@ class EmbeddingsRequest(_Request):
     input_type: Literal["query", "document"] | None = Field(None, description="Chooses the model's prompt.")
 
 
+class Pair(_Request):
+    text: Text
+    text_pair: Text
+
+
+class Parameters(_Request):
+    top_k: int | None = Field(1, ge=1, description="How many classes to give. null is all.")
+
+
+class ClassifyRequest(_Request):
+    inputs: Text | Pair | Annotated[list[Text | Pair], Field(min_length=1, max_length=MAX_TEXTS)]
+    parameters: Parameters = Field(default_factory=lambda: Parameters.model_validate({}))
+
+
 class _Answer(BaseModel):
     model_config = ConfigDict(extra="forbid", json_schema_serialization_defaults_required=True)
 
@@ -154,6 +168,19 @@ class Embeddings(_Answer):
     usage: Usage
 
 
+class Class(_Answer):
+    label: str
+    score: float
+
+
+class Entity(_Answer):
+    entity_group: str
+    score: float
+    word: str
+    start: int = Field(description="In code points of the text.")
+    end: int
+
+
 class Error(_Answer):
     error: str
 
@@ -162,10 +189,11 @@ class Health(_Answer):
     status: Literal["ok"] = "ok"
     model: str
     step: int | None = Field(description="Of the checkpoint that is being served; null for another model.")
-    kind: str = Field(description="causal (for /yuan), masked (for /fill-mask) or embedding (for /v1/embeddings).")
+    kind: str = Field(description="causal, masked, embedding, classifier or tagger.")
     context: int = Field(description="The model's context, in tokens.")
     requests: int = Field(description="Running or waiting.")
     needs_token: bool
+    takes_pairs: bool = Field(description="Whether it is a classifier of pairs of texts.")
     has_first: bool = Field(description="Whether the model is of a run, so that a request may ask for `first`.")
 
 

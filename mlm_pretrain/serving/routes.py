@@ -75,6 +75,10 @@ class Routes:
         """Give each text's vector, in the protocol of OpenAI's API."""
         return await self._answer(request, protocol.EmbeddingsRequest, self._answers.embeddings)
 
+    async def classify(self, request: Request) -> Any:
+        """Give a text's classes or its entities, as transformers' pipeline does."""
+        return await self._answer(request, protocol.ClassifyRequest, self._answers.classify)
+
     async def _answer(
         self, request: Request, kind: type[Body], answer: Callable[[Body], Coroutine[Any, Any, Any]]
     ) -> Any:
@@ -94,6 +98,7 @@ class Routes:
             context=model.context,
             requests=self._worker.requests,
             needs_token=bool(self._flags.token),
+            takes_pairs=getattr(model, "takes_pairs", False),
             has_first=bool(self._source.run),
         )
 
@@ -163,6 +168,8 @@ def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
     app.post("/fill", response_model=protocol.Filled, **described(protocol.FillRequest, _ERRORS))(routes.fill)
     embeddings = described(protocol.EmbeddingsRequest, _ERRORS | {404: "That `model` is no longer to be had."})
     app.post("/v1/embeddings", response_model=protocol.Embeddings, **embeddings)(routes.embeddings)
+    found = list[protocol.Class | protocol.Entity | list[protocol.Class | protocol.Entity]]
+    app.post("/classify", response_model=found, **described(protocol.ClassifyRequest, _ERRORS))(routes.classify)
     app.get("/health")(routes.health)
     app.get("/", response_class=HTMLResponse)(routes.page)
     return app

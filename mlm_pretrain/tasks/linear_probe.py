@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mlm_pretrain.tasks.examples import Example, Kind
 from mlm_pretrain.tasks.scores import Outcome, judge
+from mlm_pretrain.tasks.splitting import folds_of
 
 Matrix = NDArray[np.float64]
 
@@ -21,7 +22,7 @@ _SHRINKAGE = 0.3  # of the covariance, towards one with equal variances and no c
 def probe(kind: Kind, examples: Sequence[Example], vectors: Matrix) -> Outcome:
     """`vectors` has a row for each example, or for tags, for each word."""
     names = sorted({label for example in examples for label in example.labels})
-    folds = _folds(examples)
+    folds = folds_of(examples, _FOLDS)
     rows = [example.labels for example in examples]
     if kind == "tags":
         folds, rows = folds.repeat([*map(len, rows)]), [(tag,) for tags in rows for tag in tags]
@@ -33,13 +34,6 @@ def probe(kind: Kind, examples: Sequence[Example], vectors: Matrix) -> Outcome:
         chosen = (names[number] for number in scores.argmax(1))
         given = [[*islice(chosen, len(example.labels))] for example in examples]
     return judge([example.labels for example in examples], given, tagging=kind == "tags")
-
-
-def _folds(examples: Sequence[Example]) -> NDArray[np.int64]:
-    """Each class is spread over the folds. Copies of a text share one, or the probe would be scored on what it saw."""
-    in_order = dict.fromkeys(example.texts for example in sorted(examples, key=lambda example: example.labels))
-    fold_of = {texts: number % _FOLDS for number, texts in enumerate(in_order)}
-    return np.array([fold_of[example.texts] for example in examples])
 
 
 def _cross_validated(vectors: Matrix, members: Matrix, folds: NDArray[np.int64]) -> Matrix:

@@ -9,8 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlm_pretrain.formats.tags import entities
+from mlm_pretrain.tasks.examples import Example
 
 Labels = Sequence[Sequence[str]]  # for each example
+Chances = NDArray[np.float32]
+
+
+class Answer(NamedTuple):
+    labels: list[str]  # of the text, or one for each word
+    sureness: Chances  # of each decision: of the class, of having each class or not, or of each word's tag
+    chances: Chances | None = None  # of each class of a text
+
+
+def answer_of(chances: Chances, names: Sequence[str], *, has_several: bool) -> Answer:
+    if has_several:
+        return Answer(
+            [names[number] for number in np.flatnonzero(chances > 0.5).tolist()],
+            np.maximum(chances, 1 - chances),
+            chances,
+        )
+    return Answer([names[int(chances.argmax())]], chances.max(keepdims=True), chances)
 
 
 class Outcome(NamedTuple):
@@ -28,6 +46,15 @@ class Outcome(NamedTuple):
     def standard_error(self) -> float:
         """Of the score, over the examples. It is at least what one of them counts for."""
         return max(float(np.linalg.norm(self.matched - self.score * self.answers)), 2) / max(1, int(self.answers.sum()))
+
+    def lead_over(self, other: "Outcome") -> float:
+        """On the same examples, in standard errors."""
+        own, its = ((one.matched - one.score * one.answers) / max(1, one.answers.sum()) for one in (self, other))
+        return (self.score - other.score) / max(float(np.linalg.norm(own - its)), 1e-9)
+
+
+def outcome_of(examples: Sequence[Example], answers: Sequence[Answer]) -> Outcome:
+    return judge([one.labels for one in examples], [one.labels for one in answers], tagging=bool(examples[0].words))
 
 
 def judge(expected: Labels, given: Labels, *, tagging: bool) -> Outcome:

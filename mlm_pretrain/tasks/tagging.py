@@ -22,6 +22,10 @@ _TYPES, _MENTIONS = ("labels", "label", "type", "tag", "entity_group", "entity")
 _Marked = tuple[int, int, str]  # a span, and its type
 
 
+def words_in(text: str) -> tuple[Span, ...]:
+    return tuple(word.span() for word in _WORD.finditer(text))
+
+
 def has_spans(values: Sequence[Any]) -> bool:
     def has(value: Any) -> bool:
         parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
@@ -60,7 +64,7 @@ class Tagger:
         if not self._has_spans:
             text, places, spans = self._by_word(text, _parts(value))
         elif isinstance(text, str):
-            places, spans = [word.span() for word in _WORD.finditer(text)], list(_spans(text, value))
+            places, spans = [*words_in(text)], list(_spans(text, value))
         else:
             raise ValueError("spans count the characters of a text, and it has none")
         words = [(start, end) for start, end in places if text[start:end].strip(" \t\xa0\u3000\u200b\ufeff")]

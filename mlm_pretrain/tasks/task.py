@@ -9,6 +9,7 @@ from mlm_pretrain.config.finetune import TaskSettings
 from mlm_pretrain.formats.loading import some
 from mlm_pretrain.formats.tags import continued, entities
 from mlm_pretrain.tasks import labels as spelling
+from mlm_pretrain.tasks.choosing import Choice
 from mlm_pretrain.tasks.examples import Example, Kind, Labelled, read_examples
 
 _LONG_SENTENCE = 1000  # words
@@ -21,6 +22,7 @@ class Task:
     train: list[Example]
     test: list[Example]
     labels: list[str]  # of the training file alone
+    columns: Choice = Choice([], [], [])  # the same
 
     @property
     def metric(self) -> str:
@@ -28,26 +30,26 @@ class Task:
 
     def describe(self) -> str:
         example, label = ("sentence", "tag") if self.kind == "tags" else ("text", "label")
-        sizes = f"{counted(len(self.train), example)} to learn from and {len(self.test):,} to score on"
+        sizes = f"{counted(len(self.train), example)} to learn from" + f" and {len(self.test):,} to score on" * bool(
+            self.test
+        )
         return f"{sizes}, with {counted(len(self.labels), label)}"
 
 
 def read_task(settings: TaskSettings) -> Task:
-    train = read_examples(settings.train, settings)
-    _say_what_was_taken(settings.train, train)
-    test = read_examples(settings.test, settings, train)
-    _say_what_was_taken(settings.test, test)
-    if train.kind != test.kind or len(train.columns.texts) != len(test.columns.texts):
+    _say_what_was_taken(settings.train, train := read_examples(settings.train, settings))
+    return read_test_file(settings, train) if settings.test else _task(settings.train, train, [])
+
+
+def read_test_file(settings: TaskSettings, train: Labelled) -> Task:
+    """For a saved model, `train` has an example without a text for each label."""
+    assert settings.test
+    _say_what_was_taken(settings.test, test := read_examples(settings.test, settings, train))
+    if train.kind != test.kind or len(train.columns.texts) not in (0, len(test.columns.texts)):
         first, second = ("pairs with " * (len(one.columns.texts) > 1) + _HOLDS[one.kind] for one in (train, test))
         raise UserError(f"{settings.train} has {first}, but {settings.test} has {second}. Give two files of one task.")
     _check_test(settings, task := _task(settings.train, train, test.examples))
     return task
-
-
-def read_training_file(settings: TaskSettings) -> Task:
-    """A task without test examples."""
-    _say_what_was_taken(settings.train, train := read_examples(settings.train, settings))
-    return _task(settings.train, train, [])
 
 
 def _task(path: Path, train: Labelled, test: list[Example]) -> Task:
@@ -55,8 +57,9 @@ def _task(path: Path, train: Labelled, test: list[Example]) -> Task:
     labels = set(_labels(learn_from))
     if train.kind == "tags":
         labels |= {"O", *map(continued, labels)}
-    task = Task(train.kind, learn_from, score_on, sorted(labels, key=_numbers_in_order))
-    _check_training(path, task)
+    task = Task(train.kind, learn_from, score_on, sorted(labels, key=_numbers_in_order), train.columns)
+    if learn_from[0].texts:
+        _check_training(path, task)
     return task
 
 
