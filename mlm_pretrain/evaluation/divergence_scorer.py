@@ -25,7 +25,7 @@ class DivergenceScorer:
     def cost_now(self, examples: Sequence[Record]) -> float:
         """The cost of the live weights or of their EMA, whichever is worse. A checkpoint holds both."""
         lines = [self._learner.score(examples := self._learner.objective.watched_examples(examples))]
-        if self._learner.ema:
+        if self._learner.ema and not self._learner.objective.must_beat_first:  # Its EMA may be the first model.
             with self._learner.ema_weights():
                 lines.append(self._learner.score(examples))
         return max(map(self._cost, lines))

@@ -96,7 +96,7 @@ def _has_several_labels(network: Any) -> bool:
 
 def _loss(network: Any, records: Sequence[Record]) -> Tensor:
     logits = _logits(network, records)
-    if not records[0].words:
+    if not any(record.places or record.words for record in records):
         loss_of = binary_cross_entropy_with_logits if _has_several_labels(network) else cross_entropy
         return loss_of(logits.float(), _classes(network, records).to(network.device), reduction="sum")
     labels = [network.config.label2id[label] for record in records for label in record.labels]

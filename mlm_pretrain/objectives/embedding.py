@@ -44,7 +44,7 @@ _UNLIKE_TEXTS = 96, 12  # and the tokens of each
 
 
 class Embedding(Objective):
-    """A sequence's `targets` are a vector, and then the columns that `_relations` gives."""
+    """A sequence's `targets` are a vector, and in a step with pairs also the columns that `_relations` gives."""
 
     kinds, metric = (MLM,), Metric("retrieval score", higher_is_better=True)
     spans_step = needs_sample = must_beat_first = True
@@ -95,7 +95,8 @@ class Embedding(Objective):
         vectors = torch.zeros(len(texts), self._embedder.width)
         if crops := [number for number, (role, _) in enumerate(texts) if role > Role.NEGATIVE]:
             vectors[crops] = self._near.targets([texts[number] for number in crops])
-        return _with_rows(examples, np.hstack([_as_whole_numbers(vectors), self._relations(texts)]))
+        relations = [self._relations(texts)] if len(crops) < len(texts) else []
+        return _with_rows(examples, np.hstack([_as_whole_numbers(vectors), *relations]))
 
     def _relations(self, texts: Sequence[Text]) -> Ids:
         """For each text: its partner's place, its number, which copies share, and those of all that it belongs with."""
@@ -105,11 +106,11 @@ class Embedding(Objective):
             known = in_step.get(key, set()) | self._near.partners.get(key, set())
             partner = place + {Role.QUESTION: 1, Role.ANSWER: -1}.get(role, 0)
             rows.append([partner, numbers[key], *sorted(numbers[other] for other in known & numbers.keys())])
-        width = max(map(len, rows), default=2)
-        return np.array([row + row[1:2] * (width - len(row)) for row in rows], np.int64).reshape(-1, width)
+        width = max(map(len, rows))
+        return np.array([row + row[1:2] * (width - len(row)) for row in rows], np.int64)
 
     def backward(self, step: StepPass) -> None:
-        has_pairs = any(micro.batch.labels.min() <= Role.NEGATIVE for micro in step.batches)
+        has_pairs = any(micro.batch.targets.shape[1] > self._embedder.width for micro in step.batches)
         if any(step.gather([torch.empty(0)] * has_pairs)):
             backward_with_cache(step, partial(self._rows, step.forward), self._losses)
             return

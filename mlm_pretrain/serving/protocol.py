@@ -1,8 +1,10 @@
 """The bodies of requests and answers. Validation and /openapi.json both come from these."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.config.serving import MAX_BEAMS, MAX_TEMPERATURE, MAX_TEXTS, MAX_TOP_K, Serve
@@ -63,6 +65,15 @@ class EmbeddingsRequest(_Request):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
     input_type: Literal["query", "document"] | None = Field(None, description="Chooses the model's prompt.")
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _in_one_message(cls, value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            message = f"give a text, or a list of up to {MAX_TEXTS:,}. None may be empty, or a list of ids"
+            raise PydanticCustomError("texts", message) from None
 
 
 class Pair(_Request):

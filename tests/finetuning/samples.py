@@ -31,3 +31,8 @@ def as_conll(tagged):
 def label_studio(text, answers):
     result = [{"from_name": "answer", "to_name": "text", "value": answer} for answer in answers]
     return {"id": 7, "annotations": [{"id": 1, "result": result, "was_cancelled": False}], "data": {"text": text}}
+
+
+TEST_TEXTS, TEST_SENTENCES = [*texts(40, seed=1, noise=0.4)], sentences(20, seed=1)
+TEST_SENTENCES[0] += [("w10", "B-A")]  # which no model gets right
+QUICK = ("--lr=1e-2", "--epochs=5", "--seeds=1")

@@ -11,48 +11,20 @@ from safetensors.torch import load_file, save_file
 from seqeval.metrics import f1_score as entity_f1
 from sklearn.metrics import accuracy_score, f1_score
 
-from mlm_pretrain.cli import main
 from mlm_pretrain.common import log
-from mlm_pretrain.finetuning import command, loop, plan, pretrained
+from mlm_pretrain.finetuning import loop, plan, pretrained
 from mlm_pretrain.finetuning.encoding import Record, encode
 from mlm_pretrain.formats.tags import spelled
-from mlm_pretrain.hardware import device
 from mlm_pretrain.tasks.examples import Example
 from mlm_pretrain.tasks.task import Task
 from tests.causal import samples as causal
-from tests.finetuning.samples import as_conll, as_csv, sentences, texts
+from tests.finetuning.samples import TEST_SENTENCES, TEST_TEXTS, as_conll, as_csv, texts
 from tests.gpus import fill_the_gpu, fill_the_machine
 from tests.models.samples import same_tensors, save_peer
 from tests.shards import fill
 from tests.support import SHARED, TRAINER, needs_shared
 
-TEST_TEXTS, TEST_SENTENCES = [*texts(40, seed=1, noise=0.4)], sentences(20, seed=1)
-TEST_SENTENCES[0] += [("w10", "B-A")]  # which no model gets right
-QUICK = ("--lr=1e-2", "--epochs=5", "--seeds=1")
 CLASSIFYING, TAGGING = Task("class", [], [], ["a", "b"]), Task("tags", [], [], ["B-A", "O"])
-
-
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(device, "tune", lambda _: None)  # Its settings would outlast the test.
-    (tmp_path / "train.csv").write_text(as_csv(texts(64)))
-    (tmp_path / "test.csv").write_text(as_csv(TEST_TEXTS))
-    (tmp_path / "train.conll").write_text(as_conll(sentences(96)))
-    (tmp_path / "test.conll").write_text(as_conll(TEST_SENTENCES))
-    save_peer(tmp_path / "bert")
-
-
-@pytest.fixture
-def finetune(capsys):
-    def finetune(*words, kind="csv", status=0):
-        capsys.readouterr()
-        task = f"--train=train.{kind}", f"--test=test.{kind}"
-        assert main(["finetune", *task, "--device=cpu", "--json", *QUICK, *map(str, words)]) == status
-        printed = capsys.readouterr()
-        return printed.err if status else json.loads(printed.out)["models"]
-
-    return finetune
 
 
 def test_running_out_of_memory_is_reported_as_that(finetune, monkeypatch):
@@ -198,7 +170,7 @@ def test_no_word_of_a_long_sentence_is_lost():
     (records,) = encode([Example(1, (text,), ("O",) * len(words), places)], model.tokenizer)
     firsts = [None if own is None else record.ids[record.places[own]] for record in records for own in record.words]
     assert firsts == [*range(10, 60), None, 7, 9]
-    assert len(loop.predict(model.with_new_head(0), [records])[0]) == len(words)
+    assert len(loop.predict(model.with_new_head(0), [records])[0].labels) == len(words)
 
 
 def test_each_epoch_has_each_example_once_in_an_order_of_its_own():
@@ -248,7 +220,7 @@ def test_a_checkpoint_may_go_while_it_loads_and_between_seeds(finetune, tmp_path
     (expected,) = finetune("bert", "--seeds=2", "--epochs=1")
     shutil.copytree("bert", "old")
     (latest := tmp_path / "latest").symlink_to("old")
-    from_files, predict = pretrained._from_files, command.predict
+    from_files, predict = pretrained._from_files, loop.predict
 
     def after_pruning(*arguments):
         shutil.rmtree("old", ignore_errors=True)
@@ -257,7 +229,7 @@ def test_a_checkpoint_may_go_while_it_loads_and_between_seeds(finetune, tmp_path
         return from_files(*arguments)
 
     monkeypatch.setattr(pretrained, "_from_files", after_pruning)
-    monkeypatch.setattr(command, "predict", lambda *given: shutil.rmtree("bert", True) or predict(*given))
+    monkeypatch.setattr(loop, "predict", lambda *given: shutil.rmtree("bert", True) or predict(*given))
     assert finetune("latest", "--seeds=2", "--epochs=1")[0]["scores"] == expected["scores"]
 
 
