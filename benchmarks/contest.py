@@ -27,8 +27,8 @@ def flags(**options):
     return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
-def run_python(*arguments):
-    """Run to the end. Standard output must be JSON lines."""
+def run_python(*arguments, as_lines=True):
+    """Run to the end. The `steps` are the lines of JSON in its standard output, or else all of that."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=log)
@@ -38,7 +38,7 @@ def run_python(*arguments):
         log.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(process.args)} failed:\n{log.read()}")
-        lines = [json.loads(line) for line in out if line.startswith("{")]
+        lines = [json.loads(line) for line in out if line.startswith('{"')] if as_lines else out.read()
         return Run(lines, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), log.read())
 
 

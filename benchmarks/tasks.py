@@ -123,7 +123,14 @@ def measure(name, labels, seed, data, work):
     )
     runs = [pretrain(case, teacher, seed, text) for teacher in (case.teachers if labels == "few" else [None])]
     models = [(case.model, {}), *runs]
-    found = json.loads(run("finetune", *dict(models), *flags(train=train, test=test, seeds=case.seeds), "--json"))
+    found = json.loads(
+        run(
+            "finetune",
+            *dict(models),
+            *flags(train=train, test=test, seeds=case.seeds, mistakes=folder / "mistakes.txt"),
+            "--json",
+        )
+    )
     for line, (model, facts) in zip(found["models"], models, strict=True):
         line |= {"model": case.model, "probe": probe_score(model, train), **facts}
     return {"case": name, "task": case.task, "labels": labels, "seed": seed, **found}

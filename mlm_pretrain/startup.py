@@ -107,12 +107,19 @@ def _objective_for(config: TrainConfig, model: Model) -> str:
             "--objective causal, which makes the vectors worse."
         )
     if not config.teacher or config.objective == EMBEDDING:
-        return config.objective or model.kind.name
+        return config.objective or ("sampled_mlm" if _gains_by_sampling(config, model) else model.kind.name)
     if model.kind != MLM:
         raise UserError(f"--teacher is for a masked model, and {config.model} is causal. Choose an encoder.")
     if config.objective not in (None, "distillation"):
         raise UserError(f"--objective {config.objective} has no use for a --teacher. Leave one of them out.")
     return "distillation"
+
+
+def _gains_by_sampling(config: TrainConfig, model: Model) -> bool:
+    """Whether the default recipe continues a masked model whose head takes a quarter of a step or more."""
+    shape, is_default = model.architecture, Features.of(vars(config)).repeats and config.recipe == "default"
+    is_head_heavy = shape.vocab_size > max(8192, 12 * shape.num_hidden_layers * shape.hidden_size)
+    return is_default and model.pretrained and model.kind == MLM and bool(shape.tuned) and is_head_heavy
 
 
 def _first_model_again(config: TrainConfig) -> Model | None:

@@ -9,7 +9,6 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # One more than the cores, since many tests spend their time waiting for a process.
 PYTEST = ["-m", "pytest", f"--numprocesses={min((os.cpu_count() or 1) + 1, 4)}", "--dist=worksteal"]
-GPU_BENCHMARK = ["benchmarks/train_speed.py", "--device=cuda"]
 
 
 def commands(arguments: list[str]) -> list[list[str]]:
@@ -20,12 +19,7 @@ def commands(arguments: list[str]) -> list[list[str]]:
             return [["-m", "pytest", "-m", "soak", "--timeout=0", *rest]]
         case ["--gpu", *rest]:
             gpu = "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch finds no GPU here.')"
-            return [
-                ["-c", gpu],
-                ["-m", "pytest", "-m", "gpu", *rest],
-                GPU_BENCHMARK,
-                [*GPU_BENCHMARK, "--compile", "--peers", "expert"],
-            ]
+            return [["-c", gpu], ["-m", "pytest", "-m", "gpu", *rest] if rest else ["benchmarks/everything.py"]]
     return [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"], [*PYTEST, *arguments]]
 
 

@@ -14,6 +14,7 @@ import pytest
 
 import mlm_pretrain.cli
 import producer.cli
+from mlm_pretrain.text.sentence_modules import mean_pooling
 from tests.finetuning.samples import as_csv, texts
 from tests.guards.texts import PROSE, VOCABULARY
 from tests.support import ROOT, read_lines
@@ -62,7 +63,7 @@ def snippets(page):
 
 def commands(page):
     blocks = re.findall(r"^```sh\n(.*?)^```$", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    return [line for line in "".join(blocks).splitlines() if not line.startswith(NOT_RUN)]
+    return [line for line in "".join(blocks).replace("\\\n", "").splitlines() if not line.startswith(NOT_RUN)]
 
 
 def help_of(main, *words):
@@ -167,7 +168,12 @@ def test_the_commands_of_the_readme_work(follow):
     shutil.copy("first.txt", "texts")
     for seed, name in enumerate(("train.csv", "test.csv")):
         Path(name).write_text(as_csv(texts(16, seed)))
+    teacher = shutil.copytree(MODEL, "sentence-transformers/all-MiniLM-L6-v2")
+    for name, data in mean_pooling(16, 128).items():
+        Path(teacher, name).parent.mkdir(exist_ok=True)
+        Path(teacher, name).write_bytes(data)
     printed = follow(README)
+    assert Path("shipped/model.onnx").exists()
     for part in ("The model is in runs/pretrain/latest", "accuracy", "runs/pretrain: waiting", "has stopped"):
         assert part in printed
 

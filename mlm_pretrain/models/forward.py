@@ -61,11 +61,18 @@ class Forward:
         """Pass on any gradient that the last backward pass left with copies of the parameters."""
 
     def backpropagate(
-        self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None, term: Term | None = None
+        self,
+        batch: Batch,
+        weight: float,
+        on_layer_done: Callable[[], None] | None = None,
+        term: Term | None = None,
+        *,
+        sampled: bool = False,
     ) -> Tensor:
         """Add the gradient of `weight` times the summed loss and any `term`, and return each label's loss.
 
         A pass that can tell calls `on_layer_done` whenever one more layer's matrices have theirs, from the top down.
+        With `sampled`, a pass that gains by it estimates each loss from a part of the vocabulary.
         """
         if term is None:
             losses, more = self.losses(batch), torch.zeros(())

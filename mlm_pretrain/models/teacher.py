@@ -32,6 +32,7 @@ class Teacher:
 
     def __init__(self, name: str, cache: Path) -> None:
         self._name, self._model, self._lock = name, _load(name), threading.Lock()
+        self.dtype = torch.float32  # of its products. 8 bits a dimension keep less than bf16 does.
         prompts = (self._model.prompts.get(key) for key in (self._model.default_prompt_name, *_PROMPTS))
         self._prompt = next(filter(None, prompts), None)
         if not hasattr(self._model.tokenizer, "unk_token_id"):
@@ -76,7 +77,8 @@ class Teacher:
 
     def _encode(self, texts: list[str]) -> NDArray[np.float64]:
         options = {"prompt": self._prompt, "normalize_embeddings": True, "show_progress_bar": False}
-        return np.asarray(self._model.encode(texts, batch_size=16, **options), np.float64)
+        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return np.asarray(self._model.encode(texts, batch_size=16, **options), np.float64)
 
     def _can_read(self, text: str) -> bool:
         """A tokenizer gives a foreign script the unknown token, or else spells it out in letters or bytes."""

@@ -19,6 +19,7 @@ from mlm_pretrain.objectives.mlm import MaskedLanguageModelling
 from mlm_pretrain.objectives.step_pass import MicroBatch, StepPass
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.metric import Metric
+from mlm_pretrain.stream.replay_buffer import ReplayBuffer
 from mlm_pretrain.text import sentence_modules
 from mlm_pretrain.text.records import Record, StoredRecord
 
@@ -45,6 +46,10 @@ class Distillation(MaskedLanguageModelling):
     def open(self, run: RunFolder, *, is_new: bool) -> None:
         assert self.settings.teacher
         self._teacher, self._must_check_language = Teacher(self.settings.teacher, run.teacher_cache), is_new
+
+    def begin(self, sample: ReplayBuffer | None, dtype: torch.dtype) -> None:
+        assert self._teacher
+        self._teacher.dtype = dtype
 
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ _LARGEST_EXPONENT = 700  # that a float can hold
 
 
 class TokenPrediction(Objective):
+    samples_vocabulary: ClassVar[bool] = False
+
     def __init__(self, model: Model, settings: ObjectiveSettings) -> None:
         super().__init__(model, settings)
         model.take_new_head()
@@ -27,7 +29,10 @@ class TokenPrediction(Objective):
     def backward(self, step: StepPass) -> None:
         for micro in step:
             on_layer_done = step.on_layer_done if step.is_last else None
-            step.record(micro.slots, step.forward.backpropagate(micro.batch, step.weight, on_layer_done))
+            losses = step.forward.backpropagate(
+                micro.batch, step.weight, on_layer_done, sampled=self.samples_vocabulary
+            )
+            step.record(micro.slots, losses)
 
     def score(self, forward: Forward, batches: Iterable[Batch]) -> dict[str, Any]:
         sums, labels = torch.zeros(2, dtype=torch.float64, device=self.model.device), 0

@@ -107,7 +107,10 @@ MODERN = {"local_attention": 4, "pad_token_id": 1, **{f"{role}_token_id": 2 for 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    ["modernbert", *map(soak, ("bert", "roberta", "xlm-roberta", "distilbert", "electra", "deberta-v2", "albert", "mpnet"))],
+    [
+        "modernbert",
+        *map(soak, ("bert", "roberta", "xlm-roberta", "distilbert", "electra", "deberta-v2", "albert", "mpnet")),
+    ],
 )
 @pytest.mark.parametrize("head", ["TokenClassification", "MaskedLM"])
 def test_each_family_takes_any_batch_and_length(tmp_path, family, head):

@@ -13,7 +13,7 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network, Term
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
-from mlm_pretrain.models.tuned.loss import head_cross_entropy_
+from mlm_pretrain.models.tuned.loss import head_cross_entropy_, sampled_cross_entropy_
 from mlm_pretrain.models.tuned.weights import WorkingWeights
 
 Dropout = Callable[[Tensor, float], Tensor]
@@ -80,22 +80,28 @@ class TunedForward(Forward):
         self._weights.pass_on_biases()
 
     def backpropagate(
-        self, batch: Batch, weight: float, on_layer_done: Callable[[], None] | None = None, term: Term | None = None
+        self,
+        batch: Batch,
+        weight: float,
+        on_layer_done: Callable[[], None] | None = None,
+        term: Term | None = None,
+        *,
+        sampled: bool = False,
     ) -> Tensor:
         self._on_layer_done = on_layer_done
         try:
-            losses = (super().backpropagate if is_hooked(self.head) else self._backpropagate)(batch, weight, term=term)
+            run = super().backpropagate if is_hooked(self.head) else self._backpropagate
+            losses = run(batch, weight, term=term, sampled=sampled)
         finally:
             self._on_layer_done = None
         self.after_backward()
         return losses
 
-    def _backpropagate(self, batch: Batch, weight: float, term: Term | None) -> Tensor:
+    def _backpropagate(self, batch: Batch, weight: float, *, term: Term | None, sampled: bool) -> Tensor:
         states, more = self._encode_with(batch, term) if term else (self.encode(batch), None)
         hidden = self._transform(states)
-        losses, gradient = head_cross_entropy_(
-            hidden, self.head, self._weights.aligned(self.head), batch.labels, weight
-        )
+        cross_entropy_ = sampled_cross_entropy_ if sampled else head_cross_entropy_
+        losses, gradient = cross_entropy_(hidden, self.head, self._weights.aligned(self.head), batch.labels, weight)
         if more is not None:
             ((hidden * gradient).sum() + weight * more).backward()
         elif hidden.requires_grad:  # A callback may have frozen all but the head.

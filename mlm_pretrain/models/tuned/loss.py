@@ -13,6 +13,7 @@ from mlm_pretrain.models.tuned.weights import Affine
 _CPU_CHUNK, _GPU_CHUNK = 2**19, 2**26
 # Logits that exist at a time. Each piece costs a pass over the head and its gradient.
 _CPU_PIECE, _GPU_PIECE = 2**24, 2**27
+_DRAWN, _SCOUTS = 1536, 48  # tokens besides the labels, and the rows whose full softmax says which are likely
 
 
 def _cross_entropy_(logits: Tensor, labels: Tensor, weight: float) -> Tensor:
@@ -23,6 +24,12 @@ def _cross_entropy_(logits: Tensor, labels: Tensor, weight: float) -> Tensor:
     rows = max(1, (_CPU_CHUNK if logits.is_cpu else _GPU_CHUNK) // logits.shape[1])
     picked = []
     for chunk, targets in zip(logits.split(rows), labels[:, None].split(rows), strict=True):
+        if chunk.is_cpu:  # One exponential, and no copy in fp32. A loss beyond 87 is that of a ruined model anyway.
+            errors = chunk.softmax(-1)
+            right = errors.gather(1, targets).float()
+            picked.append(right.clamp(min=1e-38).log())
+            torch.mul(errors.scatter_(1, targets, (right - 1).to(errors.dtype)), weight, out=chunk)
+            continue
         log_probabilities = chunk.log_softmax(-1, dtype=torch.float32)
         picked.append(log_probabilities.gather(1, targets))
         errors = log_probabilities.exp_().scatter_(1, targets, picked[-1].expm1())
@@ -59,3 +66,33 @@ def head_cross_entropy_(
             gradient_of(head.bias).add_(errors.sum(0)[:vocabulary])
         del errors
     return torch.cat(losses), torch.cat(gradients).to(hidden.dtype)
+
+
+@torch.no_grad()
+def sampled_cross_entropy_(
+    hidden: Tensor, head: torch.nn.Linear, aligned: Affine, labels: Tensor, weight: float
+) -> tuple[Tensor, Tensor]:
+    """As `head_cross_entropy_`, with a softmax over the labels and a sample that stands for the other tokens."""
+    vocabulary, size = len(head.weight), -(-(len(labels) + _DRAWN) // 64) * 64
+    if 2 * size > vocabulary or len(labels) * size > (_CPU_PIECE if hidden.is_cpu else _GPU_PIECE):
+        return head_cross_entropy_(hidden, head, aligned, labels, weight)
+    rows, (matrix, bias) = hidden.to(aligned[0].dtype), aligned
+    chances = F.linear(rows[:: -(-len(rows) // _SCOUTS)], matrix, bias)[:, :vocabulary].softmax(-1)
+    # The root gives tokens that other rows find likely a chance too.
+    tokens, stands_for = _drawn(chances.sum(0).float().sqrt().index_fill_(0, labels, torch.inf), size)
+    shifts, matrix = stands_for.log() + (0 if bias is None else bias[tokens]), matrix[tokens]
+    errors = F.linear(rows, matrix, shifts.to(matrix.dtype))
+    losses = _cross_entropy_(errors, torch.searchsorted(tokens, labels), weight)
+    if head.weight.requires_grad:
+        gradient_of(head.weight).index_add_(0, tokens, (errors.T @ rows).float())
+    if bias is not None and head.bias.requires_grad:
+        gradient_of(head.bias).index_add_(0, tokens, errors.sum(0).float())
+    return losses, (errors @ matrix).to(hidden.dtype)
+
+
+def _drawn(shares: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling (Duffield, Lund and Thorup): sorted tokens, and how many each stands for in a sum."""
+    shares = shares.nan_to_num(1.0, torch.inf).clamp(min=1e-6)
+    priorities, tokens = (shares / (1 - torch.rand_like(shares))).topk(size + 1)
+    tokens = tokens[:-1].sort().values
+    return tokens, (priorities[-1] / shares[tokens]).clamp(min=1)

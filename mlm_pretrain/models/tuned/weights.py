@@ -83,7 +83,9 @@ class WorkingWeights:
     @torch.no_grad()
     def _pad(self, parameter: Tensor) -> Tensor:
         rows = len(parameter)
-        copy = parameter.new_empty((rows + -rows % _ALIGNMENT, *parameter.shape[1:]), dtype=self._dtype)
+        copy = parameter.new_empty(
+            (rows + -rows % (1 if parameter.is_cpu else _ALIGNMENT), *parameter.shape[1:]), dtype=self._dtype
+        )
         copy[:rows].copy_(parameter)
         copy[rows:].zero_()
         return copy
