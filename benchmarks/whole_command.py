@@ -103,6 +103,8 @@ def main():
     parser.add_argument("--tokens", type=int, default=2_000_000, help="that each trains, against the loop")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="against the loop")
     options = parser.parse_args()
+    if "rests" in options.contests and not options.before:
+        parser.error("the contest `rests` needs --before")
     train_file, test = (options.data / f"tasks/banking77/{part}.csv" for part in ("train", "test"))
     task = read_task(TaskSettings(train=train_file, test=test))
     with tempfile.TemporaryDirectory() as folder:

@@ -20,6 +20,7 @@ from mlm_pretrain.config.produce import (
     RunningSettings,
     TokenizerSettings,
 )
+from mlm_pretrain.formats import pairs
 from mlm_pretrain.formats.problems import Stopped
 from mlm_pretrain.text.sentence_modules import is_embedding_model
 from producer.cleaning.cleaner import Cleaner
@@ -76,7 +77,7 @@ def _produce(
     # The tokenizer and the record length are part of the name that the producer's state is kept under.
     texts = sample(sources, config.seed, cleaning.share_to_file, stop)  # read only by --train-tokenizer
     tokenizer, objective, longest = fit_to_model(config.only(TokenizerSettings), texts)
-    if objective.name == "causal" and any(source.reading.pair_fields for source in sources):
+    if objective.name == "causal" and any(source.reading.pair_fields not in (None, pairs.AUTO) for source in sources):
         raise UserError("pairs are for an encoder, and this model is causal. Give --pair-fields none.")
     name, fixed, tokenizer = resuming.identify(config, sources, tokenizer, objective.name, longest)
     warn_of_length(length := fixed["max_length"], config.model or tokenizer.name, longest)

@@ -3,6 +3,7 @@
 import json
 import random
 
+import tokenizers
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
@@ -24,6 +25,9 @@ def save_embedder(folder, family="bert", mode="mean", *, dense=False, include_pr
     torch.manual_seed(0)
     parts += [modules.Dense(32, 16)] * dense + [modules.Normalize()]
     SentenceTransformer(modules=parts, prompts=PROMPTS, device="cpu").save(str(folder), create_model_card=False)
+    (backend := tokenizers.Tokenizer.from_file(file := str(folder / "tokenizer.json"))).enable_padding(length=12)
+    backend.enable_truncation(12)  # The published MiniLM's file asks for both, which nothing heeds.
+    backend.save(file)
     return folder
 
 

@@ -69,6 +69,10 @@ class Finetune(TaskSettings, TeachingSettings, TuningSettings):
             raise UserError(
                 "--mistakes has your texts, which must not ship with the model. Name a file outside --save."
             )
+        if self.mistakes_file.resolve() in {
+            path.resolve() for path in (self.train, self.test, *self.unlabelled) if path
+        }:
+            raise UserError(f"the mistakes would overwrite {self.mistakes_file}. Give --mistakes another file.")
 
     @property
     def mistakes_file(self) -> Path:

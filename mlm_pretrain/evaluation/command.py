@@ -10,6 +10,7 @@ from mlm_pretrain.objectives import build_objective
 from mlm_pretrain.objectives.scoring import describe, evaluate_on, forward_on
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Line
+from mlm_pretrain.spool.inspection import find_stems
 from mlm_pretrain.tasks import ranking
 from mlm_pretrain.tasks.retrieval import is_beir, read_retrieval
 from mlm_pretrain.text.sentence_modules import MODULES
@@ -19,7 +20,7 @@ def evaluate_model(arguments: Eval) -> tuple[Line, str]:
     """The figures, and the same in words."""
     device, objective = choose_device(arguments.device), build_objective(load_model(arguments.model))
     data, model = arguments.data, objective.model
-    if (is_beir(data) or MODULES in model.kept_files) and (
+    if (is_beir(data) or (MODULES in model.kept_files and not find_stems(data))) and (
         test := read_retrieval(data, arguments.text_field, arguments.encoding)
     ):
         task = RetrievalTask(test, model, RunFolder.around(user_path(arguments.model)))

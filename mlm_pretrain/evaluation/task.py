@@ -51,7 +51,15 @@ def read_task(settings: SteeringSettings, encoding: str | None, inputs: Sequence
         return None
     if not path.exists():
         raise UserError(f"--task {path}: no such file. Check the path, or go on without a task with --task none.")
-    if not settings.label_field and (test := read_retrieval(path, settings.task_text_field, encoding)):
+    try:
+        test = (
+            None
+            if settings.label_field
+            else read_retrieval(path, settings.task_text_field, encoding, may_be_labelled=True)
+        )
+    except UserError as error:
+        raise _in_terms_of_train(error) from None
+    if test:
         if path.is_file() and any(path.resolve().is_relative_to(one.resolve()) for one in inputs):
             raise UserError(f"--task {path} is also an INPUT, so its queries would be trained. Keep the two apart.")
         return test.sample(*_MOST_TO_RETRIEVE)
@@ -60,11 +68,16 @@ def read_task(settings: SteeringSettings, encoding: str | None, inputs: Sequence
         task = read_labelled(
             TaskSettings(train=path, test=None, text_field=settings.task_text_field, encoding=encoding, **columns)
         )
-    except UserError as error:  # For `train`, --text-field is the corpus's.
-        raise UserError("--task: " + re.sub(r"--text-field\b", "--task-text-field", str(error))) from None
+    except UserError as error:
+        raise _in_terms_of_train(error) from None
     if len(task.train) < _LEAST_EXAMPLES:
         raise UserError(f"--task {path} has {counted(len(task.train), 'example')}. Give at least {_LEAST_EXAMPLES}.")
     return task
+
+
+def _in_terms_of_train(error: UserError) -> UserError:
+    """There, --text-field is the corpus's."""
+    return UserError("--task: " + re.sub(r"--text-field\b", "--task-text-field", str(error)))
 
 
 def steps_apart(scored: int, in_a_step: int) -> int:

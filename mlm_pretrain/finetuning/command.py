@@ -17,7 +17,7 @@ from mlm_pretrain.finetuning.fitting import Answerer, Fitted, Tuner
 from mlm_pretrain.finetuning.mistakes import Mistakes
 from mlm_pretrain.finetuning.pretrained import load_all
 from mlm_pretrain.finetuning.saved import save
-from mlm_pretrain.finetuning.teaching import ALONE, Fit, Teaching
+from mlm_pretrain.finetuning.teaching import ALONE, GUESSES, Fit, Teaching
 from mlm_pretrain.finetuning.unlabelled import read_unlabelled
 from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.models.export import staged
@@ -83,13 +83,13 @@ def finetune(settings: Finetune) -> dict[str, Any]:
             results.append(_with_cost(result, "alone", fitted, test.examples) if teaching else result)
         if teaching:
             way, fit = teaching.choose(learn_from := test.splits[0][0])
-            teacher, guesses = teaching.lesson(learn_from) if settings.teacher or "labelled" in way else (None, [])
+            teacher, guesses = teaching.lesson(learn_from) if settings.teacher or GUESSES in way else (None, [])
             if teacher and settings.teacher:
                 outcomes = [outcome_of(test.examples, teacher.answers(test.examples))]
                 results.append(_with_cost(Result(settings.teacher, {}, outcomes), "teacher", teacher, test.examples))
             if way != ALONE:
                 result, fitted, answers = test.run(result.model, fit, settings.seeds, {})
-            facts = result.facts | {"trained_with": way, "model_labelled": len(guesses) * ("labelled" in way)}
+            facts = result.facts | {"trained_with": way, "model_labelled": len(guesses) * (GUESSES in way)}
             results.append(_with_cost(result._replace(facts=facts), "result", fitted, test.examples))
         comparison = compare(task, results, test.method, len(test.examples))
         if staging:

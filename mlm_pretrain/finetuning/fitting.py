@@ -22,7 +22,7 @@ _FOR_MEMORY = "Lower --batch-size, free some memory, or use a smaller model or a
 
 
 class Answerer(Protocol):
-    def answers(self, examples: Sequence[Example]) -> list[Answer]: ...
+    def answers(self, examples: Sequence[Example], *, exact: bool = True) -> list[Answer]: ...
     @property
     def size(self) -> int: ...
 
@@ -31,9 +31,9 @@ class Fitted(NamedTuple):
     network: Any
     tokenizer: Any
 
-    def answers(self, examples: Sequence[Example]) -> list[Answer]:
+    def answers(self, examples: Sequence[Example], *, exact: bool = True) -> list[Answer]:
         with out_of_memory.explaining("answering", _FOR_MEMORY):
-            return loop.predict(self.network, encode(examples, self.tokenizer))
+            return loop.predict(self.network, encode(examples, self.tokenizer), exact=exact)
 
     @property
     def size(self) -> int:
@@ -69,7 +69,7 @@ class Tuner:
         """`deadline` is by `time.monotonic`."""
         epochs, size, lr = self.epochs(len(examples)), self.settings.batch_size, self.lr
         if guesses:
-            repeats, epochs, size, lr = plan.with_guesses(len(examples), len(guesses), size, lr)
+            repeats, epochs, size, lr = plan.with_guesses(len(examples), len(guesses), epochs, size, lr)
             examples = [*examples] * repeats
         every = [*((example, None) for example in examples), *guesses]
         encoded = zip(self._records([example for example, _ in every]), every, strict=True)

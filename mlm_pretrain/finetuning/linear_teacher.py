@@ -70,7 +70,7 @@ class LinearHead(NamedTuple):
     weights: Tensor
     bias: Tensor
 
-    def answers(self, examples: Sequence[Example]) -> list[Answer]:
+    def answers(self, examples: Sequence[Example], *, exact: bool = True) -> list[Answer]:
         logits = F.linear(F.normalize(self.teacher.vectors(examples) - self.mean), self.weights, self.bias)
         has_several = self.teacher.task.kind == "classes"
         chances = logits.sigmoid() if has_several else logits.softmax(1)

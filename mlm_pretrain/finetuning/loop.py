@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+from mlm_pretrain.common import log
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
 from mlm_pretrain.finetuning.plan import is_small
@@ -38,6 +39,7 @@ def train(network: Any, steps: Sequence[Sequence[Record]], lr: float, deadline: 
             # A slow first step must not change a run that has time enough.
             late = (time.monotonic() - began) / max(1e-9, deadline - began)
             if (done := max(number / len(steps), late if late > _WARMUP / 2 else 0)) >= 1:
+                log.warning("--max-minutes has left time for only %d of %d steps", number, len(steps))
                 return
             optimizer.param_groups[0]["lr"] = lr * (done / warmup if done < warmup else (1 - done) / (1 - warmup))
             loss, count = torch.zeros((), device=network.device), sum(len(record.places) or 1 for record in step)
@@ -65,12 +67,12 @@ def _in_half_precision(network: Any) -> torch.autocast:
 
 
 @torch.no_grad()
-def predict(network: Any, examples: Sequence[Sequence[Record]]) -> list[Answer]:
+def predict(network: Any, examples: Sequence[Sequence[Record]], *, exact: bool = True) -> list[Answer]:
     _choose_attention(network.eval(), [record for records in examples for record in records])
     order = sorted(range(len(examples)), key=lambda number: len(examples[number][0].ids))
-    with without_tf32(network.device):
+    with without_tf32(network.device) if exact else _in_half_precision(network):
         batches = _micro_batches(record for number in order for record in examples[number])
-        logits = torch.cat([_logits(network, records) for records in batches]).cpu()
+        logits = torch.cat([_logits(network, records) for records in batches]).float().cpu()
     names, has_several = [label for _, label in sorted(network.config.id2label.items())], _has_several_labels(network)
     chances = (logits.sigmoid() if has_several else logits.softmax(-1)).numpy()
     rows = (answer_of(row, names, has_several=has_several) for row in chances)

@@ -33,11 +33,12 @@ def default_epochs(examples: int, batch_size: int, least_steps: int = _LEAST_STE
     return min(_MOST_EPOCHS, max(_EPOCHS, -(-least_steps // steps)))
 
 
-def with_guesses(examples: int, guesses: int, batch_size: int, lr: float) -> tuple[int, int, int, float]:
+def with_guesses(examples: int, guesses: int, epochs: int, batch_size: int, lr: float) -> tuple[int, int, int, float]:
     """With model-labelled text: how often an epoch has each example, the epochs, the batch size and the rate."""
     repeats = max(1, round(_SHARE_OF_LABELS * guesses / examples))
     size = batch_size * min(4, max(1, guesses // (100 * batch_size)))
-    epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_GUESSES_SEEN / (guesses + repeats * examples))))
+    seen = max(epochs * examples, min(_GUESSES_SEEN, _MOST_EPOCHS * guesses), _EPOCHS * guesses)
+    epochs = max(1, round(seen / (guesses + repeats * examples)))
     return repeats, epochs, size, lr * (size / batch_size) ** 0.5
 
 

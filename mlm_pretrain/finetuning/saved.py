@@ -12,6 +12,7 @@ from mlm_pretrain.config.finetune import Finetune, TaskSettings
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.finetuning.comparison import legend, rows_of
 from mlm_pretrain.finetuning.fitting import Fitted
+from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.reports.markdown import as_table, as_text
 from mlm_pretrain.serving.classifier import COLUMNS, Classifier
 from mlm_pretrain.serving.source import Source
@@ -29,7 +30,13 @@ pipeline({task}, {name}{options})({example})
 
 
 def save(fitted: Fitted, task: Task, comparison: dict[str, Any], settings: Finetune, folder: Path) -> None:
-    setattr(fitted.network.config, COLUMNS, task.columns._asdict() | {"separator": settings.label_separator})
+    given = {name: getattr(settings, name) or "" for name in ("text_field", "label_field")}
+    numbered = {name: fields for name, fields in given.items() if fields[:1].isdecimal()}
+    setattr(
+        fitted.network.config,
+        COLUMNS,
+        task.columns._asdict() | {"separator": settings.label_separator, "numbered": numbered},
+    )
     fitted.network.save_pretrained(folder)
     fitted.tokenizer.save_pretrained(folder)
     for path in folder.glob("*.safetensors"):
@@ -47,7 +54,7 @@ def _card(task: Task, comparison: dict[str, Any], settings: Finetune) -> str:
     story = f"{short_paths(base)}, fine-tuned with mlm-pretrain on {counted(len(task.train), 'labelled example')}."
     if guessed := result.get("model_labelled"):
         teacher = short_paths(settings.teacher or "itself")
-        story += f" It also learned from {guessed:,} texts that were model-labelled, by {teacher}."
+        story += f" It also learned from {counted(guessed, 'model-labelled text')}, whose labels are by {teacher}."
     if not settings.test:
         story += " The scores are of models that learned from a part of these examples."
     options = {"tags": ', aggregation_strategy="first"', "classes": ", top_k=None"}.get(task.kind, "")
@@ -71,19 +78,22 @@ def _card(task: Task, comparison: dict[str, Any], settings: Finetune) -> str:
 
 def evaluate_classifier(arguments: Eval) -> tuple[dict[str, Any], str]:
     """The figures, and the same in words."""
-    model = Source(arguments.model, Loading(device=arguments.device)).current.model
+    model = Source(arguments.model, Loading(device="cpu")).current.model  # A GPU would round its weights.
     assert isinstance(model, Classifier)
     config, given = (
         model.network.config,
         {name: getattr(arguments, name) for name in ("text_field", "label_field", "encoding")},
     )
     columns = dict(getattr(config, COLUMNS, {"texts": [], "labels": [], "unused": [], "separator": None}))
+    given |= {name: given[name] or fields for name, fields in columns.pop("numbered", {}).items()}
     settings = TaskSettings(
         train=Path(arguments.model), test=arguments.data, label_separator=columns.pop("separator"), **given
     )
     known = [Example(0, (), (label,)) for label in config.id2label.values()]
     task = read_test_file(settings, Labelled(model.task, Choice(**columns), known))
-    outcome = outcome_of(task.test, Fitted(model.network.float(), model.tokenizer).answers(task.test))
+    outcome = outcome_of(
+        task.test, Fitted(model.network.to(choose_device(arguments.device)), model.tokenizer).answers(task.test)
+    )
     scores = {"metric": task.metric, "score": outcome.score, "macro_f1": outcome.macro_f1, "examples": len(task.test)}
     macro = "" if outcome.macro_f1 is None else f", macro F1 {100 * outcome.macro_f1:.2f}"
     return (

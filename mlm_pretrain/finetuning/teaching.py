@@ -23,7 +23,7 @@ from mlm_pretrain.text.sentence_modules import is_embedding_model
 
 Fit = Callable[[Sequence[Example], int], Fitted]  # on examples, with a seed
 
-ALONE = "the labels alone"
+ALONE, GUESSES = "the labels alone", "model-labelled text"
 _TRIAL_FOLDS = 4
 _LEAST_GAIN = 0.5  # standard errors, since a tie is as likely a loss
 _TEACHERS_STEPS = 250  # at least. A larger model needs fewer than a small one.
@@ -47,9 +47,10 @@ class Teaching:
             with self._share(1 / 2) as deadline:
                 student, seconds = self._student, max(1.0, deadline - time.monotonic())
                 model = pretrained_on(self._texts, student.model, self._task, seconds, str(student.device))
-            self._start = Tuner(model, student.settings, student.device)
-            ways["pretraining"] = self._start.fit
-        ways["model-labelled text" if self._teacher else "pretraining and model-labelled text"] = self._with_guesses
+            if model:
+                self._start = Tuner(model, student.settings, student.device)
+                ways["pretraining"] = self._start.fit
+        ways["pretraining and " * ("pretraining" in ways) + GUESSES] = self._with_guesses
         if not (splits := splits_of(examples, _TRIAL_FOLDS)):
             return ALONE, ways[ALONE]
         (learn_from, score_on), outcomes = splits[0], dict[str, Outcome]()
@@ -92,15 +93,17 @@ class Teaching:
             tqdm(total=len(self._texts), desc="labelling", leave=False, unit="text", disable=None) as bar,
         ):
             while len(answers) < len(self._texts) and (not answers or time.monotonic() < deadline):
-                answers += teacher.answers(self._texts[len(answers) : len(answers) + _AT_A_TIME])
+                answers += teacher.answers(self._texts[len(answers) : len(answers) + _AT_A_TIME], exact=False)
                 bar.update(len(answers) - bar.n)
-        del self._texts[len(answers) :]
+        if len(answers) < len(self._texts):
+            log.warning("--max-minutes leaves time to label only %d of %d texts", len(answers), len(self._texts))
+            del self._texts[len(answers) :]
         labelled = [
             (text._replace(labels=tuple(its.labels)), its) for text, its in zip(self._texts, answers, strict=True)
         ]
         if not self._teacher:
             labelled = _surer_half(labelled)
-        log.info("%s are model-labelled, by %s", counted(len(labelled), "text"), self._name or "the model itself")
+        log.info("model-labelled by %s: %s", self._name or "the model itself", counted(len(labelled), "text"))
         return [(text, its.chances if self._teacher and not text.words else None) for text, its in labelled]
 
     @contextmanager

@@ -20,31 +20,37 @@ from mlm_pretrain.tasks.tagging import words_in
 from mlm_pretrain.tasks.task import Task
 
 _MOST_TEXTS = 50_000
+_WORTH_SHOWING = re.compile(r"step \d+(:| on)|error|warning", re.IGNORECASE)  # The rest is of a run that will be gone.
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n")
 
 
 def read_unlabelled(paths: Sequence[Path], task: Task, encoding: str | None) -> list[Example]:
     """In random order, and without copies. None is a labelled text, since any of those may be scored."""
     labelled, columns = [*task.train, *task.test], task.columns.texts
-    readings = (
-        [{"pair_fields": ",".join(columns)}, {"pair_fields": pairs.AUTO}]
-        if len(columns) > 1
-        else [{}, {"text_field": columns[0]}]
-    )
+    readings = [{"pair_fields": ",".join(columns)}, {"pair_fields": pairs.AUTO}]
+    if len(columns) == 1:
+        readings = [{"text_field": columns[0]}, {}][:: -1 if columns[0].isdecimal() else 1]
     # Pairs often share one text, so only a whole pair counts as a test.
     request = {"inputs": [*map(str, paths)], "encoding": encoding, "most": _MOST_TEXTS}
     documents = _sample(request | {"tests": [one.texts[0] for one in labelled if len(one.texts) == 1]}, readings)
-    known, longest = {likeness_of(one.texts) for one in labelled}, max(len(one.texts[0]) for one in labelled)
+    longest = max(len(one.texts[0]) for one in labelled)
+    known = {sign for one in labelled for sign in _signs(one.texts)}
     found = {
-        likeness_of(texts): texts for document in documents for texts in _examples_in(document, len(columns), longest)
+        _signs(texts)[0]: texts for document in documents for texts in _examples_in(document, len(columns), longest)
     }
-    if not (kept := [texts for likeness, texts in found.items() if likeness not in known]):
+    if not (kept := [texts for texts in found.values() if known.isdisjoint(_signs(texts))]):
         what = "pairs of texts" if len(columns) > 1 else "text"
         raise UserError(f"--unlabelled has no {what} besides those that are labelled. Give more, or leave it out.")
     kept = random.Random(0).sample(kept, min(len(kept), _MOST_TEXTS))
-    log.info("--unlabelled gives %s that are not in the labelled files", counted(len(kept), "text"))
+    log.info("--unlabelled gives %s besides the labelled ones", counted(len(kept), "text"))
     places = (words_in(texts[0]) if task.kind == "tags" else () for texts in kept)
     return [Example(0, texts, ("O",) * len(words), words) for texts, words in zip(kept, places, strict=True)]
+
+
+def _signs(texts: tuple[str, ...]) -> list[frozenset[str]]:
+    """What gives a copy away: all its texts in any order, and of a single text also each sentence."""
+    sentences = _SENTENCE_END.split(texts[0]) if len(texts) == 1 else []
+    return [frozenset(likeness_of(one)) for one in (texts, *([sentence] for sentence in sentences if sentence.strip()))]
 
 
 def _sample(request: dict[str, Any], readings: Sequence[dict[str, str]]) -> list[str]:
@@ -52,7 +58,9 @@ def _sample(request: dict[str, Any], readings: Sequence[dict[str, str]]) -> list
     errors = []
     for reading in readings:
         command = [sys.executable, "-P", "-m", "producer.sampling"]
-        done = subprocess.run(command, input=json.dumps(request | reading), capture_output=True, text=True)
+        done = subprocess.run(
+            command, input=json.dumps(request | reading), capture_output=True, text=True, close_fds=False
+        )
         if not done.returncode:
             print(done.stderr, end="", file=sys.stderr)
             return list(json.loads(done.stdout))
@@ -69,14 +77,21 @@ def _examples_in(document: str, texts: int, longest: int) -> Iterator[tuple[str,
         yield from ((piece.strip()[: 2 * longest],) for piece in pieces if piece.strip())
 
 
-def pretrained_on(texts: Sequence[Example], model: Pretrained, task: Task, seconds: float, device: str) -> Pretrained:
-    """By `mlm-pretrain train`, in a folder that is gone afterwards. If that refuses the text, the model as it was."""
+def pretrained_on(
+    texts: Sequence[Example], model: Pretrained, task: Task, seconds: float, device: str
+) -> Pretrained | None:
+    """By `mlm-pretrain train`, in a folder that is gone afterwards. None if that refuses the text."""
     with TemporaryDirectory() as folder:
         file, run = Path(folder, "texts.jsonl"), Path(folder, "run")
         file.write_text("".join(json.dumps({"text": text}) + "\n" for one in texts for text in one.texts))
         flags = f"--model={model.name}", f"--out={run}", f"--max-hours={seconds / 3600:.9f}", f"--device={device}"
         log.info("pretraining %s on the unlabelled text", model.name)
-        if subprocess.run([sys.executable, "-P", "-m", "mlm_pretrain", "train", file, *flags], stdout=2).returncode:
+        command = [sys.executable, "-P", "-m", "mlm_pretrain", "train", str(file), *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as trainer:
+            for line in trainer.stderr or ():
+                if _WORTH_SHOWING.search(line):
+                    print(line, end="", file=sys.stderr)
+        if trainer.returncode:
             log.warning("pretraining has failed, so %s goes on without it", model.name)
-            return model
+            return None
         return replace(load(str(run / "latest"), task), name=model.name)

@@ -9,20 +9,22 @@ from mlm_pretrain.common import UserError
 from mlm_pretrain.formats.columns import columns_of, filled, has_phrases, is_text, plain
 from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, texts_of
 from mlm_pretrain.formats.problems import Reject, Unreadable
-from mlm_pretrain.formats.sections import SECTION
+from mlm_pretrain.formats.sections import SECTION, cut_between
 
 AUTO, NONE = "auto", "none"  # for --pair-fields
 MARK = "\ufdd0"  # Unicode keeps it for a program's own use.
 
 # Of each kind, the likeliest name comes first.
-_QUESTIONS = ("anchor", "query", "question", "queries", "title", "headline", "问题", "标题")
+_TITLES = ("title", "headline", "标题")
+_QUESTIONS = ("anchor", "query", "question", "queries", "问题", *_TITLES)
 _ANSWERS = (
-    *("positive", "pos", "positives", "positive_passage", "passage", "context", "answer", "response", "document"),
-    *("body", "abstract", "content", "text", "答案", "回答", "正文", "内容"),
+    *("positive", "pos", "positives", "positive_passage", "positive_passages", "passage", "context", "answer"),
+    *("answers", "response", "document", "body", "content", "text", "abstract", "答案", "回答", "正文", "内容"),
 )
-_NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "negative_1", "negative_passage")
+_NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "negative_1", "negative_passage", "negative_passages")
 _ALIKE = [(f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")] + [("text_a", "text_b")]
-_JUDGMENTS = ("label", "labels", "score", "is_duplicate", "relevance", "gold_label")
+_JUDGMENTS = ("label", "labels", "score", "is_duplicate", "relevance")  # as their names end
+_OPENING = 1000  # bytes of a body, which its title is paired with
 NAMES = (*_QUESTIONS, *_ANSWERS, *_NEGATIVES, *(name for both in _ALIKE for name in both))
 
 
@@ -32,6 +34,11 @@ def is_pair(document: str) -> bool:
 
 def texts_in(pair: str) -> list[str]:
     return pair.split(MARK)[1:]
+
+
+def identity(document: str) -> str:
+    """What decides whether a document is held out. The pairs of one question share their fate."""
+    return MARK + texts_in(document)[0] if is_pair(document) else document
 
 
 def joined(texts: Iterable[str]) -> str:
@@ -66,11 +73,11 @@ def usual_fields(first: Row, sample: Callable[[], Sequence[Row]]) -> list[str]:
         question, answer = next(((by_name[a], by_name[b]) for a, b in _ALIKE if {a, b} <= by_name.keys()), (None, None))
     if not (question and answer):
         return []
-    judged = [name for name in columns if plain(name) in _JUDGMENTS and len({*map(str, columns[name])}) > 1]
-    if judged and plain(question) not in _QUESTIONS[4:]:
+    judged = [name for name in columns if plain(name).endswith(_JUDGMENTS)]
+    if judged and plain(question) not in _TITLES:
         raise Unreadable(
             "no_text_field",
-            f"its column {judged[0]!r} may say that some rows are no pairs. Remove those rows and give "
+            f"its column {judged[0]!r} may say that some rows are no pairs. Remove any such rows and give "
             f"--pair-fields '{question},{answer}', or give --text-field one of them.",
         )
     return [*filter(None, (question, answer, negative))]
@@ -97,8 +104,20 @@ def documents_of(fields: Sequence[str], reject: Reject, row: Row) -> list[str]:
         row.reject(reject, "empty_text", "the text is empty.")
     if not (questions and answers):
         return questions + answers
+    rests = []
+    if plain(fields[0]) in _TITLES:
+        answers, rests = map(list, zip(*map(_opening_and_rest, answers), strict=True))
     both = ((question, answer) for question in questions for answer in answers)
-    return [joined([*pair, *negatives[n % max(1, len(negatives)) :][:1]]) for n, pair in enumerate(both)]
+    found = [joined([*pair, *negatives[n % max(1, len(negatives)) :][:1]]) for n, pair in enumerate(both)]
+    return [*found, *filter(None, rests)]
+
+
+def _opening_and_rest(body: str) -> tuple[str, str]:
+    """No record has room for a whole article beside its title, so the rest of it is a plain document."""
+    if len(opening := body.encode()[:_OPENING].decode(errors="ignore")) == len(body):
+        return body, ""
+    end = cut_between(body, len(opening) // 2, len(opening))
+    return body[:end], body[end:].strip()
 
 
 def _texts(row: Row, field: str, reject: Reject) -> list[str]:
@@ -107,4 +126,5 @@ def _texts(row: Row, field: str, reject: Reject) -> list[str]:
 
 
 def _items(values: Iterable[object]) -> list[object]:
-    return filled(item for value in values for item in (value if isinstance(value, list) else [value]))
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return filled(item.get("text", item) if isinstance(item, dict) else item for item in items)

@@ -50,7 +50,7 @@ def _sections(fragments: Iterable[str]) -> Iterator[Section]:
         if size - start > SECTION + CONTEXT:
             text = "".join(parts)
             while size - start > SECTION + CONTEXT:
-                end, left = _cut(text, start), max(0, start - CONTEXT)
+                end, left = cut_between(text, start + SECTION // 2, start + SECTION), max(0, start - CONTEXT)
                 yield Section(text[left : end + CONTEXT], start - left, end - left)
                 start = end
             parts, start = [text[start - CONTEXT :]], CONTEXT
@@ -60,8 +60,9 @@ def _sections(fragments: Iterable[str]) -> Iterator[Section]:
         yield Section(text, min(start, len(text)), len(text))
 
 
-def _cut(text: str, start: int) -> int:
+def cut_between(text: str, first: int, last: int) -> int:
+    """The latest end of a sentence there, or else of a line, a word or a clause."""
     for pattern in _CUTS:
-        if found := pattern.match(text, start + SECTION // 2, start + SECTION):
+        if found := pattern.match(text, first, last):
             return found.end()
-    return start + SECTION
+    return last

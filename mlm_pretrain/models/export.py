@@ -71,8 +71,9 @@ def export(
 
 
 def names_a_model(path: Path) -> bool:
-    """A model's folder, or what may be a hub name, as opposed to a run's folder."""
-    return (path / _CONFIG).is_file() or (len(path.parts) == 2 and not path.parent.exists())
+    """A model's folder or a hub name, as opposed to a run's folder."""
+    is_in_a_folder = len(path.parts) > 2 or path.is_absolute() or (len(path.parts) == 2 and path.parent.exists())
+    return (path / _CONFIG).is_file() or not (path.exists() or is_in_a_folder)
 
 
 def export_model(name: str, target: Path, *, bf16: bool, add: Add) -> None:

@@ -23,6 +23,7 @@ from mlm_pretrain.text.records import Ids, PlainRecord
 _MOST_RECORDS = 4096
 _NEIGHBOURS, _SHORTLIST = 4, 10  # A teacher chooses the first number from the second.
 _SHARE_OF_BM25 = 0.35
+_TELLING = 96  # tokens
 _PULL = 3.0  # of the neighbours, beside the crop's own vector
 
 
@@ -99,7 +100,8 @@ class Neighbourhood:
 
 
 def key_of(text: Ids) -> bytes:
-    return hashlib.blake2b(text.tobytes(), digest_size=8).digest()
+    """Of its beginning, since copies of a long text may have been cut at other places."""
+    return hashlib.blake2b(text[:_TELLING].tobytes(), digest_size=8).digest()
 
 
 def pairs_in(texts: Sequence[Text]) -> Iterator[tuple[bytes, bytes]]:

@@ -1,5 +1,6 @@
 """An embedding model's vectors, as sentence-transformers gives them."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,8 +22,12 @@ class Vectors:
 
     def __init__(self, body: Any, tokenizer: Any, context: int, files: Mapping[str, bytes]) -> None:
         self._body, self._tokenizer, self._usage = body, tokenizer, Usage.of(files)
+        # A copy, since a tokenizer's file may ask for padding, and another thread may use its settings.
+        self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._backend.no_padding()
         self.pooling = Pooling(files).to(body.device)
         self.context = min(self._usage.limit or tokenizer.model_max_length, context)
+        self._backend.enable_truncation(self.context)
         digest = hashlib.sha256()
         for name, weights in body.named_parameters():
             if not name.startswith("pooler."):  # It is not used, and may be random.
@@ -47,10 +52,7 @@ class Vectors:
         return np.array([vectors[number] for number in sorted(vectors)]), sum(map(len, rows))
 
     def _ids(self, text: str) -> list[int]:
-        """Not with the tokenizer's own truncation, which changes its state while another thread may use it."""
-        encoding = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
-        encoding.truncate(self.context - self._tokenizer.num_special_tokens_to_add())
-        return list(self._tokenizer.backend_tokenizer.post_process(encoding).ids)
+        return list(self._backend.encode(text).ids)
 
 
 class EmbeddingModel:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from mlm_pretrain.common import UserError, counted, log
 from mlm_pretrain.formats import encodings, pairs
-from mlm_pretrain.formats.columns import USUAL_NAMES, plain
+from mlm_pretrain.formats.columns import LABEL_NAMES, USUAL_NAMES, plain
 from mlm_pretrain.formats.examples import as_text, table_of
 from mlm_pretrain.formats.fields import Row
-from mlm_pretrain.formats.loading import BadRow, load, refuse_bad_rows, some
+from mlm_pretrain.formats.loading import BadRow, Part, load, refuse_bad_rows, some
 from mlm_pretrain.formats.problems import Unreadable
 from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.tasks import labels
@@ -45,8 +45,10 @@ def is_beir(path: Path) -> bool:
     return (path / "qrels").is_dir()
 
 
-def read_retrieval(path: Path, fields: str | None = None, encoding: str | None = None) -> Retrieval | None:
-    """None for what is no such test. `fields` may name a table's two columns."""
+def read_retrieval(
+    path: Path, fields: str | None = None, encoding: str | None = None, *, may_be_labelled: bool = False
+) -> Retrieval | None:
+    """None for what is no such test, such as a table with labels if it `may_be_labelled`. `fields` name its columns."""
     reading = Reading(encoding=encodings.checked(encoding))
     if is_beir(path):
         return _of_folder(path, reading)
@@ -54,7 +56,7 @@ def read_retrieval(path: Path, fields: str | None = None, encoding: str | None =
         return None
     found: list[list[str]] = []
     for part in load(path, reading, "text", [*pairs.split(fields or ""), *pairs.NAMES, *USUAL_NAMES]):
-        if names := _pair_fields(part.rows, fields):
+        if not (may_be_labelled and _has_labels(part.rows, fields)) and (names := _pair_fields(part, fields)):
             bad = part.bad
             for row in part.rows:
                 documents = pairs.documents_of(names, lambda *_: None, row)
@@ -66,16 +68,18 @@ def read_retrieval(path: Path, fields: str | None = None, encoding: str | None =
     return _of_pairs(found) if found else None
 
 
-def _pair_fields(rows: Sequence[Row], fields: str | None) -> list[str]:
-    """None where the rows have labels, and so are examples to classify."""
+def _pair_fields(part: Part, fields: str | None) -> list[str]:
     try:
-        if not fields:
-            return pairs.usual_fields(rows[0], lambda: rows)
-        names = pairs.named_fields(fields, rows)
-    except Unreadable:
-        return []
-    others = {name: values for name, values in table_of(rows).items() if name not in names}
-    return [] if any(1 < len({*map(str, values)}) <= len(rows) / 2 for values in others.values()) else names
+        return pairs.named_fields(fields, part.rows) if fields else pairs.usual_fields(part.rows[0], lambda: part.rows)
+    except Unreadable as error:
+        raise UserError(f"{part.name}: {error}".replace("--pair-fields", "--text-field")) from None
+
+
+def _has_labels(rows: Sequence[Row], fields: str | None) -> bool:
+    """A column besides the texts that has a label's name, or whose values repeat as labels do."""
+    texts = {*pairs.NAMES, *map(plain, pairs.split(fields or ""))}
+    others = {plain(name): values for name, values in table_of(rows).items() if plain(name) not in texts}
+    return any(name in LABEL_NAMES or 1 < len({*map(str, its)}) <= len(rows) / 2 for name, its in others.items())
 
 
 def _of_pairs(found: Sequence[Sequence[str]]) -> Retrieval:

@@ -69,4 +69,4 @@ def _macro_f1(pairs: Sequence[tuple[set[Any], set[Any]]]) -> float:
     """Over the classes that are expected or given, as in scikit-learn."""
     hits = Counter(label for right, ours in pairs for label in right & ours)
     mentions = Counter(label for right, ours in pairs for label in (*right, *ours))
-    return fmean(2 * hits[label] / count for label, count in mentions.items())
+    return fmean(2 * hits[label] / count for label, count in mentions.items()) if mentions else 0.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from mlm_pretrain.formats.pairs import is_pair
+from mlm_pretrain.formats.pairs import identity, is_pair
 from mlm_pretrain.formats.sections import Section
 from producer.cleaning.digests import DigestSet, digest, key_of
 from producer.cleaning.holdout_file import HELD_OUT, is_within
@@ -77,7 +77,7 @@ class HoldoutSampler:
 
     def hold_out(self, source: str, passages: Sequence[Passage]) -> list[str]:
         """Take the held-out text out of a batch of any pass over the source, and return it."""
-        keyed = [(digest(passage.section.text), passage) for passage in passages if passage.section.body]
+        keyed = [(digest(identity(passage.section.text)), passage) for passage in passages if passage.section.body]
         # The beginning of a document that has grown is trained already.
         if self._share and (new := [(key, one) for key, one in keyed if one.is_new and not one.has_grown]):
             self._choose(source, new)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mlm_pretrain.common import UserError, files
+from mlm_pretrain.formats.pairs import identity
 from producer.cleaning.digests import DigestSet, digest
 from producer.sources.reader import Passage
 
@@ -20,7 +21,7 @@ _OPENING = b'{"text": "'
 
 
 def is_held_out(text: str, share: float) -> bool:
-    return is_within(digest(text), share)
+    return is_within(digest(identity(text)), share)
 
 
 def is_within(key: bytes, share: float) -> bool:

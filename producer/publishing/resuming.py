@@ -1,5 +1,6 @@
 """Find a producer's state by its name, and check that it fits the settings of this run."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
 from mlm_pretrain.config.produce import USUAL_LENGTH, ProduceConfig
+from mlm_pretrain.formats import pairs
 from mlm_pretrain.spool.format import PRODUCERS
 from mlm_pretrain.text.tokenizer import Tokenizer
 from producer.cleaning.holdout import choose_lines_of, has_sample
@@ -100,6 +102,10 @@ def begin(
     state: State, sources: Sequence[Source], settings: dict[str, Any], again: bool, stop: threading.Event
 ) -> bool:
     """Say whether an earlier run goes on. If it does, `settings` must be its own."""
+    # A producer that has read the columns as plain text would take what it has held out for new pairs.
+    seeks_pairs = state.get("seeks pairs", not state.get("settings", None)) and settings["objective"] != "causal"
+    for source in (one for one in sources if one.reading.pair_fields == pairs.AUTO and not seeks_pairs):
+        source.reading = dataclasses.replace(source.reading, pair_fields=None)
     if again:
         if state.get("began by paragraphs", False) and has_sample(state):
             for source in sources:
@@ -114,6 +120,7 @@ def begin(
                 "Change it back, or start over with --again."
             )
     state.set("settings", settings)
+    state.set("seeks pairs", any(source.reading.pair_fields for source in sources))
     if state.get("readings", readings := [one.reading.stored for one in sources]) != readings:
         reopen_fruitless(state)
     state.set("readings", readings)

@@ -58,7 +58,7 @@ def test_a_teachers_guesses_beat_the_labels_alone_and_are_what_is_saved(finetune
     assert sum(classify(one.texts[0])[0]["label"] == one.labels[0] for one in test) / 80 == result["scores"][0]
     assert result["parameters"] == classify.model.num_parameters() and result["milliseconds"] > 0
     card = Path("out/README.md").read_text()
-    assert "texts that were model-labelled, by" in card and str(tmp_path) not in card
+    assert "model-labelled texts, whose labels are by" in card and str(tmp_path) not in card
 
 
 def test_a_teacher_that_knows_nothing_does_no_harm(finetune, tmp_path):
@@ -159,12 +159,27 @@ def test_unlabelled_text_comes_in_any_form_and_without_test_texts(tmp_path):
         (["--teacher=bert"], "--teacher needs text to label"),
         (["--unlabelled=nowhere"], "nowhere: no such file or folder"),
         (["--unlabelled=test.csv"], "no text besides those that are labelled"),
+        (["--mistakes=test.csv"], "the mistakes would overwrite test.csv"),
         (["--save=out", "--mistakes=out/a.txt"], "must not ship with the model"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_training(finetune, flags, message):
     said = finetune("bert", *flags, status=2)
     assert message in said and "seed 1" not in said
+
+
+def test_the_training_files_column_is_read_and_no_sentence_of_a_test_text_survives():
+    Path("a.csv").write_text(
+        "body,label\nCard lost. Please help.,x\nWhere is it?,y\nA longer text than any other here,x\n"
+    )
+    rows = "card lost", "Hello. Where is it? Thanks.", "This one is new"
+    Path("more.csv").write_text("text,body\n" + "".join(f"the wrong column,{row}\n" for row in rows))
+    task = read_task(TaskSettings(train=Path("a.csv"), text_field="body", label_field="label"))
+    assert [one.texts for one in read_unlabelled([Path("more.csv")], task, None)] == [("This one is new",)]
+
+
+def test_a_few_guesses_bring_no_further_epochs():
+    assert teaching.plan.with_guesses(1000, 4, 2, 16, 1e-3) == (1, 2, 16, 1e-3)
 
 
 def test_without_a_test_file_each_example_is_scored_once(capsys):

@@ -15,6 +15,7 @@ from mlm_pretrain.models.embedder import Embedder
 from mlm_pretrain.models.forward_choice import choose_scoring_forward
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.models.snapshot import Snapshot
+from mlm_pretrain.objectives.neighbours import key_of
 from mlm_pretrain.objectives.retrieval_score import retrieval_score
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder
@@ -115,6 +116,11 @@ def test_each_text_of_a_pair_must_find_the_other_among_all_that_are_not_known_to
     norm = torch.nn.utils.get_total_norm([one.grad for one in theirs.parameters() if one.grad is not None])
     result = train(learner, examples_of(STEP), lr=0)
     assert (result.loss, result.grad_norm) == pytest.approx((expected.item(), norm.item()), rel=1e-4)
+
+
+def test_copies_of_a_long_text_are_known_wherever_they_were_cut():
+    text = np.arange(300)
+    assert key_of(text) == key_of(text[:170]) != key_of(text[1:])
 
 
 def test_a_crop_is_drawn_towards_passages_of_its_topic(tmp_path, model):

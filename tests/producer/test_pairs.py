@@ -20,7 +20,7 @@ from tests.embedders import as_record, save_embedder
 from tests.shards import SEP, write_shard
 from tests.topics import spelled, texts
 
-ROWS = [tuple(spelled(ids) for _, ids in texts(3, seed, length=5)) for seed in range(70)]
+ROWS = [tuple(spelled(ids) for _, ids in texts(3, seed, length=5)) for seed in range(150)]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_any_table_gives_the_same_pairs(tmp_path, produce, suffix, names, flags)
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
 def test_a_file_that_grows_gives_each_pair_once(tmp_path, produce, suffix):
-    for count in (3, 60, 70):
+    for count in (3, 60, 150):
         produce(
             write(tmp_path / f"a{suffix}", ["question", "answer"], [row[:2] for row in ROWS[:count]]),
             spool=tmp_path / ".spool",
@@ -83,6 +83,36 @@ def test_a_body_without_a_title_is_plain_text_and_none_turns_pairs_off(tmp_path,
     path = write(tmp_path / "a.jsonl", ["title", "text"], [ROWS[0][:2], ("", ROWS[1][0]), ROWS[2][:2]])
     assert pairs_in(produce(path).spool) == sorted([ROWS[0][:2], ROWS[1][:1], ROWS[2][:2]])
     assert pairs_in(produce(path, "--pair-fields=none").spool) == sorted([ROWS[0][1:2], ROWS[1][:1], ROWS[2][1:2]])
+
+
+def test_no_word_of_an_article_is_lost_to_its_title(tmp_path, produce):
+    body = spelled([*range(5, 105)] * 9)
+    found = pairs_in(
+        produce(write(tmp_path / "a.jsonl", ["title", "text"], [("w5 w6", body)]), "--max-length=512").spool
+    )
+    assert sorted(" ".join(text for texts in found for text in texts).split()) == sorted(["w5", "w6", *body.split()])
+    assert sorted(map(len, found))[-2:] == [1, 2]
+
+
+def test_passages_may_be_objects_in_lists(tmp_path, produce):
+    rows = [(query, [{"docid": 1, "text": answer}], [{"text": other}]) for query, answer, other in ROWS]
+    path = write(tmp_path / "a.jsonl", ["query", "positive_passages", "negative_passages"], rows)
+    assert pairs_in(produce(path).spool) == sorted(ROWS)
+
+
+def test_a_held_out_question_is_trained_with_none_of_its_negatives(tmp_path, produce):
+    rows = [(question, answer, other[2]) for question, answer, _ in ROWS for other in ROWS[:5]]
+    done = produce(write(tmp_path / "a.csv", ["anchor", "positive", "negative"], rows), defaults=True)
+    held, trained = ({pair[0] for pair in pairs_in(folder)} for folder in (done.spool / ".held-out", done.spool))
+    assert 0 < len(held) < 15 and held == {row[0] for row in ROWS} - trained
+
+
+def test_a_producer_that_began_with_plain_text_goes_on_so(tmp_path, produce):
+    path = write(tmp_path / "a.jsonl", ["title", "text"], [row[:2] for row in ROWS])
+    produce(path, "--pair-fields=none", spool=tmp_path / ".spool")
+    assert pairs_in(produce(path, "--passes=2", spool=tmp_path / ".spool").spool) == sorted(
+        2 * [row[1:2] for row in ROWS]
+    )
 
 
 def test_the_longest_texts_give_way(tmp_path, produce):
@@ -118,7 +148,7 @@ def test_cleaning_and_holding_out_take_whole_pairs_and_spare_a_shared_answer(tmp
     ],
 )
 def test_what_may_be_no_pairs_is_refused(tmp_path, produce, names, flags, message):
-    path = write(tmp_path / "a.jsonl", names, [(*row[:2], n % 2) for n, row in enumerate(ROWS)])
+    path = write(tmp_path / "a.jsonl", names, [(*row[:2], n > 60) for n, row in enumerate(ROWS)])
     assert message in produce(path, *flags, status=2).log
 
 

@@ -103,11 +103,21 @@ def test_a_table_of_queries_gives_the_same_in_any_form(tmp_path, name, text):
     assert read_retrieval(tmp_path / name) == TABLE
 
 
-def test_pairs_with_labels_stay_a_task_of_classes(tmp_path):
+@pytest.mark.parametrize("column", ["label", "category"])
+def test_pairs_with_labels_stay_a_task_of_classes(tmp_path, column):
     rows = "".join(f"what is number {n},it is the one after {n - 1},{'yes' if n % 2 else 'no'}\n" for n in range(12))
-    (path := tmp_path / "a.csv").write_text("question,passage,label\n" + rows)
+    (path := tmp_path / "a.csv").write_text(f"question,passage,{column}\n" + rows)
     for fields in (None, "question,passage"):
         assert isinstance(read_task(SteeringSettings(task=path, task_text_field=fields), None), Task)
+
+
+def test_named_columns_count_whatever_else_the_table_has(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "q,gold,source\n" + "".join(f"ask {n},say {n},s{n % 2}\n" for n in range(6))
+    )
+    assert len(read_retrieval(path, "q,gold").queries) == 6
+    with pytest.raises(UserError, match=r"it has no field 'silver'\. Give --text-field"):
+        read_retrieval(path, "q,silver")
 
 
 def test_queries_that_would_be_trained_are_refused(tmp_path):
