@@ -18,6 +18,7 @@ from contest import flags, print_table
 from tasks import run, without_test_text
 
 from mlm_pretrain.config.finetune import TaskSettings
+from mlm_pretrain.hardware.device import tune
 from mlm_pretrain.models.embedder import Embedder
 from mlm_pretrain.models.forward_choice import choose_scoring_forward
 from mlm_pretrain.models.loading import load_model
@@ -63,7 +64,8 @@ def training_text(name, seed, data, folder):
 def by_query(model, name, data):
     """In percent: nDCG@10, or on banking77 the average precision with which a test text finds its intent's others."""
     embedder = Embedder(load_model(model))
-    forward = choose_scoring_forward(embedder.model, torch.device("cpu"))
+    tune(device := torch.device("cpu"))
+    forward = choose_scoring_forward(embedder.model, device)
 
     def vectors(texts, role):
         return embedder.embed(forward, embedder.examples(texts, role)).numpy()

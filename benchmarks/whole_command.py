@@ -6,7 +6,9 @@ DATA is as for tasks.py. Short texts are banking77's, and long ones WikiText-2's
 import argparse
 import json
 import os
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 from contest import flags, print_table, run_python, score
@@ -19,8 +21,13 @@ PEERS = Path(__file__).with_name("command_peers.py")
 
 
 def train(text, out, *extra):
+    """A step's seconds include any evaluation or checkpoint before it, so the median one stands for the steps."""
+    began = time.time()
     run = run_python("-m", "mlm_pretrain", "train", text, *flags(model=SMALL, out=out), *extra)
     run.steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    first = run.steps[0]
+    run.start_up = first["time"] - first["seconds"] - began
+    run.in_steps = len(run.steps) * statistics.median(step["seconds"] for step in run.steps)
     return run
 
 
@@ -67,7 +74,15 @@ def until_it_rests(files, work, options):
     found = json.loads(run_python("-m", "mlm_pretrain", *words, "--json", as_lines=False).steps)["models"]
     rows = [
         [
-            *(name, f"{run.seconds:.0f}", len(run.steps), f"{run.peak_bytes / 1e6:,.0f}", f"{100 * its['mean']:.1f}"),
+            *(
+                name,
+                f"{run.seconds:.0f}",
+                f"{run.start_up:.0f}",
+                f"{run.in_steps:.0f}",
+                len(run.steps),
+                f"{run.peak_bytes / 1e6:,.0f}",
+                f"{100 * its['mean']:.1f}",
+            ),
             *(
                 f"{100 * its['noise']:.1f}" if "noise" in its else "",
                 f"{score(model, [options.data / 'corpora/wikitext2-test.txt'])[0]:.2f}",
@@ -75,7 +90,10 @@ def until_it_rests(files, work, options):
         ]
         for (name, run), its, model in zip(runs.items(), found, models, strict=True)
     ]
-    print_table(["", "Seconds", "Steps", "Peak MB", "Accuracy", "Noise", "Loss on general text"], rows)
+    print_table(
+        ["", "Seconds", "Of start-up", "Of steps", "Steps", "Peak MB", "Accuracy", "Noise", "Loss on general text"],
+        rows,
+    )
 
 
 def against_the_trainer(files, work, options):

@@ -34,7 +34,7 @@ class Teaching:
     """`fits` is how often the chosen way will be fitted. They share what is left of the time."""
 
     def __init__(self, student: Tuner, task: Task, texts: list[Example], settings: TeachingSettings, fits: int) -> None:
-        self._student, self._task, self._texts, self._name = student, task, texts, settings.teacher
+        self._student, self._task, self._texts, self.teacher_name = student, task, texts, settings.teacher
         self._seconds, self._fits = 60 * settings.max_minutes, fits + 1
         self._teacher = _teacher_named(settings.teacher, student, task) if settings.teacher else None
         self._start = student
@@ -56,12 +56,8 @@ class Teaching:
         (learn_from, score_on), outcomes = splits[0], dict[str, Outcome]()
         for name, fit in ways.items():
             outcomes[name] = outcome_of(score_on, fit(learn_from, 0).answers(score_on))
-            log.info(
-                "on %s that it has not seen, with %s: %.1f%%",
-                counted(len(score_on), "training example"),
-                name,
-                100 * outcomes[name].score,
-            )
+            unseen = counted(len(score_on), "training example")
+            log.info("on %s that it has not seen, with %s: %.1f%%", unseen, name, 100 * outcomes[name].score)
         best = max(outcomes, key=lambda name: outcomes[name].score)
         best = best if outcomes[best].lead_over(outcomes[ALONE]) > _LEAST_GAIN else ALONE
         log.info("so the result is trained with %s", best)
@@ -103,7 +99,7 @@ class Teaching:
         ]
         if not self._teacher:
             labelled = _surer_half(labelled)
-        log.info("model-labelled by %s: %s", self._name or "the model itself", counted(len(labelled), "text"))
+        log.info("model-labelled by %s: %s", self.teacher_name or "the model itself", counted(len(labelled), "text"))
         return [(text, its.chances if self._teacher and not text.words else None) for text, its in labelled]
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,22 +69,17 @@ class Distillation(MaskedLanguageModelling):
 
     def backward(self, step: StepPass) -> None:
         for micro in step:
-            self._backward(step, micro)
+            on_layer_done, term = step.on_layer_done if step.is_last else None, partial(self._teacher_term, step, micro)
+            step.record(micro.slots, step.forward.backpropagate(micro.batch, step.weight, on_layer_done, term))
 
-    def _backward(self, step: StepPass, micro: MicroBatch) -> None:
-        batch, distances = micro.batch, []
-
-        def teacher_term(states: Tensor) -> Tensor:
-            pooled = torch.stack([states[batch.token_layout.bounds[:-1]], batch.token_layout.mean(states)])
-            cosines = F.cosine_similarity(self.extras["projection"](pooled), batch.targets.float(), dim=-1)
-            # A text counts once for each of its labels, so that the term is a mean over the same labels as the loss.
-            distances.append(((1 - cosines.mean(0)) * batch.targets.any(1))[batch.label_layout.owners])
-            return _WEIGHT * distances[0].sum()
-
-        losses = step.forward.backpropagate(
-            batch, step.weight, step.on_layer_done if step.is_last else None, teacher_term
-        )
-        step.record(micro.slots, losses, teacher_loss=distances[0])
+    def _teacher_term(self, step: StepPass, micro: MicroBatch, states: Tensor) -> Tensor:
+        batch = micro.batch
+        pooled = torch.stack([states[batch.token_layout.bounds[:-1]], batch.token_layout.mean(states)])
+        cosines = F.cosine_similarity(self.extras["projection"](pooled), batch.targets.float(), dim=-1)
+        # A text counts once for each of its labels, so that the term is a mean over the same labels as the loss.
+        distances = ((1 - cosines.mean(0)) * batch.targets.any(1))[batch.label_layout.owners]
+        step.terms["teacher_loss"] += distances.detach().sum()
+        return _WEIGHT * distances.sum()
 
     def score(self, forward: Forward, batches: Iterable[Batch]) -> dict[str, Any]:
         """The correlation between how alike the model finds two texts, and how alike the teacher finds them."""
