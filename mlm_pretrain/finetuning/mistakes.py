@@ -13,9 +13,10 @@ from mlm_pretrain.tasks.examples import Example
 from mlm_pretrain.tasks.scores import Answer
 
 _NOTHING = "(nothing)"
-_SHOWN, _WIDTH = 3, 140  # of each kind in the terminal, and characters of a line
+_SHOWN, _WIDTH = 3, 45  # rows of each table in the terminal, and characters of a cell
 
 _Found = set[tuple[Any, ...]]  # each as its class, and for an entity its first and last word
+_Tables = dict[str, list[list[str]]]  # by title, each with its header first
 
 
 class Mistakes:
@@ -33,47 +34,50 @@ class Mistakes:
                 counter.update(name for name, *_ in found)
             if right != ours:
                 self._confusions.update(_confusions(right - ours, ours - right))
-                self._wrong.append((_sureness(example, answer, labels), example, right, ours))
+                self._wrong.append((_sureness(example, answer, labels), example, right - ours, ours - right))
         self._wrong.sort(key=lambda one: -one[0])
 
     def in_brief(self) -> list[str]:
-        return [line[:_WIDTH] for line in self._lines(_SHOWN) if line] if self._wrong else ["It makes no mistake."]
+        if not self._wrong:
+            return ["It makes no mistake."]
+        short = {
+            title: [[*map(_shortened, row)] for row in rows[: 1 + _SHOWN]] for title, rows in self._tables().items()
+        }
+        return [*filter(None, _lines(short))]
 
     def in_full(self) -> list[str]:
-        return [*self._lines(None)]
+        return [*_lines(self._tables())]
 
-    def _lines(self, most: int | None) -> Iterator[str]:
-        """A text's line breaks and control characters are spelled out, so that it stays in its row."""
+    def _tables(self) -> _Tables:
         hits, expected, given = self._hits, self._expected, self._given
-        names = sorted(expected | given, key=lambda name: (hits[name] / (expected[name] + given[name]), name))
-        shares = [
-            (name, *(f"{hits[name] / its[name]:.1%}" if its[name] else "-" for its in (given, expected)))
-            for name in names
-        ]
-        confusions = sorted(self._confusions.items(), key=lambda one: (-one[1], one[0]))
-        tables: dict[str, list[Sequence[str]]] = {
-            "The weakest classes:": [
-                ("class", "precision", "recall", "examples"),
-                *((*row, f"{expected[row[0]]:,}") for row in shares[:most]),
-            ],
-            "The commonest confusions:": [
-                ("label", "model-labelled", "times"),
-                *((*both, f"{count:,}") for both, count in confusions[:most]),
-            ],
-            "The rows that the model is most surely wrong about, whose labels may be wrong:": [
-                ("line", "sure", "label", "model-labelled", "text"),
-                *(
-                    (str(one.line), f"{sure:.0%}", _shown(one, right), _shown(one, ours), " | ".join(one.texts))
-                    for sure, one, right, ours in self._wrong[:most]
-                ),
-            ],
-        }
-        for title, rows in tables.items():
-            yield from (
-                title,
-                *(f"  {line}" for line in formatting.aligned([*map(formatting.printable, row)] for row in rows)),
-                "",
+        classes, confusions = [["class", "precision", "recall", "examples"]], [["label", "model-labelled", "times"]]
+        rows = [["line", "sure", "label", "model-labelled", "text"]]
+        for name in sorted(expected | given, key=lambda name: (hits[name] / (expected[name] + given[name]), name)):
+            shares = (f"{hits[name] / its[name]:.1%}" if its[name] else "-" for its in (given, expected))
+            classes.append([name, *shares, f"{expected[name]:,}"])
+        for both, count in sorted(self._confusions.items(), key=lambda one: (-one[1], one[0])):
+            confusions.append([*both, f"{count:,}"])
+        for sure, one, missed, invented in self._wrong:
+            rows.append(
+                [str(one.line), f"{sure:.0%}", _shown(one, missed), _shown(one, invented), " | ".join(one.texts)]
             )
+        return {
+            "The weakest classes:": classes,
+            "The commonest confusions:": confusions,
+            "The rows that the model is most surely wrong about, whose labels may be wrong:": rows,
+        }
+
+
+def _lines(tables: _Tables) -> Iterator[str]:
+    """A text's line breaks and control characters are spelled out, so that it stays in its row."""
+    for title, rows in tables.items():
+        yield title
+        yield from (f"  {line}" for line in formatting.aligned([*map(formatting.printable, row)] for row in rows))
+        yield ""
+
+
+def _shortened(cell: str) -> str:
+    return cell if len(cell) <= _WIDTH else f"{cell[: _WIDTH - 3]}..."
 
 
 def _found(example: Example, labels: Sequence[str]) -> _Found:

@@ -25,7 +25,8 @@ Fit = Callable[[Sequence[Example], int], Fitted]  # on examples, with a seed
 
 ALONE, GUESSES = "the labels alone", "model-labelled text"
 _TRIAL_FOLDS = 4
-_LEAST_GAIN = 0.5  # standard errors, since a tie is as likely a loss
+# In standard errors. A slight gain is as likely a loss, unless the teacher is clearly better than the student.
+_LEAST_GAIN, _CLEAR_LEAD = 0.5, 2.0
 _TEACHERS_STEPS = 250  # at least. A larger model needs fewer than a small one.
 _AT_A_TIME = 256  # texts to label
 
@@ -59,7 +60,9 @@ class Teaching:
             unseen = counted(len(score_on), "training example")
             log.info("on %s that it has not seen, with %s: %.1f%%", unseen, name, 100 * outcomes[name].score)
         best = max(outcomes, key=lambda name: outcomes[name].score)
-        best = best if outcomes[best].lead_over(outcomes[ALONE]) > _LEAST_GAIN else ALONE
+        taught = self._teacher and outcome_of(score_on, self.lesson(learn_from)[0].answers(score_on))
+        least = 0 if taught and taught.lead_over(outcomes[ALONE]) > _CLEAR_LEAD else _LEAST_GAIN
+        best = best if outcomes[best].lead_over(outcomes[ALONE]) > least else ALONE
         log.info("so the result is trained with %s", best)
         return best, ways[best]
 
@@ -99,6 +102,8 @@ class Teaching:
         ]
         if not self._teacher:
             labelled = _surer_half(labelled)
+        if self._task.kind == "tags":
+            labelled = _with_few_empty(labelled)
         log.info("model-labelled by %s: %s", self.teacher_name or "the model itself", counted(len(labelled), "text"))
         return [(text, its.chances if self._teacher and not text.words else None) for text, its in labelled]
 
@@ -127,3 +132,9 @@ def _surer_half(labelled: Sequence[tuple[Example, Answer]]) -> list[tuple[Exampl
         groups[frozenset(one[1].labels)].append(one)
     ordered = (sorted(group, key=lambda one: np.min(one[1].sureness), reverse=True) for group in groups.values())
     return [one for group in ordered for one in group[: -(-len(group) // 2)]]
+
+
+def _with_few_empty(labelled: Sequence[tuple[Example, Answer]]) -> list[tuple[Example, Answer]]:
+    """Most sentences of a corpus may have no entity, and would teach the student to find none."""
+    empty, others = ([one for one in labelled if (set(one[1].labels) == {"O"}) == wanted] for wanted in (True, False))
+    return others + empty[: len(others)]

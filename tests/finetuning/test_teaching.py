@@ -99,7 +99,6 @@ def test_nothing_that_is_scored_is_ever_learned_from(few_labels, tmp_path, monke
 
 @pytest.mark.parametrize("kind", ["pairs", "classes", "tags"])
 def test_each_kind_of_task_learns_from_a_fine_tuned_teacher(finetune, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(teaching, "_LEAST_GAIN", -1e30)
     monkeypatch.setattr(teaching, "_TEACHERS_STEPS", 60)
     monkeypatch.setattr(teaching.plan, "_GUESSES_SEEN", 600)
     monkeypatch.setattr(teaching.plan, "default_lr", lambda _: 5e-3)
