@@ -30,14 +30,16 @@ def _train(arguments: TrainConfig) -> None:
 
 
 def _eval(arguments: commands.Eval) -> None:
+    from mlm_pretrain.hardware.device import choose_device
     from mlm_pretrain.models.configs import is_fine_tuned
 
+    device = choose_device(arguments.device)
     if is_fine_tuned(arguments.model):
         from mlm_pretrain.finetuning.saved import evaluate_classifier as evaluate
     else:
         from mlm_pretrain.evaluation.command import evaluate_model as evaluate
 
-    _print(*evaluate(arguments), as_json=arguments.json)
+    _print(*evaluate(arguments, device), as_json=arguments.json)
 
 
 def _stop(arguments: commands.Stop) -> None:

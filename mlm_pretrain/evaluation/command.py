@@ -1,10 +1,11 @@
 """`mlm-pretrain eval` of a pretrained model."""
 
+import torch
+
 from mlm_pretrain.common import user_path
 from mlm_pretrain.config.commands import Eval
 from mlm_pretrain.evaluation.held_out import held_out_records
 from mlm_pretrain.evaluation.retrieval import RetrievalTask
-from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.objectives import build_objective
 from mlm_pretrain.objectives.scoring import describe, evaluate_on, forward_on
@@ -16,9 +17,9 @@ from mlm_pretrain.tasks.retrieval import is_beir, read_retrieval
 from mlm_pretrain.text.sentence_modules import MODULES
 
 
-def evaluate_model(arguments: Eval) -> tuple[Line, str]:
+def evaluate_model(arguments: Eval, device: torch.device) -> tuple[Line, str]:
     """The figures, and the same in words."""
-    device, objective = choose_device(arguments.device), build_objective(load_model(arguments.model))
+    objective = build_objective(load_model(arguments.model))
     data, model = arguments.data, objective.model
     if (is_beir(data) or (MODULES in model.kept_files and not find_stems(data))) and (
         test := read_retrieval(data, arguments.text_field, arguments.encoding)

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mlm_pretrain.common import counted, formatting, hub
 from mlm_pretrain.common.formatting import short_paths
 from mlm_pretrain.config.commands import Eval
@@ -12,7 +14,6 @@ from mlm_pretrain.config.finetune import Finetune, TaskSettings
 from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.finetuning.comparison import legend, rows_of
 from mlm_pretrain.finetuning.fitting import Fitted
-from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.reports.markdown import as_table, as_text
 from mlm_pretrain.serving.classifier import COLUMNS, Classifier
 from mlm_pretrain.serving.source import Source
@@ -76,7 +77,7 @@ def _card(task: Task, comparison: dict[str, Any], settings: Finetune) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def evaluate_classifier(arguments: Eval) -> tuple[dict[str, Any], str]:
+def evaluate_classifier(arguments: Eval, device: torch.device) -> tuple[dict[str, Any], str]:
     """The figures, and the same in words."""
     model = Source(arguments.model, Loading(device="cpu")).current.model  # A GPU would round its weights.
     assert isinstance(model, Classifier)
@@ -91,9 +92,7 @@ def evaluate_classifier(arguments: Eval) -> tuple[dict[str, Any], str]:
     )
     known = [Example(0, (), (label,)) for label in config.id2label.values()]
     task = read_test_file(settings, Labelled(model.task, Choice(**columns), known))
-    outcome = outcome_of(
-        task.test, Fitted(model.network.to(choose_device(arguments.device)), model.tokenizer).answers(task.test)
-    )
+    outcome = outcome_of(task.test, Fitted(model.network.to(device), model.tokenizer).answers(task.test))
     scores = {"metric": task.metric, "score": outcome.score, "macro_f1": outcome.macro_f1, "examples": len(task.test)}
     macro = "" if outcome.macro_f1 is None else f", macro F1 {100 * outcome.macro_f1:.2f}"
     return (

@@ -74,8 +74,11 @@ def _module(kind: str, folder: PurePosixPath, files: Mapping[str, bytes]) -> nn.
         return _Normalize()
     if kind != "Dense" or (config := json.loads(files[f"{folder}/config.json"])).get("use_residual"):
         raise ValueError(f"{folder} is unknown")
-    data, linear = files.get(f"{folder}/model.safetensors"), nn.utils.skip_init(nn.Linear, 1, 1, config["bias"])
+    data, linear = (
+        files.get(f"{folder}/model.safetensors"),
+        nn.utils.skip_init(nn.Linear, 1, 1, config.get("bias", True)),
+    )
     weights = load(data) if data else torch.load(io.BytesIO(files[f"{folder}/pytorch_model.bin"]), "cpu")
     for name, tensor in weights.items():
         setattr(linear, name.removeprefix("linear."), nn.Parameter(tensor.float()))
-    return nn.Sequential(linear, getattr(nn, config["activation_function"].rpartition(".")[2])())
+    return nn.Sequential(linear, getattr(nn, config.get("activation_function", "Tanh").rpartition(".")[2])())

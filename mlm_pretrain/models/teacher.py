@@ -98,7 +98,8 @@ def _folder_of(name: str) -> Path:
 
 def source_of(name: str) -> str:
     """The model's folder or hub name."""
-    return str(_folder_of(name)) if user_path(name).exists() else name
+    folder = _folder_of(name)
+    return str(folder) if user_path(name).exists() else name
 
 
 def _load(name: str) -> Any:

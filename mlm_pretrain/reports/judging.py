@@ -32,7 +32,7 @@ def judge(scores: Scores, settings: dict[str, Any], step: int | None = None, *, 
     if step and step != max(scores.overall):
         sentences.append(f"The model is of step {step:,}, which was not scored.")
     elif scores.blend == (1, 0):
-        sentences.append("Nothing beat the first model, so these are its weights.")
+        sentences.append("No step beat the start, so the trainer took all of these weights from the first model.")
     elif blend := scores.blend:
         share, other = blend[0], f"step {blend[1]:,}" if blend[1] else "the first model"
         sentences.append(f"The trainer took {share:.0%} of these weights from {other}, which had scored better.")

@@ -108,7 +108,7 @@ def test_samples_go_to_the_log_and_change_nothing(processes, tmp_path):
     log = job.command("train", *flags, before=[faults.without_package("transformers")]).finish().log
     found = re.findall(r"step (\d+) continues '(.*)' with '(.*)'", log)
     assert [line[:2] for line in found] == [(step, prompt) for step in "36" for prompt in ("w9 w10", "w77")]
-    assert all(re.match(r" w\d+", line[2]) for line in found)
+    assert all(re.match(r" (w\d+|\[[A-Z]+\])", line[2]) for line in found)
     assert job.history() == calm.history()
 
 

@@ -19,7 +19,9 @@ KINDS = [ProduceConfig, *(command.__annotations__["arguments"] for command in CO
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_flag_and_key_for_a_path_refuses_an_address(tmp_path, kind):
     for name, field in fields_of(kind).items():
-        if ("Path" in str(field.type) and name not in ("inputs", "keep_out", "config_file")) or name == "eval_data":
+        if (
+            "Path" in str(field.type) and name not in ("inputs", "keep_out", "unlabelled", "config_file")
+        ) or name == "eval_data":
             with pytest.raises(UserError, match=f"not an address.*{ADDRESS}"):
                 parse(kind, [ADDRESS] if field.metadata.get("positional") else [flag(name), ADDRESS], "program")
             if kind in (ProduceConfig, TrainConfig):

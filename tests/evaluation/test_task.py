@@ -120,7 +120,7 @@ def test_a_kill_after_the_last_checkpoint_does_not_leave_a_worse_model(processes
 
 
 def die_before_mending():
-    Evaluator.mend_for_task = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Evaluator.mend = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize("held_out", ["spool/.held-out/set", "given/set"])

@@ -229,7 +229,7 @@ def test_a_checkpoint_may_go_while_it_loads_and_between_seeds(finetune, tmp_path
         return from_files(*arguments)
 
     monkeypatch.setattr(pretrained, "_from_files", after_pruning)
-    monkeypatch.setattr(loop, "predict", lambda *given: shutil.rmtree("bert", True) or predict(*given))
+    monkeypatch.setattr(loop, "predict", lambda *given, **how: shutil.rmtree("bert", True) or predict(*given, **how))
     assert finetune("latest", "--seeds=2", "--epochs=1")[0]["scores"] == expected["scores"]
 
 

@@ -98,7 +98,7 @@ def test_both_passes_over_a_micro_batch_have_the_same_dropout(tmp_path, toy):
     learner, seen = make_learner(tmp_path, objective="toy", dropout=0.3, batch_size=2, grad_accum=2), []
     learner.objective.extras["projection"].register_forward_hook(lambda *call: seen.append(call[2].detach()))
     train(learner, examples(4))
-    assert len(seen) == 4 and seen[0].equal(seen[2]) and seen[1].equal(seen[3])
+    assert len(seen) == 3 and seen[1].equal(seen[2]), "the first keeps its graph, and has no second pass"
 
 
 def test_a_step_never_waits_for_the_device(tmp_path, toy):
@@ -189,6 +189,6 @@ def test_a_fall_of_the_score_is_a_divergence(processes, tmp_path):
 
 def test_an_unknown_objective_is_refused(job):
     assert (
-        "--objective must be 'causal' or 'distillation' or 'mlm', not 'base'"
+        "--objective must be 'causal' or 'distillation' or 'embedding' or 'mlm' or 'sampled_mlm', not 'base'"
         in job.train(objective="base", status=2).log
     )

@@ -230,7 +230,7 @@ def test_a_run_that_beats_nothing_ends_with_the_first_models_weights(processes, 
     job = job_on(processes, tmp_path, model, in_pairs(48), same[:2], **settings)
     job.train()
     assert same_tensors(*(load_file(job.run / name / "model.safetensors") for name in ("latest", "first")))
-    assert "Nothing beat the first model, so these are its weights." in verdict_of(job)
+    assert "took all of these weights from the first model" in verdict_of(job)
     assert (
         "objective" not in job.settings
         and json.loads((job.run / "settings.json").read_text())["objective"] == "embedding"

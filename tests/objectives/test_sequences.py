@@ -76,7 +76,7 @@ def test_the_replay_buffer_keeps_where_sequences_start(tmp_path):
     buffer, rng = ReplayBuffer(tmp_path, BufferExtent()), np.random.default_rng(0)
     offered = PlainRecord(np.array(IDS), np.arange(len(IDS)) % 2, np.array(STARTS))
     buffer.offer([offered], rng)
-    assert [column.tolist() for column in buffer.draw(1, rng)[0]] == [column.tolist() for column in offered]
+    assert [one.tolist() for one in buffer.draw(1, rng)[0][:3]] == [one.tolist() for one in offered[:3]]
 
 
 def test_new_and_replayed_texts_each_get_a_first_token(processes, tmp_path):

@@ -79,7 +79,7 @@ def test_a_set_that_came_late_is_measured_from_what_the_first_model_scores():
     [
         ([5, 4.2, 4.3, 4], 100, "better", "took 50% of these weights from step 100"),
         ([5, 5.3, 5.4, 4.8], 0, "better", "took 50% of these weights from the first model"),
-        ([5, 5.3, 5.4, 4.99], 0, "no-gain", "Training made it worse, and was taken back"),
+        ([5, 5.3, 5.4, 4.99], 0, "no-gain", "Training did not help, and was taken back"),
     ],
 )
 def test_the_fall_that_a_blend_makes_is_no_trend(curve, other, kind, words):

@@ -100,7 +100,8 @@ def test_openapi_allows_what_the_server_takes(causal_server):
     body = question("a", tokens_to_generate=1, temperature=100, top_k=1000, num_beams=MAX_BEAMS, do_sample=True, x=1)
     jsonschema.validate(body, request_schema(causal_server))
     assert causal_server.yuan(json=body)["flag"]
-    assert causal_server.openapi["paths"].keys() == {"/", "/health", "/yuan", "/generate", "/fill-mask", "/fill"}
+    routes = {"/", "/health", "/yuan", "/generate", "/fill-mask", "/fill", "/classify", "/v1/embeddings"}
+    assert causal_server.openapi["paths"].keys() == routes
 
 
 @pytest.mark.parametrize(

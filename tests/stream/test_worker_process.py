@@ -14,7 +14,7 @@ import pytest
 from mlm_pretrain.common import worker_process
 from mlm_pretrain.common.flat import PackedRows
 from mlm_pretrain.guards.junk_screen import JunkScreen
-from mlm_pretrain.text.records import CausalRecord, StoredRecord
+from mlm_pretrain.text.records import CausalRecord, PlainRecord
 from tests import faults
 from tests.guards.texts import TOKENIZER, feed, junk, reader
 from tests.shards import write_shard
@@ -90,7 +90,7 @@ def test_the_screens_tokenizer_still_takes_special_tokens_for_text_in_another_pr
 @pytest.mark.parametrize("extreme", [0, 255, 256, 2**16, 2**63 - 1, -1])
 def test_flat_records_arrive_as_they_were(extreme):
     ids = np.array([extreme, 7, 0])
-    rows = [CausalRecord.of(ids), StoredRecord(ids[:1], None, None), StoredRecord(ids[:0], ids, None)]
+    rows = [CausalRecord.of(ids), PlainRecord(ids[:1], None, None), PlainRecord(ids[:0], ids, None)]
 
     def spelt(rows):
         return [(type(row), [None if one is None else (one.dtype, one.tolist()) for one in row]) for row in rows]

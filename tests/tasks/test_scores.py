@@ -52,7 +52,9 @@ def first_right(*counts, of):
 
 def comparison(*models):
     task = Task("class", [], [None] * len(models[0][0].answers), [])
-    return compare(task, [Result(f"m{number}", 1e-3, 1, one) for number, one in enumerate(models)])
+    return compare(
+        task, [Result(f"m{number}", {}, one) for number, one in enumerate(models)], "the test file", len(task.test)
+    )
 
 
 def test_on_a_large_file_the_noise_is_a_paired_t_tests():
