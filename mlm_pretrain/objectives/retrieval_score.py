@@ -37,19 +37,22 @@ def _noise(values: Tensor) -> float:
 def _merits(vectors: Tensor, roles: Tensor, texts: Tensor) -> tuple[Tensor, float]:
     """For each answer, from 1 if its questions rank it first to 0 if last, by the rank's logarithm. Also the loss.
 
-    A tie counts against the answer, and another answer to the same question does not.
+    A tie counts against the answer, and another answer to the same question does not. Pairs are often few, so for
+    them half is by the loss, which is a smooth logarithm of the rank.
     """
-    questions, answers = ((roles == role).nonzero().flatten() for role in (Role.QUESTION, Role.ANSWER))
-    right, candidates = (
-        answers[torch.searchsorted(answers, questions)],
-        (roles == Role.ANSWER) | (roles == Role.NEGATIVE),
+    is_answer = (roles == Role.ANSWER) | (roles == Role.LONG_CROP)
+    questions, answers = (
+        ((roles == Role.QUESTION) | (roles == Role.SHORT_CROP)).nonzero()[:, 0],
+        is_answer.nonzero()[:, 0],
     )
+    right, candidates = answers[torch.searchsorted(answers, questions)], is_answer | (roles == Role.NEGATIVE)
     asked, given = (places[:: math.ceil(len(questions) / _MOST_QUESTIONS)] for places in (questions, right))
     is_right = torch.zeros(len(asked), len(texts), dtype=torch.bool).scatter_(1, texts[asked, None], True)
     rows, copies = (texts[asked, None] == texts[questions]).nonzero(as_tuple=True)
     is_right[rows, texts[right[copies]]] = True
     leads = vectors[asked] @ vectors[candidates].T - (vectors[asked] * vectors[given]).sum(1, keepdim=True)
     leads = leads.masked_fill(is_right[:, texts[candidates]], -torch.inf)
-    merits = 1 - (~(leads < -_TIE)).sum(1).log1p() / math.log(max(2, leads.shape[1]))
+    log_ranks, losses = (~(leads < -_TIE)).sum(1).log1p(), F.pad(SCALE * leads, (1, 0)).logsumexp(1)
+    log_ranks = torch.where(roles[asked] == Role.QUESTION, (log_ranks + losses) / 2, log_ranks)
     _, owners, counts = given.unique(return_inverse=True, return_counts=True)
-    return owners.bincount(merits) / counts, F.pad(SCALE * leads, (1, 0)).logsumexp(1).mean().item()
+    return 1 - owners.bincount(log_ranks) / counts / math.log(max(2, leads.shape[1])), losses.mean().item()

@@ -15,7 +15,10 @@ _QUESTION = 12  # tokens, of a passage that is scored
 
 
 class Role(IntEnum):
-    """The first three are what a shard's `roles` say. Each question belongs to the next answer."""
+    """The first three are what a shard's `roles` say. A question belongs to the next answer.
+
+    So does a short crop to the next long one, where they are scored.
+    """
 
     QUESTION = 1
     ANSWER = 2
@@ -36,8 +39,8 @@ def as_questions(passages: Iterable[Ids]) -> list[Text]:
     """The first half of each passage in pieces, which its second half answers."""
     texts: list[Text] = []
     for first, second in (np.array_split(passage, 2) for passage in passages if len(passage) > 1):
-        texts += ((Role.QUESTION, piece) for piece in np.array_split(first, max(1, len(first) // _QUESTION)))
-        texts.append((Role.ANSWER, second))
+        texts += ((Role.SHORT_CROP, piece) for piece in np.array_split(first, max(1, len(first) // _QUESTION)))
+        texts.append((Role.LONG_CROP, second))
     return texts
 
 

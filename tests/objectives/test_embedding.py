@@ -170,7 +170,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, model, records):
 
 
 def test_the_score_is_by_the_logarithm_of_the_rank_and_falls_as_unlike_text_moves():
-    roles = torch.tensor([Role.QUESTION, Role.ANSWER] * 4 + [Role.UNLIKE] * 20)
+    roles = torch.tensor([Role.SHORT_CROP, Role.LONG_CROP] * 4 + [Role.UNLIKE] * 20)
     torch.manual_seed(0)
     first = torch.cat([torch.eye(4).repeat_interleave(2, 0), F.normalize(torch.randn(20, 4))])
     second_best, moved, numbers = first.clone(), first.clone(), torch.arange(28)
