@@ -78,7 +78,7 @@ class Report(OnRuns):
 class Export(OnRun):
     """Write a run's checkpoint, or a model, as a clean folder to ship. The trainer may be running."""
 
-    out: Path = setting(MISSING, "a run folder, a model folder or a hub name", positional=True, metavar="MODEL")
+    out: Path = setting(MISSING, "a run folder, or else a model folder or a hub name", positional=True, metavar="RUN")
     to: Path = setting(MISSING, "a new or empty folder", metavar="DIR")
     onnx: bool = setting(False, "also write model.onnx, which is checked in ONNX Runtime")
     checkpoint: int | Literal["latest", "best"] = setting(

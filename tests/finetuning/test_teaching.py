@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,10 @@ def test_each_kind_of_task_learns_from_a_fine_tuned_teacher(finetune, tmp_path, 
 def test_without_a_teacher_it_pretrains_and_keeps_to_its_time(finetune, few_labels, monkeypatch):
     monkeypatch.setattr(teaching.plan, "_GUESSES_SEEN", 10**9)
     monkeypatch.setattr(teaching.plan, "_MOST_EPOCHS", 5000)  # which would take minutes
+    start = subprocess.Popen  # The screen would stop words such as these.
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda words, **how: start([*words, *["--no-screen"] * ("train" in words)], **how)
+    )
     pretrained_on, models = teaching.pretrained_on, []
 
     def noting(texts, model, *others):

@@ -168,6 +168,8 @@ def test_going_back_leaves_no_trace_in_the_weights(processes, tmp_path, ranks):
 @pytest.mark.slow
 def test_a_healthy_run_that_moves_to_another_language_never_goes_back(processes, tmp_path, recipe, continual):
     job = reader(processes, tmp_path / "job", recipe=recipe, continual=continual, checkpoint_every_steps=4)
+    if recipe == "default" and not continual:
+        job.settings["mask_rate"] = 0.95  # With little context to tell the language by, it surely forgets.
     log = ""
     for number, text in enumerate([PROSE, in_cyrillic(PROSE)]):
         feed(job, f"text-{number}", text, count=480)
@@ -220,7 +222,7 @@ def _copy(job, processes, folder):
 @pytest.mark.parametrize("cause", ["shard", "setting"])
 def test_every_file_operation_of_going_back_is_a_safe_place_to_die(processes, tmp_path, cause, choose):
     start = poisoned(processes, tmp_path / "start")
-    fault, changes = ([faults.ruinous_shard("poison")], {}) if cause == "shard" else ([], {"lr": 3})
+    fault, changes = ([faults.ruinous_shard("poison")], {}) if cause == "shard" else ([], {"lr": 10})
     calm = _copy(start, processes, tmp_path / "calm")
     calm.train(*fault, faults.trace_files(calm.folder, tmp_path / "trace"), status=2 * bool(changes), **changes)
     trace = [line for line in read_lines(tmp_path / "trace") if line["thread"] == "MainThread"]

@@ -226,8 +226,7 @@ def test_it_learns_resumes_exactly_and_loads_in_sentence_transformers(processes,
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"max_steps": 12}, {"continual": False, "max_steps": 6}], ids=str)
 def test_a_run_that_beats_nothing_ends_with_the_first_models_weights(processes, tmp_path, model, settings):
-    same = [as_record((ids, ids[::-1])) for _, ids in texts(40, length=1)]  # The first model finds them all.
-    job = job_on(processes, tmp_path, model, in_pairs(48), same[:2], **settings)
+    job = job_on(processes, tmp_path, model, in_pairs(48), [as_record((A, B))], **settings)  # The only answer is found.
     job.train()
     assert same_tensors(*(load_file(job.run / name / "model.safetensors") for name in ("latest", "first")))
     assert "took all of these weights from the first model" in verdict_of(job)
