@@ -21,13 +21,14 @@ PEERS = Path(__file__).with_name("command_peers.py")
 
 
 def train(text, out, *extra):
-    """A step's seconds include any evaluation or checkpoint before it, so the median one stands for the steps."""
+    """A step's seconds include any evaluation or checkpoint before it, so the median pace stands for the steps."""
     began = time.time()
     run = run_python("-m", "mlm_pretrain", "train", text, *flags(model=SMALL, out=out), *extra)
     run.steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     first = run.steps[0]
     run.start_up = first["time"] - first["seconds"] - began
-    run.in_steps = len(run.steps) * statistics.median(step["seconds"] for step in run.steps)
+    pace = statistics.median(step["seconds"] / step["tokens"] for step in run.steps)
+    run.in_steps = pace * sum(step["tokens"] for step in run.steps)
     return run
 
 
