@@ -46,8 +46,9 @@ def lines(parts: Iterable[str]) -> Printable:
 
 def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     """A table's lines."""
-    columns = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in zip(*rows, strict=True)]
-    return ["   ".join(row).rstrip() for row in zip(*columns, strict=True)]
+    table = list(rows)
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def printable(text: str) -> str:

@@ -75,7 +75,7 @@ def resolve(
             # At the full rate, small steps make a base model worse. A narrower model takes more.
             lr = round(recipe.lr_continuing * _BASE_WIDTH / width, 12)
             if for_vectors:
-                lr *= 2  # docs/embeddings.md says how that was chosen.
+                lr *= 2  # docs/performance.md#embedding-models says how that was chosen.
             elif is_adapting:
                 lr = min(float(f"{_ADAPTING_LR_BY_SIZE / (masked_layers * width):.1e}"), _HIGHEST_ADAPTING_LR)
             recipe = replace(recipe, schedule="growing", lr_continuing=lr, lr_follows_width=True)
