@@ -128,6 +128,7 @@ def test_on_a_silent_network_the_cache_serves_after_one_wait(hub, tmp_path, monk
         "chat": ["chat", "-p", "some/model", "--device", "cpu"],
         "finetune": ["finetune", "some/model", f"--train={task}", f"--test={task}", "--epochs=1", "--seeds=1"],
     }[command]
+    monkeypatch.chdir(tmp_path)  # finetune writes its mistakes there.
     monkeypatch.setattr("sys.stdin", io.StringIO())
     monkeypatch.setattr("mlm_pretrain.hardware.device.tune", lambda _: None)  # Its settings would outlast the test.
     assert main(words) == 0
