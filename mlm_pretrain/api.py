@@ -40,7 +40,8 @@ def train(config: TrainConfig, callbacks: Sequence["Callback"] = ()) -> Path:
                 )
             status = launcher.launch(as_flags(config.given), ranks, stop)
         else:
-            from mlm_pretrain.service import run_trainer
+            with program.importing_torch():
+                from mlm_pretrain.service import run_trainer
 
             status = run_trainer(complete, callbacks, stop)
     if status:

@@ -10,7 +10,7 @@ from typing import Any
 from mlm_pretrain import api
 from mlm_pretrain.common import REFUSED, UserError, files
 from mlm_pretrain.common.formatting import lines
-from mlm_pretrain.common.program import show
+from mlm_pretrain.common.program import importing_torch, show
 from mlm_pretrain.config import commands, serving
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.config.finetune import Finetune
@@ -150,7 +150,8 @@ def _fill_mask(arguments: commands.FillMask) -> None:
 
 
 def _finetune(arguments: Finetune) -> None:
-    from mlm_pretrain.finetuning.command import finetune
+    with importing_torch():
+        from mlm_pretrain.finetuning.command import finetune
     from mlm_pretrain.finetuning.comparison import table
 
     comparison = finetune(arguments)

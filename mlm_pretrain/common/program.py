@@ -1,11 +1,12 @@
 """What both programs print, and the status that they exit with."""
 
 import errno
+import gc
 import logging
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from numbers import Number
 from typing import TextIO
 
@@ -65,6 +66,20 @@ def show(text: str, file: TextIO | None = None) -> None:
 def set_up_log() -> None:
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Its objects are many and last. The collector would take a second to go over them, now and again at the exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def refuse(message: str | UserError) -> int:
