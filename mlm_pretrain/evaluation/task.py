@@ -5,6 +5,7 @@ import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
@@ -51,33 +52,29 @@ def read_task(settings: SteeringSettings, encoding: str | None, inputs: Sequence
         return None
     if not path.exists():
         raise UserError(f"--task {path}: no such file. Check the path, or go on without a task with --task none.")
-    try:
-        test = (
-            None
-            if settings.label_field
-            else read_retrieval(path, settings.task_text_field, encoding, may_be_labelled=True)
-        )
-    except UserError as error:
-        raise _in_terms_of_train(error) from None
+    text_field, test = settings.task_text_field, None
+    if not settings.label_field:
+        with _in_terms_of_train():
+            test = read_retrieval(path, text_field, encoding, may_be_labelled=True)
     if test:
         if path.is_file() and any(path.resolve().is_relative_to(one.resolve()) for one in inputs):
             raise UserError(f"--task {path} is also an INPUT, so its queries would be trained. Keep the two apart.")
         return test.sample(*_MOST_TO_RETRIEVE)
     columns = {"label_field": settings.label_field, "label_separator": settings.label_separator}
-    try:
-        task = read_labelled(
-            TaskSettings(train=path, test=None, text_field=settings.task_text_field, encoding=encoding, **columns)
-        )
-    except UserError as error:
-        raise _in_terms_of_train(error) from None
+    with _in_terms_of_train():
+        task = read_labelled(TaskSettings(train=path, test=None, text_field=text_field, encoding=encoding, **columns))
     if len(task.train) < _LEAST_EXAMPLES:
         raise UserError(f"--task {path} has {counted(len(task.train), 'example')}. Give at least {_LEAST_EXAMPLES}.")
     return task
 
 
-def _in_terms_of_train(error: UserError) -> UserError:
+@contextmanager
+def _in_terms_of_train() -> Iterator[None]:
     """There, --text-field is the corpus's."""
-    return UserError("--task: " + re.sub(r"--text-field\b", "--task-text-field", str(error)))
+    try:
+        yield
+    except UserError as error:
+        raise UserError("--task: " + re.sub(r"--text-field\b", "--task-text-field", str(error))) from None
 
 
 def steps_apart(scored: int, in_a_step: int) -> int:

@@ -1,7 +1,7 @@
 """Fine-tune one model on labelled examples, and perhaps on model-labelled ones too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -30,10 +30,13 @@ class Answerer(Protocol):
 class Fitted(NamedTuple):
     network: Any
     tokenizer: Any
+    encoded: Mapping[Example, list[Record]] = {}  # such as the test examples, which every seed answers
 
     def answers(self, examples: Sequence[Example], *, exact: bool = True) -> list[Answer]:
+        known = [self.encoded[example] for example in examples if example in self.encoded]
         with out_of_memory.explaining("answering", _FOR_MEMORY):
-            return loop.predict(self.network, encode(examples, self.tokenizer), exact=exact)
+            records = known if len(known) == len(examples) else encode(examples, self.tokenizer)
+            return loop.predict(self.network, records, exact=exact)
 
     @property
     def size(self) -> int:
@@ -86,7 +89,7 @@ class Tuner:
                     if not math.isfinite(loss):
                         raise UserError(f"{title}: the loss is no longer finite. Give --lr less than {self.lr:g}.")
                     bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-        return Fitted(network, self.model.tokenizer)
+        return Fitted(network, self.model.tokenizer, self._encoded)
 
     def _records(self, examples: Sequence[Example]) -> list[list[Record]]:
         if new := [example for example in dict.fromkeys(examples) if example not in self._encoded]:

@@ -25,7 +25,6 @@ class LinearTeacher:
 
     def __init__(self, name: str, task: Task, device: torch.device) -> None:
         self.embedder, self.task = Embedder(model := load_model(name)), task
-        model.move_to(device)
         self.embedder.move_to(device)
         self._forward = choose_scoring_forward(model, device).in_precision(PRECISIONS[choose_precision("auto", device)])
         self.known: dict[str, Tensor] = {}

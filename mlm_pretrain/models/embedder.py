@@ -37,6 +37,7 @@ class Embedder:
         self._prompts = torch.tensor([0, *(size if size > 1 else 0 for size in sizes)])
 
     def move_to(self, device: torch.device) -> None:
+        self.model.move_to(device)
         self.pooling.to(device)
         self._prompts = self._prompts.to(device)
 

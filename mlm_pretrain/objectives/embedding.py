@@ -73,7 +73,6 @@ class Embedding(Objective):
             raise UserError(f"{self._run.first} is gone, and so is its source. Restore either, or start a new run.")
         first, device = Embedder(load_model(self._run.first)), self.model.device
         first.model.network.requires_grad_(False)
-        first.model.move_to(device)
         first.move_to(device)
         if self._teacher:
             self._teacher.move_to(device)
@@ -83,7 +82,6 @@ class Embedding(Objective):
         self._near = Neighbourhood(first, exact.in_precision(dtype), common, sample, cache, self._teacher)
 
     def move_to(self, device: torch.device) -> None:
-        super().move_to(device)
         self._embedder.move_to(device)
 
     def example_maker(self) -> MakeExample:

@@ -52,9 +52,8 @@ def rows(runs: Sequence[RunSummary]) -> Iterator[list[str]]:
 
 
 def describe(runs: Sequence[RunSummary]) -> Iterator[str]:
-    table = [list(map(formatting.printable, row)) for row in (["", *(run.name for run in runs)], *rows(runs))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    table = (["", *(run.name for run in runs)], *rows(runs))
+    yield from formatting.aligned([*map(formatting.printable, row)] for row in table)
     yield ""
     yield from (formatting.printable(f"{run.name}: {remark}") for run in runs for remark in remarks(run.status))
 
