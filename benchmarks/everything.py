@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import re
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from contest import print_table
@@ -35,10 +37,15 @@ def write_data(folder):
 
 class Checks:
     def __init__(self, folder, device):
-        self.folder, self.device, self.end, self.rows = folder, f"--device={device}", time.monotonic() + SECONDS, []
+        self.folder, self.device, self.end = folder, f"--device={device}", time.monotonic() + SECONDS
+        self.rows, self.threads = {}, ThreadPoolExecutor(max(1, os.cpu_count() // 2))
 
-    def check(self, name, work, *arguments):
-        """`work` returns what to say of it."""
+    def start(self, name, needs, work, *arguments):
+        """Beside others, once the rows that it `needs` are done. `work` returns what to say of it."""
+        self.rows[name] = self.threads.submit(self.check, [self.rows[other] for other in needs], work, *arguments)
+
+    def check(self, before, work, *arguments):
+        wait(before)
         began = time.monotonic()
         try:
             outcome, said = "ok", work(*arguments)
@@ -47,7 +54,7 @@ class Checks:
             outcome, said = "FAILED", (error.stderr.strip() or error.stdout.strip()).rpartition("\n")[2][:100]
         except (subprocess.TimeoutExpired, OSError) as error:
             outcome, said = "FAILED", "the time is up" if isinstance(error, subprocess.TimeoutExpired) else error
-        self.rows.append([name, outcome, f"{time.monotonic() - began:.0f}", said])
+        return [outcome, f"{time.monotonic() - began:.0f}", said]
 
     def run(self, *words, cwd=None):
         options = {"capture_output": True, "text": True, "check": True, "timeout": max(1, self.end - time.monotonic())}
@@ -61,8 +68,7 @@ class Checks:
             *OURS, "train", *words, f"--out={out}", f"--max-steps={STEPS}", "--no-screen", "--no-clean", self.device
         )
         steps = [json.loads(line) for line in (self.folder / out / "metrics.jsonl").read_text().splitlines()]
-        speed = sum(step["tokens"] for step in steps[5:]) / sum(step["seconds"] for step in steps[5:])
-        return f"loss {steps[0]['loss']:.2f} to {steps[-1]['loss']:.2f}, {speed:,.0f} tokens a second"
+        return f"loss {steps[0]['loss']:.2f} to {steps[-1]['loss']:.2f}"
 
     def finetune(self):
         words = (
@@ -101,32 +107,39 @@ class Checks:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu leaves out what needs a GPU")
-    device = parser.parse_args().device
+    parser.add_argument("--no-speed", action="store_true", help="leave out the benchmark, which needs an idle GPU")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
-        one, new = Checks(Path(folder), device), ("texts.txt", "--model=tiny", "--tokenizer=.")
+        one, new = Checks(Path(folder), options.device), ("texts.txt", "--model=tiny", "--tokenizer=.")
+        if options.device == "cuda":
+            workers = f"--numprocesses={min(8, max(2, os.cpu_count() // 2))}"
+            one.start("the GPU tests", [], one.last_line, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu", workers)
+            one.start("demo", [], one.last_line, *OURS, "demo")
         runs = {
-            "mlm": new,
-            "causal": (*new, "--objective=causal"),
-            "sampled_mlm": ("texts.txt", "--model=mlm"),
-            "text": ("texts.txt", "--model=mlm", "--objective=embedding"),
-            "pairs": ("pairs.csv", "--model=text"),
-            "distillation": ("texts.txt", "--model=mlm", "--teacher=text"),
+            "mlm": ([], *new),
+            "causal": ([], *new, "--objective=causal"),
+            "sampled_mlm": (["mlm"], "texts.txt", "--model=mlm"),
+            "text": (["mlm"], "texts.txt", "--model=mlm", "--objective=embedding"),
+            "pairs": (["text"], "pairs.csv", "--model=text"),
+            "distillation": (["text"], "texts.txt", "--model=mlm", "--teacher=text"),
         }
-        for name, words in runs.items():
-            one.check(f"train: {name}", one.train, name, *words)
-        one.check("finetune", one.finetune)
-        one.check("serve: masks", one.serve, "mlm", "/fill-mask", {"inputs": "w5 [MASK]"})
-        one.check("serve: causal", one.serve, "causal", "/generate", {"inputs": "w5", "tokens_to_generate": 8})
-        one.check("serve: vectors", one.serve, "text", "/v1/embeddings", {"input": "w5"})
-        one.check("serve: classes", one.serve, "saved", "/classify", {"inputs": "w5"})
-        if device == "cuda":
-            one.check("the GPU tests", one.last_line, "-m", "pytest", "-q", "-m", "gpu", "--numprocesses=4")
-            one.check("demo", one.last_line, *OURS, "demo")
-            one.check("BERT-base", one.speed, "--peers", "expert")
-            one.check("BERT-base, --compile", one.speed, "--compile", "--peers")
-    print_table(["", "", "Seconds", ""], one.rows)
-    return any(outcome != "ok" for _, outcome, *_ in one.rows)
+        for name, (needs, *words) in runs.items():
+            one.start(f"train: {name}", [f"train: {other}" for other in needs], one.train, name, *words)
+        one.start("finetune", ["train: text"], one.finetune)
+        servers = {
+            "masks": ("train: mlm", "mlm", "/fill-mask", {"inputs": "w5 [MASK]"}),
+            "causal": ("train: causal", "causal", "/generate", {"inputs": "w5", "tokens_to_generate": 8}),
+            "vectors": ("train: text", "text", "/v1/embeddings", {"input": "w5"}),
+            "classes": ("finetune", "saved", "/classify", {"inputs": "w5"}),
+        }
+        for name, (needs, *request) in servers.items():
+            one.start(f"serve: {name}", [needs], one.serve, *request)
+        if options.device == "cuda" and not options.no_speed:
+            one.start("BERT-base", one.rows, one.speed, "--compile", "--peers", "expert")
+        rows = [[name, *row.result()] for name, row in one.rows.items()]
+    print_table(["", "", "Seconds", ""], rows)
+    return any(outcome != "ok" for _, outcome, *_ in rows)
 
 
 if __name__ == "__main__":

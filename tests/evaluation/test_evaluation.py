@@ -117,8 +117,11 @@ def test_a_stop_in_the_last_step_does_not_cost_the_last_evaluation(job, tmp_path
     assert [line["step"] for line in evaluations(job)] == [0, 2]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_whole_run_on_a_device_follows_the_cpu(processes, tmp_path, objective, device):
+def test_a_whole_run_in_the_cpus_own_precision_follows_fp32(processes, tmp_path, objective):
+    assert_a_whole_run_follows_fp32_on_the_cpu(processes, tmp_path, objective, "cpu")
+
+
+def assert_a_whole_run_follows_fp32_on_the_cpu(processes, tmp_path, objective, device):
     """Training, a resume and evaluation, in the device's own precision and with activation checkpointing."""
     options = {"objective": objective, "dropout": 0, "schedule": "constant"}
     options["eval_data"] = fill(tmp_path, [9], labelled=False, first=100)[0]

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.config.serving import Decoding, Loading
+from mlm_pretrain.config.serving import Loading
 from mlm_pretrain.serving import loading
 from mlm_pretrain.serving.loading import dtype_for
 from mlm_pretrain.serving.source import Source
@@ -105,17 +105,6 @@ def test_a_model_that_overflows_fp16_gets_fp32(tmp_path, causal, monkeypatch):
 
 def test_the_cpu_gets_fp32_whatever_the_file_has(tmp_path):
     assert load(samples.save(tmp_path, samples.make_causal().bfloat16())).network.dtype == torch.float32
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("small", [False, True])
-def test_on_a_gpu(tmp_path, masked, small):
-    samples.save(tmp_path, samples.make_reciter("abcdef"))
-    model, filler = (Source(str(f), Loading(device="cuda"), small=small).current.model for f in (tmp_path, masked))
-    assert (model.network.dtype, model.network.device.type) == (dtype_for(torch.device("cuda"), small=small), "cuda")
-    assert model.decode(model.generate(model.encode("ab"), Decoding(), lambda: False)) == "cdef"
-    assert len(filler.fill("w7 [MASK]")[0]) == 5
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])

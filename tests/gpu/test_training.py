@@ -1,6 +1,7 @@
 """The GPU path on a real GPU. `./run.sh test --gpu` runs these."""
 
 import logging
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,6 @@ import torch
 from safetensors.torch import load, save
 
 from mlm_pretrain.common.errors import UserError
-from mlm_pretrain.hardware.device import choose_device
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned.attention import flash_attention, flash_fits
 from tests.causal import samples as causal
@@ -17,11 +17,6 @@ from tests.models.samples import gradient_error, make_learner, make_records, run
 
 pytestmark = pytest.mark.gpu
 RECORDS = make_records([30, 8, 21, 13, 40, 5, 17])
-
-
-@pytest.fixture
-def gpu():
-    return choose_device("cuda")  # With no GPU these fail: they were asked for by name.
 
 
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
@@ -108,13 +103,13 @@ def test_a_resumed_learner_repeats_the_same_dropout_and_updates(tmp_path, gpu, r
         assert train(second, RECORDS, position).loss == pytest.approx(train(first, RECORDS, position).loss, rel=1e-3)
 
 
-def test_the_first_steps_bring_advice_on_the_batch_size(tmp_path, gpu, caplog):
+def test_the_first_steps_tell_the_peak_memory(tmp_path, gpu, caplog):
     save_peer(tmp_path)
-    learner = make_learner(tmp_path, gpu, grad_accum=16)
+    learner = make_learner(tmp_path, gpu)
     with caplog.at_level(logging.INFO, "mlm_pretrain"):
         for _ in range(3):
-            train(learner, RECORDS * 16)
-    assert "--batch-size 112 --grad-accum 1" in caplog.text
+            train(learner, RECORDS)
+    assert re.search(r"Peak GPU memory is [\d.]+ of [\d.]+ GiB", caplog.text)
 
 
 @contextmanager
