@@ -25,10 +25,10 @@ def keep_freed_memory() -> None:
 def limit_kernel_caches() -> None:
     """oneDNN and torch each keep a kernel for the last 1,024 shapes, and most batches bring new ones.
 
-    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough,
-    and it need only last from one layer to the next.
+    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough. It
+    must hold a step in round sizes (models/tuned/round_sizes.py), and costs about 0.4 MB an entry.
     """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 

@@ -30,14 +30,14 @@ class DecoderForward(Forward):
     output = "lm_head"
 
     def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows, labels in in_pieces(self.encode(batch), batch.labels, self.network.vocab_size):
+        for rows, labels in in_pieces(self.network.vocab_size, self.encode(batch), batch.labels):
             yield self.head(rows), labels
 
     def losses(self, batch: Batch) -> Tensor:
         def of_piece(rows: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(self.logits(rows).float(), labels, reduction="none")
 
-        pieces = in_pieces(self.encode(batch), batch.labels, self.network.vocab_size)
+        pieces = in_pieces(self.network.vocab_size, self.encode(batch), batch.labels)
         return torch.cat([checkpoint(of_piece, *piece, use_reentrant=False) for piece in pieces])
 
 

@@ -53,6 +53,9 @@ class Forward:
         """Whether hooks on the module of this name fire."""
         return True
 
+    def use_round_sizes(self, wanted: bool) -> None:
+        """Whether small batches may be filled up, which a hook would see."""
+
     def in_one_step(self) -> AbstractContextManager[None]:
         """Around backward passes between which no weight changes."""
         return nullcontext()

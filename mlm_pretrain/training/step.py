@@ -86,6 +86,7 @@ class Learner:
             self._changes = NetworkChanges(model.network, freeze(model, optimizing.freeze))
             self._parameters = {name: p for name, p in objective.parameters().items() if p.requires_grad}
             self.buffer = GradientBuffer(list(self._parameters.values()), optimizing.step_size, objective.terms)
+        self._forward.use_round_sizes(True)
         self.scoring_forward = scoring_forward(model, self.forward_name, device)
         self.optimizer = build_optimizer(self._parameters, optimizing, dtype, objective.word_rate)
 
@@ -210,6 +211,7 @@ class Learner:
     def check_hooks(self) -> None:
         """Take the reference pass if a callback has hooked a module that the tuned one never calls."""
         self._changes.refuse_changes()
+        self._forward.use_round_sizes(False)
         changed, reference = self._changes.expecting_calls(), self.model.architecture.reference
         if not (missed := [module for module in changed if not self._forward.calls(module)]):
             return

@@ -83,8 +83,8 @@ def test_wrong_attention_is_found_in_a_new_model_though_its_logits_hardly_depend
 @pytest.mark.parametrize(
     ("module", "name", "fault"),
     [
-        (loss, "_cross_entropy_", lambda logits, labels, weight: cross_entropy_(logits, labels, weight) * 2),
-        (loss, "_cross_entropy_", lambda logits, labels, weight: cross_entropy_(logits, labels, weight * 2)),
+        (loss, "_cross_entropy_", lambda logits, labels: cross_entropy_(logits, labels) * 2),
+        (loss, "_cross_entropy_", lambda logits, labels: (cross_entropy_(logits, labels), logits.mul_(2))[0]),
         (loss, "gradient_of", torch.zeros_like),
         (embedding, "gradient_of", torch.zeros_like),
     ],
@@ -125,7 +125,8 @@ def test_outside_attention_nothing_is_multiplied_for_padding_or_for_logits_witho
     tokens, labels = sum(len(r.ids) for r in RECORDS), sum((r.labels > 0).sum() for r in RECORDS)
     keys_and_values, rest, head = 2 * 32 * 32, 2 * 32 * 32 + 2 * 32 * 48, 32 * 32 + 32 * VOCABULARY
     needed = tokens * (3 * keys_and_values + 2 * rest) + labels * (rest + head)
-    assert counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] + counts[torch.ops.aten.addmm_] == 6 * needed
+    products = counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] + counts[torch.ops.aten.addmm_]
+    assert products == 6 * needed + 2 * labels * VOCABULARY  # The gradient of the head's bias is a product too.
 
 
 @pytest.mark.slow

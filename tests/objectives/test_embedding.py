@@ -166,7 +166,7 @@ def test_a_step_never_waits_for_the_device(tmp_path, model, records):
     prepared = learner.prepare(examples_of(records), 0)
     with Watcher() as watcher:
         learner.accumulate(prepared)
-    assert "_varlen_attn_backward" in watcher.operations
+    assert "_flash_attention_backward" in watcher.operations
 
 
 def test_the_score_is_by_the_logarithm_of_the_rank_and_falls_as_unlike_text_moves():

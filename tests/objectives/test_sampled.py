@@ -28,7 +28,9 @@ def test_the_mean_of_many_draws_is_the_exact_loss_and_gradient():
     expected = [exact.detach(), hidden.grad, head.weight.grad, head.bias.grad]
     head.zero_grad()
 
-    draws = [sampled_cross_entropy_(hidden, head, (head.weight, head.bias), labels, 1.0) for _ in range(200)]
+    draws = [
+        sampled_cross_entropy_(hidden, head, (head.weight, head.bias), labels, torch.ones(200, 1)) for _ in range(200)
+    ]
     found = [
         *(torch.stack(own).mean(0) for own in zip(*draws, strict=True)),
         head.weight.grad / 200,

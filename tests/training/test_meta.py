@@ -28,12 +28,12 @@ class Watcher(TorchDispatchMode):
         # Checkpointing makes an empty placeholder.
         assert is_upload or all(t.is_meta or not t.numel() for t in inputs + outputs), f"{name} has a CPU tensor"
         self.operations.add(name)
-        if name in ("mm", "addmm", "_varlen_attn", "_flash_attention_forward"):
+        if name in ("mm", "addmm", "_flash_attention_forward"):
             self.product_types |= {tensor.dtype for tensor in inputs[:3]}
             self.product_sizes |= {size for tensor in inputs[:3] for size in tensor.shape}
         if name == "index_add_":
             self.added_to.add(tuple(result.shape))
-        if name in ("_varlen_attn", "_flash_attention_forward"):
+        if name == "_flash_attention_forward":
             assert args[3].dtype == args[4].dtype == torch.int32
         return result
 
@@ -62,7 +62,7 @@ def test_forward_backward_and_clipping_stay_on_the_device(
     assert attention in learner.forward_name
     assert watcher.product_types == {dtype}
     assert "embedding_dense_backward" in watcher.operations and (VOCABULARY, 32) in watcher.added_to
-    kernel = "_flash_attention_backward" if dropout else "_varlen_attn_backward"
+    kernel = "_flash_attention_backward"
     assert (kernel in watcher.operations) == (attention == "variable-length")
 
 

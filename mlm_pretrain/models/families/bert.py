@@ -10,13 +10,7 @@ from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
 from mlm_pretrain.models.tuned import cpu
-from mlm_pretrain.models.tuned.attention import (
-    Attention,
-    flash_attention,
-    flash_fits,
-    padded_attention,
-    varlen_attention,
-)
+from mlm_pretrain.models.tuned.attention import Attention, flash_attention, flash_fits, padded_attention
 from mlm_pretrain.models.tuned.embedding import look_up
 from mlm_pretrain.models.tuned.forward import TunedForward
 
@@ -56,8 +50,7 @@ class TunedBert(TunedForward):
             return {"blockwise": cpu.block_attention}
         if not flash_fits(device, dtype, network.attention_head_size):
             return {"padded": padded_attention}
-        unpadded = flash_attention if network.attention_probs_dropout_prob else varlen_attention
-        return {"variable-length": unpadded, "padded": padded_attention}
+        return {"variable-length": flash_attention, "padded": padded_attention}
 
     def encode(self, batch: Batch) -> Tensor:
         hidden = self._embed(look_up(self.network.embeddings.word_embeddings, batch.ids), batch.positions)

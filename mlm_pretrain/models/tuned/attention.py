@@ -32,16 +32,6 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout,
     return queries.unpad(context.transpose(1, 2))
 
 
-def varlen_attention(query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, rate: float) -> Tensor:
-    """FlashAttention with no padding at all. For recent GPUs, in half precision, without dropout."""
-    from torch.nn.attention.varlen import varlen_attn  # Slow to import, and of no use on a CPU.
-
-    assert not rate, "varlen_attn has no dropout"
-    context = varlen_attn(query, key, value, queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths))
-    assert isinstance(context, Tensor)
-    return context
-
-
 def flash_attention(
     query: Tensor,
     key: Tensor,
@@ -52,7 +42,10 @@ def flash_attention(
     causal: bool = False,
     window: int | None = None,
 ) -> Tensor:
-    """The kernel under `varlen_attention`, which also has dropout. It is private, so it needs the start-up check."""
+    """No padding at all, for recent GPUs in half precision.
+
+    torch's public `varlen_attn` has no dropout. This is the private kernel under it, so it needs the start-up check.
+    """
     lengths = queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths)
     sides = {"window_size_left": window, "window_size_right": window}
     return torch.ops.aten._flash_attention_forward(query, key, value, *lengths, rate, causal, False, **sides)[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mlm_pretrain.models.batch import Layout
 from mlm_pretrain.models.tuned import attention
+from mlm_pretrain.models.tuned.round_sizes import rounded_up
 
 _LONG = 128  # tokens
 _SCORES_IN_CACHE = 2**19
@@ -72,7 +73,7 @@ def _blocks(queries: tuple[int, ...], keys: tuple[int, ...], heads: int) -> list
 
 def _padded(length: int) -> int:
     """To one of a few sizes, since oneDNN compiles a kernel for each."""
-    unit = 32 if length > 128 else 16 if length > 48 else 4
+    unit = 32 if length > 64 else 16 if length > 8 else 8
     return -(-length // unit) * unit
 
 
@@ -80,6 +81,8 @@ class _Block:
     """Moves some records' rows between [rows, heads, width] and [records * heads, padded length, width]."""
 
     def __init__(self, bounds: NDArray[np.int64], records: NDArray[np.int64], heads: int) -> None:
+        # The number of records is rounded like their length. Copies fill it up, and their results are dropped.
+        real, records = len(records) * heads, np.resize(records, rounded_up(len(records), 2))
         starts, lengths = bounds[records], bounds[records + 1] - bounds[records]
         padding = (columns := np.arange(_padded(lengths.max()))) >= lengths[:, None]
         self.shortest, self.padding = int(lengths.min()), torch.from_numpy(padding := padding.repeat(heads, 0))
@@ -87,7 +90,7 @@ class _Block:
         self.view = slice(starts[0], starts[0] + self.shortest) if padding.shape == (heads, self.shortest) else None
         if not self.view:
             sources = ((starts[:, None, None] + columns) * heads + np.arange(heads)[:, None]).reshape(padding.shape)
-            indices = (sources * ~padding).ravel(), np.flatnonzero(~padding), sources[~padding]
+            indices = (sources * ~padding).ravel(), np.flatnonzero(kept := ~padding[:real]), sources[:real][kept]
             self._sources, self._places, self._rows = map(torch.from_numpy, indices)
 
     def pad(self, rows: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What every tuned pass is built on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,8 @@ from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network, Term
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
-from mlm_pretrain.models.tuned.loss import head_cross_entropy_, sampled_cross_entropy_
+from mlm_pretrain.models.tuned.loss import head_cross_entropy_, in_pieces, sampled_cross_entropy_
+from mlm_pretrain.models.tuned.round_sizes import RoundedPass
 from mlm_pretrain.models.tuned.weights import WorkingWeights
 
 Dropout = Callable[[Tensor, float], Tensor]
@@ -38,6 +39,7 @@ class TunedForward(Forward):
         self.attention, self.dropout = attention, dropout
         self._weights = WorkingWeights(dtype)
         self._on_layer_done: Callable[[], None] | None = None
+        self._rounded: RoundedPass | None = None
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
@@ -70,8 +72,17 @@ class TunedForward(Forward):
             setattr(self, name, torch.compile(getattr(self, name), dynamic=True))
         return self
 
+    def use_round_sizes(self, wanted: bool) -> None:
+        pays = wanted and self.head.weight.is_cpu and self.dtype == torch.bfloat16
+        self._rounded = RoundedPass(self._backpropagate, self.head.in_features) if pays else None
+
     def logits(self, states: Tensor) -> Tensor:
         return self._linear(self.head, self._transform(states))
+
+    def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        # Pieces an eighth as large as in training stay in a CPU's cache, and here each makes no gradient to add up.
+        for states, labels in in_pieces(8 * self.head.out_features, self.encode(batch), batch.labels):
+            yield self.logits(states), labels
 
     def in_one_step(self) -> AbstractContextManager[None]:
         return self._weights.held()
@@ -90,18 +101,25 @@ class TunedForward(Forward):
     ) -> Tensor:
         self._on_layer_done = on_layer_done
         try:
-            run = super().backpropagate if is_hooked(self.head) else self._backpropagate
-            losses = run(batch, weight, term=term, sampled=sampled)
+            if is_hooked(self.head):
+                losses = super().backpropagate(batch, weight, term=term)
+            elif self._rounded and not term and self._rounded.takes(batch):
+                losses = self._rounded(batch, weight, sampled=sampled)
+            else:
+                losses = self._backpropagate(batch, weight, term=term, sampled=sampled)
         finally:
             self._on_layer_done = None
         self.after_backward()
         return losses
 
-    def _backpropagate(self, batch: Batch, weight: float, *, term: Term | None, sampled: bool) -> Tensor:
+    def _backpropagate(
+        self, batch: Batch, weight: float | Tensor, *, term: Term | None = None, sampled: bool
+    ) -> Tensor:
         states, more = self._encode_with(batch, term) if term else (self.encode(batch), None)
         hidden = self._transform(states)
         cross_entropy_ = sampled_cross_entropy_ if sampled else head_cross_entropy_
-        losses, gradient = cross_entropy_(hidden, self.head, self._weights.aligned(self.head), batch.labels, weight)
+        weights = weight if isinstance(weight, Tensor) else hidden.new_full((len(hidden), 1), weight)
+        losses, gradient = cross_entropy_(hidden, self.head, self._weights.aligned(self.head), batch.labels, weights)
         if more is not None:
             ((hidden * gradient).sum() + weight * more).backward()
         elif hidden.requires_grad:  # A callback may have frozen all but the head.
