@@ -83,3 +83,13 @@ def test_a_hook_on_the_lookup_sees_every_token(tmp_path):
     learner.model.network.embeddings.word_embeddings.register_forward_hook(lambda *call: seen.append(len(call[2])))
     train(learner, make_records([30, 21]))
     assert seen == [51]
+
+
+def test_in_bf16_a_label_that_is_nearly_sure_keeps_its_loss_and_gradient():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(6, 100), torch.arange(6)
+    logits[labels, labels] = torch.tensor([-9.0, 0, 6, 9, 12, 15])
+    exact = (logits := logits.bfloat16()).double().requires_grad_()
+    (expected := torch.nn.functional.cross_entropy(exact, labels, reduction="none")).sum().backward()
+    torch.testing.assert_close(loss._cross_entropy_(logits, labels).double(), expected, rtol=0.01, atol=0)
+    torch.testing.assert_close(logits.double(), exact.grad, rtol=0.01, atol=0)

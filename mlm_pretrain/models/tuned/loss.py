@@ -22,10 +22,11 @@ def _cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
     chances = logits.float() if logits.dtype == torch.float16 else logits  # fp16 has no chance below 6e-8.
     places = torch.arange(len(labels), device=labels.device), labels  # In bf16, a CPU's scatter copies everything.
     right = torch.softmax(chances, -1, out=chances)[places].float()
-    chances[places] = (right - 1).to(chances.dtype)
+    chances[places] = chances.new_zeros(())
+    chances[places] = -(wrong := chances.sum(-1))  # In bf16, `right - 1` would be 0 for a label that is nearly sure.
     if chances is not logits:
         logits.copy_(chances)
-    return -right.clamp(min=1e-38).log()  # A loss beyond 87 is that of a ruined model anyway.
+    return (wrong / right.clamp(min=1e-38)).log1p()  # A loss beyond 87 is that of a ruined model anyway.
 
 
 def in_pieces(vocabulary: int, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
