@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
 from mlm_pretrain.finetuning.plan import is_small
 from mlm_pretrain.formats.tags import continued
+from mlm_pretrain.hardware import cpu
 from mlm_pretrain.hardware.device import choose_precision, without_tf32
 from mlm_pretrain.serving.batches import padded
 from mlm_pretrain.tasks.scores import Answer, answer_of
 
 _WARMUP = 0.1  # of the steps
 _SHORT = 100  # tokens
+_TINY_STEP = 2**17  # tokens × width
 _MICRO_BATCH = 4096  # tokens, with padding
 
 
@@ -33,7 +36,8 @@ def train(network: Any, steps: Sequence[Sequence[Record]], lr: float, deadline: 
         _begin_at_the_priors(network, records)
     _choose_attention(network, records)
     warmup = int(_WARMUP * len(steps)) / len(steps)
-    with only_rows(network.train(not is_small(network.config)), used | {network.config.pad_token_id}):
+    network.train(not is_small(network.config))
+    with only_rows(network, used | {network.config.pad_token_id}), _products_for(network, steps):
         optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0.0, fused=True)
         for number, step in enumerate(steps):
             # A slow first step must not change a run that has time enough.
@@ -58,6 +62,12 @@ def _choose_attention(network: Any, records: Sequence[Record]) -> None:
     """On a CPU, torch's fused attention takes far longer for short texts than plain products do."""
     if network.device.type == "cpu" and sum(len(record.ids) for record in records) <= _SHORT * len(records):
         network.set_attn_implementation("eager")
+
+
+def _products_for(network: Any, steps: Sequence[Sequence[Record]]) -> AbstractContextManager[None]:
+    tokens = sum(len(record.ids) for step in steps for record in step) / len(steps)
+    is_tiny = network.device.type == "cpu" and tokens * network.config.hidden_size <= _TINY_STEP
+    return cpu.multiplying_with_mkl() if is_tiny else nullcontext()
 
 
 def _in_half_precision(network: Any) -> torch.autocast:

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -22,13 +24,13 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def limit_kernel_caches() -> None:
+def limit_kernel_caches(*, shapes_repeat: bool) -> None:
     """oneDNN and torch each keep a kernel for the last 1,024 shapes, and most batches bring new ones.
 
-    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough. It
-    must hold a step in round sizes (models/tuned/round_sizes.py), and costs about 0.4 MB an entry.
+    Kernels are made among a step's activations and outlive them, which fragments the heap. One cache is enough, and it
+    need only last from one layer to the next, or for a whole step if the next will have the same shapes.
     """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "256" if shapes_repeat else "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
 
 
@@ -44,4 +46,15 @@ def multiply_with_onednn() -> None:
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     beyond_bf16 = torch.full((256, 256), 1 + 2**-20)
     if torch.cpu._is_amx_tile_supported() or not torch.equal(beyond_bf16 @ torch.eye(256), beyond_bf16):
+        matmul.fp32_precision = before
+
+
+@contextmanager
+def multiplying_with_mkl() -> Iterator[None]:
+    """For fp32 products so small that oneDNN would take longer to compile a kernel for each shape than MKL to run."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "none"
+    try:
+        yield
+    finally:
         matmul.fp32_precision = before

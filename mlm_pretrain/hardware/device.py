@@ -112,7 +112,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     return best if name == "auto" else name
 
 
-def tune(device: torch.device) -> None:
+def tune(device: torch.device, *, shapes_repeat: bool = False) -> None:
     """Settings of the whole process that make work on `device` faster."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -126,7 +126,7 @@ def tune(device: torch.device) -> None:
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     elif device.type == "cpu":
         cpu.keep_freed_memory()
-        cpu.limit_kernel_caches()
+        cpu.limit_kernel_caches(shapes_repeat=shapes_repeat)
         if not torch.cuda.is_initialized():  # oneDNN's switch makes torch's getter of the GPU's precision raise.
             cpu.multiply_with_onednn()
 

@@ -17,6 +17,7 @@ from mlm_pretrain.hardware import device as devices
 from mlm_pretrain.hardware import memory
 from mlm_pretrain.models.forward_choice import choose_forward, scoring_forward
 from mlm_pretrain.models.parity_check import BatchSize
+from mlm_pretrain.models.tuned.round_sizes import is_small
 from mlm_pretrain.objectives.base import Objective
 from mlm_pretrain.objectives.scoring import evaluate
 from mlm_pretrain.objectives.step_pass import MicroBatch, StepPass
@@ -76,7 +77,8 @@ class Learner:
         self._plan = MicroBatchPlan.first(optimizing.batch_size, hardware.micro_batch_tokens, device)
         self._explaining_memory = partial(memory.if_out_of_memory, memory.lack_of_memory(optimizing, hardware, device))
 
-        devices.tune(device)
+        are_small = is_small(optimizing.batch_size * settings.max_length, model.architecture.hidden_size)
+        devices.tune(device, shapes_repeat=are_small and dtype == torch.bfloat16)
         with self._explaining_memory():
             objective.move_to(device)
             if hardware.activation_checkpointing:

@@ -42,7 +42,9 @@ def test_every_command_refuses_it(tmp_path, monkeypatch, capsys, damage):
     monkeypatch.setattr("sys.stdin", io.StringIO())
     monkeypatch.setattr(server, "run", raising(AssertionError("it serves")))
     monkeypatch.setattr(server.signal, "signal", lambda *_: None)
-    monkeypatch.setattr("mlm_pretrain.hardware.device.tune", lambda _: None)  # Its settings would outlast the test.
+    monkeypatch.setattr(
+        "mlm_pretrain.hardware.device.tune", lambda _, **__: None
+    )  # Its settings would outlast the test.
     (tmp_path / "task.csv").write_text("text,label\n" + "a b,yes\nb a,no\n" * 10)
     (model := tmp_path / "model").mkdir()
     save_peer(model)

@@ -27,6 +27,10 @@ def rounded_up(size: int, digits: int = 3) -> int:
     return -(-size // unit) * unit
 
 
+def is_small(tokens: int, width: int) -> bool:
+    return tokens * width <= _SMALL
+
+
 class Filled(NamedTuple):
     lengths: Ids  # [2, records]: the tokens and the labels of each
     rows: list[Tensor]  # the first four of a `Batch`
@@ -49,7 +53,7 @@ class RoundedPass:
         self._backpropagate, self._width = backpropagate, width
 
     def takes(self, batch: Batch) -> bool:
-        return len(batch.ids) * self._width <= _SMALL
+        return is_small(len(batch.ids), self._width)
 
     def __call__(self, batch: Batch, weight: float, *, sampled: bool) -> Tensor:
         filled = Filled.of(batch, weight, 1 + len(batch.token_layout.lengths) // 16, digits=4)
