@@ -136,7 +136,8 @@ def main():
         for name, (needs, *request) in servers.items():
             one.start(f"serve: {name}", [needs], one.serve, *request)
         if options.device == "cuda" and not options.no_speed:
-            one.start("BERT-base", one.rows, one.speed, "--compile", "--peers", "expert")
+            one.start("BERT-base", one.rows, one.speed, "--peers", "expert")
+            one.start("BERT-base, --compile", one.rows, one.speed, "--compile", "--peers")
         rows = [[name, *row.result()] for name, row in one.rows.items()]
     print_table(["", "", "Seconds", ""], rows)
     return any(outcome != "ok" for _, outcome, *_ in rows)
