@@ -107,7 +107,6 @@ class Checks:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu leaves out what needs a GPU")
-    parser.add_argument("--no-speed", action="store_true", help="leave out the benchmark, which needs an idle GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
@@ -135,7 +134,7 @@ def main():
         }
         for name, (needs, *request) in servers.items():
             one.start(f"serve: {name}", [needs], one.serve, *request)
-        if options.device == "cuda" and not options.no_speed:
+        if options.device == "cuda":
             one.start("BERT-base", one.rows, one.speed, "--peers", "expert")
             one.start("BERT-base, --compile", one.rows, one.speed, "--compile", "--peers")
         rows = [[name, *row.result()] for name, row in one.rows.items()]

@@ -82,6 +82,7 @@ class Embedding(Objective):
         self._near = Neighbourhood(first, exact.in_precision(dtype), common, sample, cache, self._teacher)
 
     def move_to(self, device: torch.device) -> None:
+        super().move_to(device)
         self._embedder.move_to(device)
 
     def example_maker(self) -> MakeExample:

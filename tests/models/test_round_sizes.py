@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mlm_pretrain.models.tuned.round_sizes import RoundedPass, rounded_up
+from mlm_pretrain.models.tuned.round_sizes import rounded_up
 from tests.causal import samples as causal
 from tests.models import encoders
 from tests.models.samples import make_learner, make_records, save_peer
@@ -33,7 +33,7 @@ def test_the_fillers_weigh_nothing(tmp_path, family, lengths):
     learner = make_learner(tmp_path, dropout=0.0, batch_size=len(records))
     learner.accumulate(prepared := learner.prepare(records, 0))
     gradient, losses, forward = learner.buffer.gradient.clone(), learner.buffer.losses.clone(), learner._forward
-    forward._rounded = RoundedPass(forward._backpropagate, width=1)
+    forward._rounds_sizes = True
     learner.accumulate(prepared)
     torch.testing.assert_close(learner.buffer.losses, losses)
     assert (learner.buffer.gradient - gradient).norm() < 1e-5 * gradient.norm()

@@ -62,8 +62,7 @@ def test_forward_backward_and_clipping_stay_on_the_device(
     assert attention in learner.forward_name
     assert watcher.product_types == {dtype}
     assert "embedding_dense_backward" in watcher.operations and (VOCABULARY, 32) in watcher.added_to
-    kernel = "_flash_attention_backward"
-    assert (kernel in watcher.operations) == (attention == "variable-length")
+    assert ("_flash_attention_backward" in watcher.operations) == (attention == "variable-length")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])

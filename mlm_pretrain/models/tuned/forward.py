@@ -14,7 +14,7 @@ from mlm_pretrain.models.forward import Forward, Network, Term
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
 from mlm_pretrain.models.tuned.loss import head_cross_entropy_, in_pieces, sampled_cross_entropy_
-from mlm_pretrain.models.tuned.round_sizes import RoundedPass
+from mlm_pretrain.models.tuned.round_sizes import filled_up, is_small
 from mlm_pretrain.models.tuned.weights import WorkingWeights
 
 Dropout = Callable[[Tensor, float], Tensor]
@@ -39,7 +39,7 @@ class TunedForward(Forward):
         self.attention, self.dropout = attention, dropout
         self._weights = WorkingWeights(dtype)
         self._on_layer_done: Callable[[], None] | None = None
-        self._rounded: RoundedPass | None = None
+        self._rounds_sizes = False
 
     @staticmethod
     def attentions(network: Network, device: torch.device, dtype: torch.dtype) -> dict[str, Attention]:
@@ -73,8 +73,7 @@ class TunedForward(Forward):
         return self
 
     def use_round_sizes(self, wanted: bool) -> None:
-        pays = wanted and self.head.weight.is_cpu and self.dtype == torch.bfloat16
-        self._rounded = RoundedPass(self._backpropagate, self.head.in_features) if pays else None
+        self._rounds_sizes = wanted and self.head.weight.is_cpu and self.dtype == torch.bfloat16
 
     def logits(self, states: Tensor) -> Tensor:
         return self._linear(self.head, self._transform(states))
@@ -101,30 +100,27 @@ class TunedForward(Forward):
     ) -> Tensor:
         self._on_layer_done = on_layer_done
         try:
-            if is_hooked(self.head):
-                losses = super().backpropagate(batch, weight, term=term)
-            elif self._rounded and not term and self._rounded.takes(batch):
-                losses = self._rounded(batch, weight, sampled=sampled)
-            else:
-                losses = self._backpropagate(batch, weight, term=term, sampled=sampled)
+            run = super().backpropagate if is_hooked(self.head) else self._backpropagate
+            losses = run(batch, weight, term=term, sampled=sampled)
         finally:
             self._on_layer_done = None
         self.after_backward()
         return losses
 
-    def _backpropagate(
-        self, batch: Batch, weight: float | Tensor, *, term: Term | None = None, sampled: bool
-    ) -> Tensor:
+    def _backpropagate(self, batch: Batch, weight: float, *, term: Term | None, sampled: bool) -> Tensor:
+        count = len(batch.labels)
+        weights = batch.labels.new_full((count, 1), weight, dtype=torch.float32)
+        if self._rounds_sizes and not term and is_small(len(batch.ids), self.head.in_features):
+            batch, weights = filled_up(batch, weights)
         states, more = self._encode_with(batch, term) if term else (self.encode(batch), None)
         hidden = self._transform(states)
         cross_entropy_ = sampled_cross_entropy_ if sampled else head_cross_entropy_
-        weights = weight if isinstance(weight, Tensor) else hidden.new_full((len(hidden), 1), weight)
         losses, gradient = cross_entropy_(hidden, self.head, self._weights.aligned(self.head), batch.labels, weights)
         if more is not None:
             ((hidden * gradient).sum() + weight * more).backward()
         elif hidden.requires_grad:  # A callback may have frozen all but the head.
             hidden.backward(gradient)
-        return losses
+        return losses[:count]
 
     def _transform(self, states: Tensor) -> Tensor:
         """All of the head that comes before the product with the vocabulary."""

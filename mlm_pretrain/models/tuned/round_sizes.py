@@ -4,19 +4,10 @@ On a CPU with bf16, oneDNN compiles a kernel for each shape of a product. With n
 two fifths of a small model's step.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Self
-
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.batch import Batch, Layout
-from mlm_pretrain.text.records import Ids
-
-# Takes a batch, a column with each label's weight, and `sampled`. Returns each label's loss.
-Backpropagate = Callable[..., Tensor]
 
 _SMALL = 3 * 2**18  # tokens × width. With more, the kernels take so long that making them hardly counts.
 
@@ -31,31 +22,21 @@ def is_small(tokens: int, width: int) -> bool:
     return tokens * width <= _SMALL
 
 
-class Filled(NamedTuple):
-    lengths: Ids  # [2, records]: the tokens and the labels of each
-    rows: list[Tensor]  # the first four of a `Batch`
-    weights: Tensor
-
-    @classmethod
-    def of(cls, batch: Batch, weight: float, fillers: int, digits: int) -> Self:
-        """The fillers are as even as can be, and each has a token and a label."""
-        real = np.array([batch.token_layout.lengths, batch.label_layout.lengths])
-        tokens, labels = (rounded_up(total + fillers, digits) - total for total in real.sum(1).tolist())
-        rows = map(F.pad, batch[:4], [(0, tokens), (0, tokens), (0, labels), (0, labels)])
-        weights = F.pad(torch.full_like(batch.labels, weight, dtype=torch.float32), (0, labels))
-        return cls(
-            np.hstack([real, (np.array([[tokens], [labels]]) + np.arange(fillers)) // fillers]), [*rows], weights
-        )
+def filled_up(batch: Batch, weights: Tensor) -> tuple[Batch, Tensor]:
+    """The batch and the column of its labels' weights, with the fillers last. Each has a token and a label."""
+    fillers = 1 + len(batch.token_layout.lengths) // 16
+    tokens, labels = (_filled_layout(layout, fillers) for layout in (batch.token_layout, batch.label_layout))
+    ids, positions = (_padded(rows, tokens) for rows in (batch.ids, batch.positions))
+    labelled, values, weights = (_padded(rows, labels) for rows in (batch.labelled, batch.labels, weights[:, 0]))
+    return Batch(ids, positions, labelled, values, tokens, labels, batch.targets), weights[:, None]
 
 
-class RoundedPass:
-    def __init__(self, backpropagate: Backpropagate, width: int) -> None:
-        self._backpropagate, self._width = backpropagate, width
+def _filled_layout(layout: Layout, fillers: int) -> Layout:
+    """The fillers are as even as can be."""
+    total = sum(layout.lengths)
+    spare = rounded_up(total + fillers, digits=4) - total
+    return Layout.of([*layout.lengths, *((spare + number) // fillers for number in range(fillers))])
 
-    def takes(self, batch: Batch) -> bool:
-        return is_small(len(batch.ids), self._width)
 
-    def __call__(self, batch: Batch, weight: float, *, sampled: bool) -> Tensor:
-        filled = Filled.of(batch, weight, 1 + len(batch.token_layout.lengths) // 16, digits=4)
-        rounded = Batch._make((*filled.rows, *map(Layout.of, filled.lengths.tolist()), batch.targets))
-        return self._backpropagate(rounded, filled.weights[:, None], sampled=sampled)[: len(batch.labels)]
+def _padded(rows: Tensor, layout: Layout) -> Tensor:
+    return F.pad(rows, (0, sum(layout.lengths) - len(rows)))
