@@ -1,7 +1,6 @@
 """When to check for divergence, evaluate, sample and take a checkpoint. The work itself is elsewhere."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -162,7 +161,10 @@ class Sampling(Callback):
 
 
 class Checkpointing(Callback):
-    """Takes checkpoints of `trainer.last_finite`, or the shards of a streak of skipped steps would be deleted."""
+    """Takes checkpoints of `trainer.last_finite`, or the shards of a streak of skipped steps would be deleted.
+
+    New bests may come faster than a disk takes them, so one that follows a checkpoint closely waits in memory.
+    """
 
     def __init__(
         self,
@@ -175,16 +177,16 @@ class Checkpointing(Callback):
         super().__init__()
         self._monitor = monitor
         self._trainer, self._writer, self._settings, self._is_best = trainer, writer, settings, trainer.is_at_its_best
-        self._saved_step = saved_step
-        self._saved_at = -math.inf
+        self._taken_step = saved_step
         self._retired = self._is_due = False
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.save_if_best()
 
     def save_if_best(self) -> None:
-        if self._is_best() and not self._is_skipping():
-            self._save()
+        if self._would_take_best():
+            self._take()
+        self._writer.write_if_affordable()
 
     def on_dataloader_end(self, logs: Logs | None = None) -> None:
         self._retired = True
@@ -193,17 +195,17 @@ class Checkpointing(Callback):
         settings = self._settings
         is_milestone = logs["step"] % settings.milestone_steps == 0
         by_steps = is_milestone or logs["step"] % settings.checkpoint_every_steps == 0
-        self._is_due |= by_steps or self._trainer.took_short_step or self._trainer.took_last_repeat or self._is_best()
-        rested = time.monotonic() - self._saved_at >= settings.checkpoint_min_seconds
-        if self._is_skipping() or (self._is_on_trial() and not self._is_best() and not is_milestone):
-            return
-        if self._is_due or (not self._writer.is_busy() and self._retired and rested):
+        self._is_due |= by_steps or self._trainer.took_short_step or self._trainer.took_last_repeat
+        may_save = not self._is_skipping() and (not self._is_on_trial() or self._is_best() or is_milestone)
+        self.save_if_best()
+        if may_save and (self._is_due or (not self._writer.is_busy() and self._retired and self._writer.has_rested())):
             self._save()
 
     def on_idle(self) -> None:
         if not self._writer.is_busy() and not self._is_skipping() and self._trainer.progress.step:
             self._save()
         self.save_if_best()
+        self._writer.write()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._save()
@@ -216,15 +218,23 @@ class Checkpointing(Callback):
     def _is_skipping(self) -> bool:
         return self._trainer.last_finite != self._trainer.progress
 
+    def _would_take_best(self) -> bool:
+        return self._is_best() and not self._is_skipping()
+
     def _save(self) -> None:
+        self._take()
+        self._writer.write()
+        self._is_due = False
+
+    def _take(self) -> None:
         progress = self._trainer.last_finite
-        if progress.step != self._saved_step:
+        if progress.step != self._taken_step:
             state = self._monitor.check_for_checkpoint(
                 self._trainer.progress.step, progress.step, on_trial=self._is_on_trial()
             )
-            self._writer.save(progress, state)
-            self._saved_step, self._saved_at = progress.step, time.monotonic()
-        self._retired = self._is_due = False
+            self._writer.take(progress, state, outdoes_held=self._would_take_best())
+            self._taken_step = progress.step
+        self._retired = False
 
 
 @dataclass
@@ -268,7 +278,6 @@ class BetweenSteps:
                 self.evaluating.mend(self.writer)
             self._judged = news[0], history.scores
             self.writer.settle()
-            if step and (
-                self.settings["watch"] or not self.settings["inputs"]
-            ):  # Otherwise the run ends now, and says this.
+            ends_now = self.settings["inputs"] and not self.settings["watch"]  # and then says the same
+            if step and not ends_now:
                 log.info("at rest at step %d. %s", step, closing_words(history, self.settings))

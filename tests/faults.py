@@ -351,6 +351,16 @@ def disk_full_while(marker):
 
 
 @_later
+def slow_checkpoints(seconds):
+    _before_writing_checkpoints(lambda _: time.sleep(seconds))
+
+
+@_later
+def slow_steps(seconds):
+    _around_steps(lambda number, learner, take: time.sleep(seconds) or take())
+
+
+@_later
 def failing_checkpoints(numbers):
     _before_writing_checkpoints(lambda _: numbers and numbers.pop(0))
 

@@ -1,6 +1,7 @@
 """Write checkpoints while training goes on, and wait out a full disk."""
 
 import errno
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,7 @@ from mlm_pretrain.training.step import Learner
 
 _OPTIMIZER = f"{TRAINER}/optimizer.safetensors"
 _LONGEST_RETRY_SECONDS = 60.0
+_SHARE_OF_TIME = 0.05  # that may go to writing checkpoints which could have waited
 
 
 def restore_learner(learner: Learner, folder: Path) -> None:
@@ -72,10 +74,14 @@ class CheckpointWriter:
         self._snapshot = Snapshot(model_files(learner.model), {})
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
+        self._held: tuple[Progress, probe_store.State | None] | None = None  # of a snapshot that is not yet written
         self._closing = False
+        self._began_at, self._seconds = -math.inf, 0.0  # of the last write
 
-    def save(self, progress: Progress, probe: probe_store.State | None = None) -> None:
-        """Return as soon as the state is copied, after waiting for any checkpoint that is still being written."""
+    def take(self, progress: Progress, probe: probe_store.State | None, *, outdoes_held: bool) -> None:
+        """Copy the state, and hold it until `write` or `wait`. One that is held is written first, or outdone."""
+        if self._held and outdoes_held and self._held[0].step != (probe or {}).get("healthy_step"):
+            self._held = None
         self.wait()
         state = self._learner.state_tensors()
         live = {name.removeprefix(LIVE): state.pop(name) for name in list(state) if name.startswith(LIVE)}
@@ -83,8 +89,21 @@ class CheckpointWriter:
             optional = {LIVE_WEIGHTS: live, EXTRAS: self._learner.objective.extras.state_dict()}
             trainer_files = {_OPTIMIZER: state} | {name: tensors for name, tensors in optional.items() if tensors}
             self._snapshot = Snapshot.of(self._learner.model, trainer_files, self._snapshot)
-        self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, progress, probe)
-        self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
+        self._held = progress, probe
+
+    def write(self) -> None:
+        """Begin to write any checkpoint that is held."""
+        if self._held:
+            held, self._held, self._began_at = self._held, None, time.monotonic()
+            self._writing = self._thread.submit(self._commit_when_there_is_room, self._snapshot, *held)
+            self._writing.add_done_callback(lambda _: self._on_disk_full(False))  # however it ended
+
+    def write_if_affordable(self) -> None:
+        if self.has_rested() or time.monotonic() - self._began_at >= self._seconds / _SHARE_OF_TIME:
+            self.write()
+
+    def has_rested(self) -> bool:
+        return time.monotonic() - self._began_at >= self._settings.checkpoint_min_seconds
 
     def replace_model(self, step: int) -> None:
         """Give the step's checkpoint the model as it is now, and leave the trainer's state."""
@@ -101,6 +120,7 @@ class CheckpointWriter:
         return self._writing is not None
 
     def wait(self) -> None:
+        self.write()
         if self._writing:
             writing, self._writing = self._writing, None
             writing.result()
@@ -112,7 +132,10 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self._closing = True
+        self.write()
         self._thread.shutdown()
+        if self._writing and (error := self._writing.exception()):  # Another error is on its way up.
+            log.warning("the last checkpoint was not written: %s", error)
         self._snapshot = Snapshot(self._snapshot.plain_files, {})  # Frees the memory for a rollback's new writer.
 
     def _commit(self, snapshot: Snapshot, progress: Progress, probe: probe_store.State | None) -> None:
@@ -155,4 +178,5 @@ class CheckpointWriter:
             deadline = time.monotonic() + delay
             while time.monotonic() < deadline and not (self._closing or self._stopping()):
                 time.sleep(0.1)
+        self._seconds = time.monotonic() - self._began_at
         log.info("checkpoint of step %d written", step)

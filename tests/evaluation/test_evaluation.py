@@ -1,7 +1,9 @@
 """Held-out scores, the best checkpoint, and what the ledger says of each shard's loss."""
 
+import errno
 import json
 import math
+import re
 import shutil
 import signal
 
@@ -92,6 +94,43 @@ def test_the_best_checkpoint_outlives_pruning_and_crashes(job, tmp_path):
     assert 4 <= best["step"] < 20 and job.checkpoints == [best["step"], 54]
     scores = json.loads(job.command("eval", job.run / "best", "--data", tmp_path / "held", "--json").finish().out)
     assert scores["loss"] == best["loss"]
+
+
+def test_of_bests_that_come_fast_only_the_last_is_written_and_the_run_is_the_same(processes, tmp_path):
+    held, written, models = write_shard(tmp_path / "held", [always(7)]), {}, {}
+    for seconds in (0, 3600):
+        job = Job(processes, tmp_path / str(seconds), eval_data=held, eval_every_steps=2, checkpoint_every_steps=1000)
+        write_shard(job.spool / "a", [always(7)] * 48)
+        write_shard(job.spool / "b", [always(8)] * 120)
+        log = job.train(faults.slow_checkpoints(seconds and 3), checkpoint_min_seconds=seconds).log
+        written[seconds] = [int(step) for step in re.findall(r"checkpoint of step (\d+) written", log)]
+        models[seconds] = (job.run / "best/model.safetensors").read_bytes(), job.weights
+    best = min(evaluations(job), key=lambda line: line["loss"])["step"]
+    assert written[3600] == [0, best, 42] and len(written[0]) > 6
+    assert models[3600] == models[0]
+
+
+def test_a_best_that_waits_is_written_while_the_run_goes_on(job, tmp_path):
+    job.settings |= {"eval_data": write_shard(tmp_path / "held", [always(7)]), "checkpoint_every_steps": 10**6}
+    write_shard(job.spool / "a", [always(7)] * 16)
+    write_shard(job.spool / "b", [always(8)] * 4000)
+    trainer = job.start(faults.slow_steps(0.1), eval_every_steps=2, checkpoint_min_seconds=3600)
+    trainer.wait_for("step 40 on held")
+    best = min(evaluations(job), key=lambda line: line["loss"])["step"]
+    assert 0 < best < 40
+    trainer.wait_for(f"checkpoint of step {best} written")
+    assert len(job.metrics) < 1000, "it did not wait for the end"
+
+
+def test_a_best_that_waits_is_written_after_an_error_or_said_to_be_lost(job, tmp_path):
+    job.settings |= {"eval_data": write_shard(tmp_path / "held", [always(7)]), "eval_every_steps": 2}
+    job.settings |= {"checkpoint_every_steps": 1000, "checkpoint_min_seconds": 3600}
+    write_shard(job.spool / "a", [always(7)] * 80)
+    troubles = faults.slow_checkpoints(1), faults.poison_steps(range(5, 20))
+    log = job.train(*troubles, faults.failing_checkpoints([0, errno.EIO]), status=2).log
+    assert "the last checkpoint was not written" in log and job.checkpoints == [0]
+    job.train(*troubles, status=2)
+    assert (job.run / "best").resolve().name == "step-4"
 
 
 def test_the_best_model_is_kept_when_the_held_out_data_changes(job, tmp_path):
