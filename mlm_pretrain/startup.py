@@ -110,9 +110,9 @@ def _objective_for(config: TrainConfig, model: Model) -> str:
         return config.objective or ("sampled_mlm" if _gains_by_sampling(config, model) else model.kind.name)
     if model.kind != MLM:
         raise UserError(f"--teacher is for a masked model, and {config.model} is causal. Choose an encoder.")
-    if config.objective not in (None, "distillation"):
+    if config.objective not in (None, "distillation", "sampled_distillation"):
         raise UserError(f"--objective {config.objective} has no use for a --teacher. Leave one of them out.")
-    return "distillation"
+    return config.objective or ("sampled_distillation" if _gains_by_sampling(config, model) else "distillation")
 
 
 def _gains_by_sampling(config: TrainConfig, model: Model) -> bool:

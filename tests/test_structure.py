@@ -126,7 +126,7 @@ def test_only_the_settings_ask_for_continual():
 
 
 def test_no_module_knows_a_particular_objective():
-    names = "mlm", "sampled_mlm", "causal", "token_prediction", "distillation", "embedding"
+    names = "mlm", "sampled_mlm", "causal", "token_prediction", "distillation", "sampled_distillation", "embedding"
     files = set(ours(*(f"objectives.{name}" for name in names)))
     assert [name for name in TREES.keys() - files if NAMED[name] & files] == []
 

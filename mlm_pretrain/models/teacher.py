@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mlm_pretrain.common import UserError, hub, log, user_path
 from mlm_pretrain.models.adapter import load_embedding_model
 from mlm_pretrain.models.configs import CONFIG_FILES, is_fine_tuned
+from mlm_pretrain.models.text_encoders import fastest_encoder
 from mlm_pretrain.models.vector_cache import VectorCache
 from mlm_pretrain.text.sentence_modules import MODULES
 
@@ -21,7 +22,6 @@ WIDTH = 512  # of every teacher's vectors once they are turned, so that only ran
 
 Vectors = NDArray[np.int8]
 
-_PROMPTS = ("document", "passage", "corpus")
 _SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")  # It is worth about three letters.
 _MOST_UNKNOWN, _MOST_TOKENS_A_LETTER = 0.2, 0.6
 _FULL_VOCABULARY = 10_000  # A smaller one spells out any language.
@@ -31,24 +31,24 @@ class Teacher:
     """Safe on any thread. A vector has 8 bits a dimension, and is zero for a text that the teacher cannot read."""
 
     def __init__(self, name: str, cache: Path) -> None:
-        self._name, self._model, self._lock = name, _load(name), threading.Lock()
+        self._name, self._lock, theirs = name, threading.Lock(), _load(name)
         self.dtype = torch.float32  # of its products. 8 bits a dimension keep less than bf16 does.
-        prompts = (self._model.prompts.get(key) for key in (self._model.default_prompt_name, *_PROMPTS))
-        self._prompt = next(filter(None, prompts), None)
-        if not hasattr(self._model.tokenizer, "unk_token_id"):
+        if not hasattr(theirs.tokenizer, "unk_token_id"):
             raise UserError(
                 f"--teacher {name} has no tokenizer of transformers'. Choose a model that is a transformer."
             )
         # What all its vectors have in common says nothing of a text, and is nine tenths of some teachers' vectors.
-        rng, tokenizer = np.random.default_rng(0), self._model.tokenizer
-        self._mean = self._encode([tokenizer.decode(rng.integers(len(tokenizer), size=12)) for _ in range(64)]).mean(0)
+        rng, self._tokenizer = np.random.default_rng(0), theirs.tokenizer
+        texts = [self._tokenizer.decode(rng.integers(len(self._tokenizer), size=12)) for _ in range(64)]
+        self._encoder = fastest_encoder(source_of(name), theirs, texts)
+        self._mean = self._encode(texts).mean(0)
         size = max(WIDTH, len(self._mean))
         self._turn = np.linalg.qr(rng.standard_normal((size, size)))[0][: len(self._mean), :WIDTH]
         self._identity = hashlib.blake2b((self._mean.round(2) + 0.0).tobytes()).digest()
         self._cache = VectorCache(cache)
 
     def move_to(self, device: torch.device) -> None:
-        self._model.to(device)
+        self._encoder.move_to(device)
 
     def vectors(self, texts: Sequence[str]) -> Vectors:
         keys = [hashlib.blake2b(text.encode(), digest_size=16, key=self._identity).digest() for text in texts]
@@ -76,13 +76,11 @@ class Teacher:
         return (scaled.round() * np.array([*map(self._can_read, texts)])[:, None]).astype(np.int8)
 
     def _encode(self, texts: list[str]) -> NDArray[np.float64]:
-        options = {"prompt": self._prompt, "normalize_embeddings": True, "show_progress_bar": False}
-        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return np.asarray(self._model.encode(texts, batch_size=16, **options), np.float64)
+        return self._encoder.encode(texts, self.dtype).double().numpy()
 
     def _can_read(self, text: str) -> bool:
         """A tokenizer gives a foreign script the unknown token, or else spells it out in letters or bytes."""
-        tokenizer, words = self._model.tokenizer, [word for word in text[:2000].split() if any(map(str.isalpha, word))]
+        tokenizer, words = self._tokenizer, [word for word in text[:2000].split() if any(map(str.isalpha, word))]
         ids = tokenizer(" ".join(words), add_special_tokens=False, verbose=False).input_ids
         letters = sum(map(len, words)) + 2 * len(_SYLLABLE.findall(text[:2000]))
         is_spelled_out = len(ids) > 2 + _MOST_TOKENS_A_LETTER * letters and len(tokenizer) >= _FULL_VOCABULARY

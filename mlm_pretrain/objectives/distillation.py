@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import Forward
+from mlm_pretrain.models.forward import Forward, Term
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.models.teacher import WIDTH, Teacher
 from mlm_pretrain.objectives.base import ObjectiveSettings
@@ -67,10 +67,8 @@ class Distillation(MaskedLanguageModelling):
         """They are never enlarged, since a text that is masked twice would be compared with itself."""
         return [*map(self._with_vectors, super().held_out_examples(stored, enlarge=False))]
 
-    def backward(self, step: StepPass) -> None:
-        for micro in step:
-            on_layer_done, term = step.on_layer_done if step.is_last else None, partial(self._teacher_term, step, micro)
-            step.record(micro.slots, step.forward.backpropagate(micro.batch, step.weight, on_layer_done, term))
+    def _term(self, step: StepPass, micro: MicroBatch) -> Term:
+        return partial(self._teacher_term, step, micro)
 
     def _teacher_term(self, step: StepPass, micro: MicroBatch, states: Tensor) -> Tensor:
         batch = micro.batch

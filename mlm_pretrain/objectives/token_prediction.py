@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from mlm_pretrain.models.batch import Batch
-from mlm_pretrain.models.forward import Forward
+from mlm_pretrain.models.forward import Forward, Term
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.objectives.base import Objective, ObjectiveSettings
-from mlm_pretrain.objectives.step_pass import StepPass
+from mlm_pretrain.objectives.step_pass import MicroBatch, StepPass
 from mlm_pretrain.run.metric import DivergenceLimits, loss_margin
 from mlm_pretrain.text.records import Record, count_labels
 
@@ -30,9 +30,13 @@ class TokenPrediction(Objective):
         for micro in step:
             on_layer_done = step.on_layer_done if step.is_last else None
             losses = step.forward.backpropagate(
-                micro.batch, step.weight, on_layer_done, sampled=self.samples_vocabulary
+                micro.batch, step.weight, on_layer_done, self._term(step, micro), sampled=self.samples_vocabulary
             )
             step.record(micro.slots, losses)
+
+    def _term(self, step: StepPass, micro: MicroBatch) -> Term | None:
+        """Any loss besides the tokens'."""
+        return None
 
     def score(self, forward: Forward, batches: Iterable[Batch]) -> dict[str, Any]:
         sums, labels = torch.zeros(2, dtype=torch.float64, device=self.model.device), 0
@@ -40,7 +44,8 @@ class TokenPrediction(Objective):
             labels += len(batch.labels)
             for logits, targets in forward.predict(batch):
                 sums[0] += F.cross_entropy(logits, targets, reduction="sum")
-                sums[1] += (logits.argmax(-1) == targets).sum()
+                right = logits.gather(1, targets[:, None])[:, 0]  # A CPU's argmax is seven times slower than this.
+                sums[1] += (right > logits.scatter_(1, targets[:, None], -torch.inf).amax(1)).sum()
         loss, accuracy = (total / labels for total in sums.tolist())
         perplexity = math.exp(loss) if loss < _LARGEST_EXPONENT else math.inf
         return {"loss": loss, "perplexity": perplexity, "accuracy": accuracy, "labels": labels}

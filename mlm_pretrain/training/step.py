@@ -213,8 +213,8 @@ class Learner:
     def check_hooks(self) -> None:
         """Take the reference pass if a callback has hooked a module that the tuned one never calls."""
         self._changes.refuse_changes()
-        self._forward.use_round_sizes(False)
         changed, reference = self._changes.expecting_calls(), self.model.architecture.reference
+        self._forward.use_round_sizes(not changed)
         if not (missed := [module for module in changed if not self._forward.calls(module)]):
             return
         self.forward_name, self._forward = reference.name, reference(self.model.network, self._forward.dtype)

@@ -58,3 +58,18 @@ def test_in_bf16_the_shapes_of_products_soon_stop_being_new(tmp_path):
             learner.accumulate(learner.prepare(make_records(rng.integers(5, 30, rng.integers(55, 60)), seed), 0))
             counts.append(len(products.shapes))
     assert counts[-1] - counts[19] < counts[0], "twenty more steps bring fewer new shapes than one step has"
+
+
+def test_only_a_hook_ends_the_filling_and_it_sees_the_real_tokens(tmp_path):
+    save_peer(tmp_path)
+    learner, seen = make_learner(tmp_path, precision="bf16"), []
+
+    def rows_in_products():
+        learner.check_hooks()
+        with Products() as products:
+            learner.accumulate(learner.prepare(make_records([30, 8, 23]), 0))
+        return {shape[0] for shapes in products.shapes for shape in shapes}
+
+    assert 61 not in rows_in_products()
+    learner.model.network.embeddings.layerNorm.register_forward_hook(lambda module, inputs, out: seen.append(len(out)))
+    assert 61 in rows_in_products() and seen == [61]

@@ -189,6 +189,6 @@ def test_a_fall_of_the_score_is_a_divergence(processes, tmp_path):
 
 def test_an_unknown_objective_is_refused(job):
     assert (
-        "--objective must be 'causal' or 'distillation' or 'embedding' or 'mlm' or 'sampled_mlm', not 'base'"
-        in job.train(objective="base", status=2).log
+        "--objective must be 'causal' or 'distillation' or 'embedding' or 'mlm' or 'sampled_distillation' or "
+        "'sampled_mlm', not 'base'" in job.train(objective="base", status=2).log
     )

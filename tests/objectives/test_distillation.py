@@ -14,6 +14,7 @@ from sentence_transformers import SentenceTransformer
 
 from mlm_pretrain.common import UserError
 from mlm_pretrain.models.teacher import Teacher
+from mlm_pretrain.models.text_encoders import PackedEncoder
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.text.records import Record, StoredRecord
 from tests import faults
@@ -55,8 +56,12 @@ def vectors_in_transformers(teacher, sentences):
     return F.normalize(transformers.AutoModel.from_pretrained(teacher)(**inputs).last_hidden_state.amax(1))
 
 
-def test_the_teachers_own_tokenizer_pooling_and_prompt_are_used(tmp_path, teacher):
+@pytest.mark.parametrize("is_faulty", [False, True], ids=["packed", "padded"])
+def test_the_teachers_own_tokenizer_pooling_and_prompt_are_used(tmp_path, teacher, monkeypatch, is_faulty):
+    if is_faulty:
+        monkeypatch.setattr("mlm_pretrain.text.sentence_modules.Usage.prompt", lambda usage, kind: "w8 ")
     sentences, ours = [spelled(ids) for _, ids in texts(30)], Teacher(str(teacher), tmp_path / "cache")
+    assert isinstance(ours._encoder, PackedEncoder) != is_faulty
     found = F.normalize(torch.from_numpy(ours.vectors(sentences)).float())
     expected = F.normalize(vectors_in_transformers(teacher, sentences) - torch.from_numpy(ours._mean).float())
     torch.testing.assert_close(found @ found.T, expected @ expected.T, atol=0.01, rtol=0)
@@ -70,13 +75,31 @@ def test_a_damaged_cache_costs_only_time(tmp_path, teacher):
 
 def taught(folder, teacher, device=torch.device("cpu"), **settings):  # noqa: B008
     """A learner, and four records' examples with their targets."""
-    learner = make_learner(folder, device, objective="distillation", teacher=str(teacher), mask_rate=0.3, **settings)
+    settings = {"objective": "distillation", "teacher": str(teacher), "mask_rate": 0.3} | settings
+    learner = make_learner(folder, device, **settings)
     learner.objective.open(RunFolder(folder / "run"), is_new=True)
     make, rng = learner.objective.example_maker(), np.random.default_rng(0)
     stored = (
         StoredRecord(np.array(one["input_ids"]), None, None, np.array(one["sequence_starts"])) for one in records(4)
     )
     return learner, learner.objective.with_targets([make(one, rng) for one in stored])
+
+
+def test_fillers_change_neither_term(tmp_path, teacher):
+    save_peer(tmp_path / "peer")
+    learner, examples = taught(tmp_path / "peer", teacher, dropout=0.0)
+    learner.accumulate(prepared := learner.prepare(examples, 0))
+    plain, learner._forward._rounds_sizes = learner.buffer.whole.clone(), True
+    learner.accumulate(prepared)
+    assert (learner.buffer.whole - plain).norm() < 1e-5 * plain.norm()
+    assert (learner.buffer.gradient - plain[: len(learner.buffer.gradient)]).abs().max() < 1e-4
+
+
+def test_the_sampled_loss_is_near_the_exact_one(tmp_path, teacher):
+    save_peer(tmp_path / "peer", vocab_size=9000)
+    names = "sampled_distillation", "distillation"
+    sampled, exact = (train(*taught(tmp_path / "peer", teacher, objective=name, dropout=0.0)) for name in names)
+    assert sampled.terms == exact.terms and exact.loss != sampled.loss == pytest.approx(exact.loss, rel=0.02)
 
 
 @pytest.mark.parametrize("split", [{"batch_size": 4, "grad_accum": 1}, {"batch_size": 1, "grad_accum": 4}])
@@ -119,14 +142,14 @@ def test_the_teacher_gets_chinese_without_the_spaces_of_berts_decoder(tmp_path, 
 
 
 def note_encoded(path):
-    encode = SentenceTransformer.encode
+    encode = PackedEncoder.encode
 
-    def noting(self, sentences, **options):
+    def noting(self, sentences, dtype):
         with path.open("a") as file:
             file.writelines(json.dumps(sentence) + "\n" for sentence in sentences)
-        return encode(self, sentences, **options)
+        return encode(self, sentences, dtype)
 
-    SentenceTransformer.encode = noting
+    PackedEncoder.encode = noting
 
 
 @pytest.mark.slow

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from mlm_pretrain.models.tuned.loss import sampled_cross_entropy_
+from mlm_pretrain.startup import _objective_for
 from tests import faults
-from tests.models.samples import make_learner, make_records, save_peer, write_vocabulary
+from tests.models.samples import make_learner, make_records, save_peer, settings, start, write_vocabulary
 from tests.shards import write_shard
 from tests.stream.runs import continual, whole_state
 from tests.topics import records
@@ -76,3 +77,16 @@ def test_it_is_the_default_for_a_large_head_resumes_exactly_and_is_scored_exactl
     assert (
         json.loads(calm.command("eval", calm.run, "--data", held_out, "--json").finish().out)["loss"] == logged["loss"]
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "chosen"),
+    [
+        ({}, "sampled_distillation"),
+        ({"continual": False}, "distillation"),
+        ({"objective": "distillation"}, "distillation"),
+    ],
+)
+def test_with_a_teacher_the_same_runs_sample(tmp_path, given, chosen):
+    config = settings(folder := large_model(tmp_path), **{"teacher": "any", "continual": True} | given)
+    assert _objective_for(config, start(folder)) == chosen

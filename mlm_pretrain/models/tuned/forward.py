@@ -108,11 +108,14 @@ class TunedForward(Forward):
         return losses
 
     def _backpropagate(self, batch: Batch, weight: float, *, term: Term | None, sampled: bool) -> Tensor:
-        count = len(batch.labels)
+        count, tokens = len(batch.labels), len(batch.ids)
         weights = batch.labels.new_full((count, 1), weight, dtype=torch.float32)
-        if self._rounds_sizes and not term and is_small(len(batch.ids), self.head.in_features):
+        if self._rounds_sizes and is_small(tokens, self.head.in_features):
             batch, weights = filled_up(batch, weights)
-        states, more = self._encode_with(batch, term) if term else (self.encode(batch), None)
+        if term:  # It sees no fillers.
+            states, more = self._encode_with(batch, lambda every: term(every[:tokens]))
+        else:
+            states, more = self.encode(batch), None
         hidden = self._transform(states)
         cross_entropy_ = sampled_cross_entropy_ if sampled else head_cross_entropy_
         losses, gradient = cross_entropy_(hidden, self.head, self._weights.aligned(self.head), batch.labels, weights)
