@@ -71,9 +71,8 @@ def _train(session: Session, checkpoint: Checkpoint | None, callbacks: Sequence[
         session.tidy()
         trainer = session.trainer(progress, started)
         try:
-            if (
-                not trainer.is_finished() or session.features.must_beat_first
-            ):  # A kill may have come before its last score.
+            # A kill may have come before a finished run's last score.
+            if not trainer.is_finished() or session.features.may_blend_back:
                 with suppress(Cancelled):  # by a stop, while text was being read
                     session.fit(trainer, checkpoint, callbacks)
             return trainer

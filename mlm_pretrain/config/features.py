@@ -24,7 +24,7 @@ class Features:
     blame_junk: bool  # quarantine junk that has made the model diverge
     score_at_rest: bool
     keep_first_model: bool
-    must_beat_first: bool  # or be blended back towards it
+    may_blend_back: bool  # A model that has lost to the first is taken back towards it.
     thin_checkpoints: bool  # keep a few older ones, spread over time
     remedy_for_forgetting: str
 
@@ -33,7 +33,7 @@ class Features:
         """`settings` are a run's, as settings.json has them. Those of the first release have none of these keys."""
         continual, replay, screen = settings.get("continual", False), settings.get("replay"), settings.get("screen")
         replay = REPLAY * continual if replay is None else replay
-        must_beat_first = bool(settings.get("task")) or settings.get("objective") == EMBEDDING
+        may_blend_back = bool(settings.get("task")) or settings.get("objective") == EMBEDDING
         return cls(
             replay=replay,
             repeats=continual and replay > 0,
@@ -43,9 +43,9 @@ class Features:
             skip_spikes=continual,
             screen=continual if screen is None else screen,
             blame_junk=screen is not False,
-            score_at_rest=continual or must_beat_first,
-            keep_first_model=continual or must_beat_first,
-            must_beat_first=must_beat_first,
+            score_at_rest=continual or may_blend_back,
+            keep_first_model=continual or may_blend_back,
+            may_blend_back=may_blend_back,
             thin_checkpoints=continual,
             remedy_for_forgetting="A higher --replay" if continual else "--continual",
         )

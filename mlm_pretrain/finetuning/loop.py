@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from mlm_pretrain.common import log
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
-from mlm_pretrain.finetuning.plan import is_small
+from mlm_pretrain.finetuning.plan import is_small_model
 from mlm_pretrain.formats.tags import continued
 from mlm_pretrain.hardware import cpu
 from mlm_pretrain.hardware.device import choose_precision, without_tf32
@@ -36,7 +36,7 @@ def train(network: Any, steps: Sequence[Sequence[Record]], lr: float, deadline: 
         _begin_at_the_priors(network, records)
     _choose_attention(network, records)
     warmup = int(_WARMUP * len(steps)) / len(steps)
-    network.train(not is_small(network.config))
+    network.train(not is_small_model(network.config))
     with only_rows(network, used | {network.config.pad_token_id}), _products_for(network, steps):
         optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=0.0, fused=True)
         for number, step in enumerate(steps):
@@ -73,7 +73,7 @@ def _products_for(network: Any, steps: Sequence[Sequence[Record]]) -> AbstractCo
 def _in_half_precision(network: Any) -> torch.autocast:
     """A small model's products are too small to gain by it."""
     has_bf16 = choose_precision("auto", network.device) == "bf16"
-    return torch.autocast(network.device.type, torch.bfloat16, enabled=has_bf16 and not is_small(network.config))
+    return torch.autocast(network.device.type, torch.bfloat16, enabled=has_bf16 and not is_small_model(network.config))
 
 
 @torch.no_grad()

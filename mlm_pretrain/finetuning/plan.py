@@ -19,7 +19,7 @@ def default_lr(config: Any) -> float:
     return float(f"{min(1e-3, max(1e-5, 0.3 / _size(config))):.0e}")
 
 
-def is_small(config: Any) -> bool:
+def is_small_model(config: Any) -> bool:
     """Such a model learns as well without dropout, in three quarters of the time."""
     return _size(config) <= _SMALL
 
