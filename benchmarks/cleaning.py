@@ -17,6 +17,7 @@ from contest import ALL_OF_IT, run_python
 
 from mlm_pretrain.config.produce import ReadingSettings
 from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.problems import Report
 from mlm_pretrain.formats.streams import Stream
 from producer.sources.inputs import sources_of
 
@@ -36,7 +37,7 @@ def read(path):
     for file in source.files():
         with source.open(file) as opened:
             stream = Stream(opened, threading.Event())
-            for section, _ in documents.read(stream, file.name, source.reading, documents.Cursor(), lambda *_: None):
+            for section, _ in documents.read(stream, file.name, source.reading, documents.Cursor(), Report()):
                 if not section.start and section.is_last:
                     texts.setdefault("".join(section.text.lower().split()), section.text)
     return list(texts.values())

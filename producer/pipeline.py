@@ -31,7 +31,8 @@ from producer.publishing.holdout_sets import HoldoutSets
 from producer.publishing.publisher import Publisher, manifest_of
 from producer.publishing.stats import Stats
 from producer.records.batching import Batch, batched
-from producer.records.maker import RecordMaker
+from producer.records.causal import CausalRecords, Chunker
+from producer.records.masked import MaskedRecords
 from producer.records.max_length import warn_of_length
 from producer.records.mixing import Feed
 from producer.records.segmenting import Segmenter
@@ -39,6 +40,7 @@ from producer.records.vocabulary import fit_to_model, sample
 from producer.records.workers import Workers, working
 from producer.sources.arrivals import Arrivals
 from producer.sources.inputs import Source, sources_of
+from producer.sources.reader import Reader
 from producer.sources.rejections import Rejections
 
 _MIXTURE_PREFETCH = 8  # batches
@@ -81,18 +83,19 @@ def _produce(
         raise UserError("pairs are for an encoder, and this model is causal. Give --pair-fields none.")
     name, fixed, tokenizer = resuming.identify(config, sources, tokenizer, objective.name, longest)
     warn_of_length(length := fixed["max_length"], config.model or tokenizer.name, longest)
-    maker = RecordMaker(config.only(RecordSettings), objective.name, tokenizer, segmenter, length)
+    chunker, records = Chunker(tokenizer, length), config.only(RecordSettings)
+    work = MaskedRecords(tokenizer, segmenter, length, records) if objective.name == "mlm" else CausalRecords(tokenizer)
 
     # Which source keeps a text that two have depends on how far each has read, so that must not vary with workers.
     prefetch = _MIXTURE_PREFETCH if (config.clean or config.held_out) and len(sources) > 1 else None
     only_pipes = not config.name and all(source.only_pipes for source in sources)
     with (
-        working(maker.work, config.workers, prefetch) as workers,
+        working(work, config.workers, prefetch) as workers,
         resuming.own_state(config.spool, name, only_pipes) as state,
     ):
         # Publish what a crash left staged, and take up the state.
         stats.tokenizer, rejections.overflow = tokenizer, state.folder / resuming.REJECTED
-        sets = HoldoutSets(state, config.spool, maker.unmasked, config.watch)
+        sets = HoldoutSets(state, config.spool, work, chunker, config.watch)
         manifest = manifest_of(sources, objective.name, tokenizer)
         publisher = Publisher(publishing, sources, manifest, state, sets, stats, running.watch, stop)
         publisher.recover()
@@ -104,13 +107,14 @@ def _produce(
 
         def from_committed_state() -> None:
             """The stages hold text that was read ahead, so each attempt has new ones."""
-            arrivals = Arrivals(running, sources, min(config.shard_records, 100) * length, rejections, stop)
+            arrivals = Arrivals(running, sources, min(config.shard_records, 100) * length, stop)
             cleaner = Cleaner(cleaning, state, state.folder, tokenizer, test_sets, sets.holdout, stats.add_losses)
             feeds, stats.positions, stats.samples = [], state.positions(sources), cleaner.samples
             for source, position in stats.positions.items():
-                reader = arrivals.reader(source, [config.seed, source.seed, *cleaning.part_of], state, sets.old_until)
+                seed = [config.seed, source.seed, *cleaning.part_of]
+                reader = Reader(source, seed, state, rejections, arrivals, sets.old_until)
                 hooks = stats.add_batch, state.forget_pass, publisher.after_batch
-                feeds.append(Feed(reader, position, config.passes, maker.chunker, *hooks))
+                feeds.append(Feed(reader, position, config.passes, chunker, *hooks))
             look = partial(_read_on, feeds, cleaner, workers)
             loop.run(feeds, arrivals.looks(), look, publisher, running.quiet_seconds)
 

@@ -16,7 +16,7 @@ from mlm_pretrain.formats.examples import as_text, table_of
 from mlm_pretrain.formats.fields import ABSENT, Row, column_number, look_up, no_such_field, texts_of
 from mlm_pretrain.formats.lines import Place
 from mlm_pretrain.formats.loading import some
-from mlm_pretrain.formats.problems import Reject, Report, Rewritten, Unreadable, contained
+from mlm_pretrain.formats.problems import Report, Rewritten, Unreadable, contained
 from mlm_pretrain.formats.rows import TABLES, WITHOUT_LINES, File, Reading
 from mlm_pretrain.formats.sections import Section, sections
 from mlm_pretrain.formats.streams import Stream, Unpacked
@@ -54,13 +54,12 @@ def read(
     name: str,
     reading: Reading,
     start: Cursor,
-    reject: Reject,
+    report: Report,
     finished: Callable[[], bool] = lambda: True,
 ) -> Iterator[tuple[Section, Cursor]]:
     """Raises `Rewritten`, before it yields anything, if `start` does not fit the file."""
     place, count, check, earlier = start.place, 0, 0, start.earlier
     behind = start.sections
-    report = reject if isinstance(reject, Report) else Report(reject)
     report.is_muted = bool(behind)
 
     def open_file(contents: Unpacked, name: str, reading: Reading, finished: Callable[[], bool], place: Place) -> File:

@@ -47,11 +47,8 @@ def joined(texts: Iterable[str]) -> str:
 
 
 def checked(fields: str | None) -> str | None:
-    if (
-        fields
-        and fields not in (AUTO, NONE)
-        and (len(names := split(fields)) not in (2, 3) or len(set(names)) < len(names))
-    ):
+    names = split(fields or "")
+    if fields and fields not in (AUTO, NONE) and (len(names) not in (2, 3) or len(set(names)) < len(names)):
         raise UserError(f"--pair-fields takes two or three different names, such as question,answer, not {fields!r}.")
     return None if fields == NONE else fields
 

@@ -58,10 +58,9 @@ def contained() -> Iterator[None]:
 
 
 class Report:
-    """What one reading of a file has to say. It is a `Reject`. Made of a plain one, it keeps its advice to itself."""
+    """What one reading of a file has to say. It is a `Reject`. Only its subclasses tell anyone."""
 
-    def __init__(self, reject: Reject | None = None) -> None:
-        self._reject = reject
+    def __init__(self) -> None:
         self.is_muted = False  # An earlier reading has been through this part.
         self.member = ""  # that is being read, if the file is an archive
         self.members = 0  # so far
@@ -75,8 +74,7 @@ class Report:
         self.member, self.members = member if member.isprintable() else ascii(member), self.members + 1
 
     def reject(self, reason: str, line: int, message: str) -> None:
-        if self._reject:
-            self._reject(reason, line, f"{self.member}: {message}" if self.member else message)
+        """Tell of a line that no earlier reading has been through."""
 
     def advise(self, topic: str, message: str) -> None:
         """Say how the file is read, where its owner may not expect it. Each topic is said once."""

@@ -66,10 +66,8 @@ def find_layout(head: str, fields: Collection[str]) -> Layout:
 
 def layout_of(sample: Sequence[Cells], fields: Collection[str]) -> Layout:
     """The header stands below any title. It has names that are looked for, or else does not look like the rows."""
-    rows, wanted = (
-        [row for row in sample if _trimmed(row.cells)],
-        {plain(name) for name in fields if not name.isdecimal()},
-    )
+    rows = [row for row in sample if _trimmed(row.cells)]
+    wanted = {plain(name) for name in fields if not name.isdecimal()}
     named = [
         _below(row, rows[place + 1 :], known)
         for place, row in enumerate(rows[:_TITLE_ROWS])

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mlm_pretrain.common import BadShard, UserError, files
 from mlm_pretrain.inputs.producer_process import ProducerProcess
@@ -59,17 +58,15 @@ class CorpusReader:
                     raise UserError(f"{stem}: {error}") from None
 
     def _produce(self, flag: str, text: Path, scratch: Path) -> list[Path]:
-        settings: dict[str, Any] = {
+        settings = {
             "inputs": (text.absolute(),),
             "spool": scratch / "spool",
             "objective": self.expected.objective,
-        }
-        settings |= {
             "max_length": min(self.max_length, self.expected.max_length),
+            "pair_fields": self.pair_fields,
             **_ALL_OF_IT,
             **(_PACKED if self.packed else {}),
             **_NO_PAUSES,
-            **({"pair_fields": self.pair_fields} if self.pair_fields else {}),
         }
         with closing(ProducerProcess(settings, self.tokenizer, scratch / "tokenizer", logging.WARNING)) as producer:
             while producer.is_running(wait_seconds=0.2) and not producer.obstacle:

@@ -38,14 +38,12 @@ class OwnProducer:
     def start(self, tokenizer: Tokenizer, objective: str, max_length: int) -> None:
         if self._producer or not self._settings.inputs:
             return
-        settings = {name: value for name, value in asdict(self._settings).items() if value not in (None, ())}
-        settings |= {"spool": self._spool, "objective": objective, "max_length": max_length}
-        settings |= {"pair_fields": self.pair_fields} if self.pair_fields else {}
+        settings = asdict(self._settings) | {"spool": self._spool, "pair_fields": self.pair_fields}
+        settings |= {"objective": objective, "max_length": max_length}
         if self._spool.resolve() == self._run.spool.resolve():
             settings["name"] = _OWN_NAME
-            if (
-                "mask_rate" not in self._in_file
-            ):  # No other trainer reads these shards, so this one masks at its own rate.
+            # No other trainer reads these shards, so this one masks at its own rate.
+            if "mask_rate" not in self._in_file:
                 settings["mask"] = self._in_file.get("mask", "none")
         log.info("reading the text")
         self._producer = ProducerProcess(settings, tokenizer, self._run.tokenizer, logging.INFO)

@@ -25,7 +25,8 @@ class ProducerProcess:
         for name, data in tokenizer.files().items():
             (folder / name).write_bytes(data)
         lowercase = "auto" if tokenizer.lowercase else False
-        flags = as_flags({"model": folder, "tokenizer": folder, "lowercase": lowercase, **settings})
+        given = {name: value for name, value in settings.items() if value not in (None, ())}
+        flags = as_flags({"model": folder, "tokenizer": folder, "lowercase": lowercase, **given})
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(

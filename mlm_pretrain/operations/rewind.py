@@ -12,6 +12,7 @@ from mlm_pretrain.run import probe_store, rollback_log
 from mlm_pretrain.run.checkpoints import Checkpoints, find_damage, read_progress, step_of
 from mlm_pretrain.run.folder import RunFolder, write_json
 from mlm_pretrain.run.history import History
+from mlm_pretrain.run.ledger import trained_after
 from mlm_pretrain.run.progress import Progress
 from mlm_pretrain.spool.claims import Claims
 from mlm_pretrain.stream.replay_buffer import ReplayBuffer
@@ -52,7 +53,7 @@ def _checkpoint_of(run: RunFolder, step: int) -> Progress:
 
 def _trained_since(target: Progress, newest: Progress, history: History, claims: Claims) -> list[tuple[int, str, int]]:
     """Each claim's number and name, and its records that were trained after `target`."""
-    shards = [(line["claim"], line["name"], line["samples"]) for line in history.trained_after(target.step)]
+    shards = [(line["claim"], line["name"], line["samples"]) for line in trained_after(target.step, history.ledger)]
     shards += [(number, claims.stem(number).name, trained.samples) for number, trained in newest.open.items()]
     return [(n, name, count - target.offset(n)) for n, name, count in sorted(shards) if count > target.offset(n)]
 

@@ -69,15 +69,3 @@ class Extremes:
             order = np.lexsort([loss, *keys])
             changes = np.diff(keys[:, order]).any(axis=0)
             self.table = self.table.take(np.sort(order[np.r_[True, changes] | np.r_[changes, True]]))
-
-
-class Newest:
-    """How many rows there were, and the last `most` of them."""
-
-    def __init__(self, most: int) -> None:
-        self.rows: list[dict[str, Any]] = []  # from the newest
-        self.count, self._most = 0, most
-
-    def add(self, rows: pa.Table) -> None:
-        self.rows = (rows[max(0, len(rows) - self._most) :].to_pylist()[::-1] + self.rows)[: self._most]
-        self.count += len(rows)

@@ -5,18 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlm_pretrain.common import counted, formatting
-from mlm_pretrain.reports.status import Status, read_status, remarks, trend_in_words
+from mlm_pretrain.reports.status import Status, remarks, trend_in_words
 from mlm_pretrain.reports.totals import describe_loss
 from mlm_pretrain.run.evaluations import read_scores
 from mlm_pretrain.run.folder import RunFolder, read_json
 
-_NOT_COMPARED = (
-    "format_version",
-    "fingerprints",
-    "run_id",
-    "out",
-    "spool",
-)  # Any two runs differ in these.
+_NOT_COMPARED = ("format_version", "fingerprints", "run_id", "out", "spool")  # Any two runs differ in these.
 
 
 class RunSummary(NamedTuple):
@@ -29,7 +23,7 @@ class RunSummary(NamedTuple):
     def read(cls, name: str, run: RunFolder) -> "RunSummary":
         scores = read_scores(run)
         digests = {name: lines[-1]["digest"] for name, lines in scores.sets.items()}
-        return cls(name, read_status(run, scores), read_json(run.settings) or {}, digests)
+        return cls(name, Status(run, scores), read_json(run.settings) or {}, digests)
 
     @property
     def sets(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlm_pretrain.reports.columns import Column, Extremes, Newest, counts, numbers, pieces
+from mlm_pretrain.reports.columns import Column, Extremes, as_table, counts, numbers, pieces
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
 from mlm_pretrain.run.metric import TASK
@@ -24,6 +24,7 @@ _STEP = pa.schema(
     | dict.fromkeys(("loss", "lr", "grad_norm", "labels", *_TOTALS), pa.float64())
 )
 _SCORE = pa.schema({"step": pa.int64(), "name": pa.string(), "digest": pa.string(), "loss": pa.float64()})
+_REWIND = pa.schema({"time": pa.float64(), "from_step": pa.int64(), "to_step": pa.int64(), "reason": pa.string()})
 
 
 class Axis:
@@ -38,12 +39,19 @@ class Axis:
 
 
 class Events:
-    """How often something happened at each point."""
+    """How often something happened at each point, and the last few `rows` that tell of it."""
 
     def __init__(self, axis: Axis) -> None:
         self._axis, self._counts = axis, Counter[int]()
+        self.rows: list[Line] = []  # from the newest
 
-    def add(self, steps: Column) -> None:
+    @property
+    def count(self) -> int:
+        return self._counts.total()
+
+    def add(self, rows: pa.Table, step_key: str) -> None:
+        self.rows = (rows[max(0, len(rows) - MOST_ROWS) :].to_pylist()[::-1] + self.rows)[:MOST_ROWS]
+        steps = np.minimum(numbers(rows, step_key), self._axis.last_step)
         self._counts.update((self._axis.places(steps) + (steps > 0)).tolist())  # Step 0 has a place of its own.
 
     def to_json(self) -> list[list[int]]:
@@ -80,7 +88,7 @@ class Steps:
 
     def __init__(self, run: RunFolder, axis: Axis) -> None:
         self.axis, self.totals = axis, dict.fromkeys(_TOTALS, 0.0)
-        self.skipped, self.skips = Newest(MOST_ROWS), Events(axis)
+        self.skipped = Events(axis)
         self._curves = {name: _Curve(axis) for name in ("loss", "lr", "gradNorm", "speed", "waiting", "replay")}
         for piece in pieces(run.metrics, _STEP):
             self._add(piece.filter(pc.less_equal(piece["step"], axis.last_step)))
@@ -101,9 +109,13 @@ class Steps:
             self._curves["speed"].add(steps, sums["tokens"] / seconds, seconds)
             self._curves["waiting"].add(steps, 100 * sums["wait_seconds"] / seconds, seconds)
             self._curves["replay"].add(steps, 100 * sums["replayed"] / records, records)
-        skipped = piece.select(["step", "skipped", "grad_norm"]).filter(piece["skipped"].is_valid())
-        self.skipped.add(skipped)
-        self.skips.add(numbers(skipped, "step"))
+        self.skipped.add(piece.filter(piece["skipped"].is_valid()), "step")
+
+
+def rewinds(run: RunFolder, axis: Axis) -> Events:
+    events = Events(axis)
+    events.add(as_table(Journal(run.rollback_log).read(), _REWIND), "to_step")
+    return events
 
 
 def held_out(run: RunFolder, last_step: int) -> list[Line]:

@@ -1,6 +1,5 @@
 """What has gone wrong on the way to a run's newest checkpoint."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -8,6 +7,7 @@ from mlm_pretrain.common import counted
 from mlm_pretrain.reports.totals import Counts
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Journal, Line
+from mlm_pretrain.run.ledger import trained_after
 from mlm_pretrain.run.progress import Progress
 
 _CAUSES = {"rewind": "it was rewound", "ruin": "the model went bad", "damage": "a checkpoint was damaged"}
@@ -30,21 +30,18 @@ class Incidents:
             later = takewhile(lambda line: line["step"] > latest.step, metrics.backwards())
             skipped -= sum("skipped" in line for line in later)
         if lost:
-            lost -= sum(line["lost"] for line in _trained_after(latest.step, ledger))
-        lost += sum(trained.lost for trained in latest.open.values()) + sum(
-            line.get("dropped", 0) for line in rollback_log
-        )
+            lost -= sum(line["lost"] for line in trained_after(latest.step, ledger))
+        lost += sum(trained.lost for trained in latest.open.values())
+        lost += sum(line.get("dropped", 0) for line in rollback_log)
         costly = [line["to_step"] for line in rollback_log if line["cause"] != "ruin"]
-        is_owed = bool(lost and costly and not any(_trained_after(costly[-1], ledger)))
+        is_owed = bool(lost and costly and not any(trained_after(costly[-1], ledger)))
         return cls(rollback_log, skipped, lost, quarantined, is_owed)
 
     def __str__(self) -> str:
         sentences = []
         if self.rollback_log:
-            last, times = (
-                self.rollback_log[-1],
-                f" {len(self.rollback_log):,} times, last" * (len(self.rollback_log) > 1),
-            )
+            last = self.rollback_log[-1]
+            times = f" {len(self.rollback_log):,} times, last" * (len(self.rollback_log) > 1)
             steps = f"from step {last['from_step']:,} to {last['to_step']:,}"
             sentences.append(f"The run went back{times} {steps}, as {_CAUSES[last['cause']]}.")
         counts = {"step": (self.skipped, "skipped"), "record": (self.lost, "lost")}
@@ -52,8 +49,3 @@ class Incidents:
             if number:
                 sentences.append(f"{counted(number, noun)} {'was' if number == 1 else 'were'} {fate}.")
         return " ".join(sentences)
-
-
-def _trained_after(step: int, ledger: Journal) -> Iterator[Line]:
-    trained = (line for line in ledger.backwards() if line["outcome"] == "trained")
-    return takewhile(lambda line: line["last_step"] > step, trained)

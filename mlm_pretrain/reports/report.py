@@ -2,22 +2,19 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from mlm_pretrain.common import files, formatting
 from mlm_pretrain.reports import comparison
-from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Events, Steps, held_out
+from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Steps, held_out, rewinds
 from mlm_pretrain.reports.shards import Shards
 from mlm_pretrain.reports.status import remarks, trend_in_words
 from mlm_pretrain.reports.totals import recent_loss
 from mlm_pretrain.run.folder import RunFolder
-from mlm_pretrain.run.journal import Journal
 from mlm_pretrain.run.metric import TASK, on_the_task
 from mlm_pretrain.run.partly_trained import partly_trained
 
@@ -48,12 +45,12 @@ def write_report(runs: Mapping[str, RunFolder], target: Path) -> None:
 
 def _of_one(run: RunFolder) -> dict[str, Any]:
     column, partly = comparison.RunSummary.read(run.path.resolve().name, run), partly_trained(run)
+    status = column.status
     # A trainer may be at work, so all figures are cut at one step.
-    status = replace(column.status, step=max([column.status.step, *(shard["last_step"] for shard in partly)]))
-    axis, rewinds = Axis(status.step), Journal(run.rollback_log).read()
-    steps, shards, rewound = Steps(run, axis), Shards(run, axis, partly), Events(axis)
-    rewound.add(np.array([min(line["to_step"], status.step) for line in rewinds], int))
-    events = shards.events | {"skipped": steps.skips, "rewound": rewound}
+    status.step = max([status.step, *(shard["last_step"] for shard in partly)])
+    axis = Axis(status.step)
+    steps, shards = Steps(run, axis), Shards(run, axis, partly)
+    events = shards.events | {"skipped": steps.skipped, "rewound": rewinds(run, axis)}
     return {
         "name": column.name,
         "status": status,
@@ -64,7 +61,7 @@ def _of_one(run: RunFolder) -> dict[str, Any]:
         "recent": recent_loss(run, status.step),
         "steps": steps,
         "shards": shards,
-        "rewinds": {"rows": rewinds[::-1][:MOST_ROWS], "count": len(rewinds)},
+        "events": events,
         **_tokens(steps, shards),
         "data": {
             "runs": [_charted(None, run, column, steps)],
@@ -100,11 +97,10 @@ def _charted(name: str | None, run: RunFolder, column: comparison.RunSummary, st
 
 def _tokens(steps: Steps, shards: Shards) -> dict[str, Any]:
     """Where the steps' tokens came from: the largest `sources`, the `others`, replay, and the `rest`."""
-    sources = list(shards.sources())
-    others = {key: shards.unlisted[key] + sum(one[key] for one in sources[MOST_ROWS:]) for key in shards.unlisted}
+    sources, total = list(shards.sources())[:MOST_ROWS], shards.total
+    others = {key: total[key] - sum(one[key] for one in sources) for key in total}
     new = {"samples": steps.totals["samples"], "tokens": steps.totals["tokens"] - steps.totals["replayed_tokens"]}
-    rest = {key: total - shards.unlisted[key] - sum(one[key] for one in sources) for key, total in new.items()}
-    return {"sources": sources[:MOST_ROWS], "others": others, "rest": rest}
+    return {"sources": sources, "others": others, "rest": {key: new[key] - total[key] for key in new}}
 
 
 def _moment(seconds: float) -> str:

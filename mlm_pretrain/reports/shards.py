@@ -1,5 +1,6 @@
 """What the report says of a run's shards, from one pass over its ledger."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlm_pretrain.common import formatting
-from mlm_pretrain.reports.columns import Column, Extremes, Newest, as_table, counts, numbers, pieces
-from mlm_pretrain.reports.curves import MOST_ROWS, Axis, Events, short
+from mlm_pretrain.reports.columns import Column, Extremes, as_table, counts, numbers, pieces
+from mlm_pretrain.reports.curves import Axis, Events, short
 from mlm_pretrain.run.folder import RunFolder
 from mlm_pretrain.run.journal import Line
 
@@ -32,12 +33,11 @@ class Shards:
     def __init__(self, run: RunFolder, axis: Axis, partly: list[Line]) -> None:
         self._axis, self._reached = axis, 0
         self.whole = 0
-        self.tables = {kind: Newest(MOST_ROWS) for kind in ("flagged", "screened", "quarantined")}
-        self.events = {kind: Events(axis) for kind in self.tables}
+        self.events = {kind: Events(axis) for kind in ("flagged", "screened", "quarantined")}
         self.highest = _LINE.empty_table()
         self.drawn = Extremes(_LINE, _MOST_DRAWN, self._span_and_flag)
         self._sources: dict[str | None, Column] = {}
-        self._unlisted = np.zeros(len(_SUMS))
+        self.total = Counter[str]()
 
         unfinished = as_table([line | {"name": line["name"] or f"claim {line['claim']}"} for line in partly], _LINE)
         for piece in pieces(run.ledger, _LINE):
@@ -49,10 +49,6 @@ class Shards:
         self._add_trained(unfinished)
         self.in_part = len(unfinished)
 
-    @property
-    def unlisted(self) -> Line:
-        return dict(zip(_SUMS, self._unlisted, strict=True))
-
     def sources(self) -> Iterator[Line]:
         """From the most tokens to the fewest."""
         totals = ({"source": source, **dict(zip(_SUMS, sums, strict=True))} for source, sums in self._sources.items())
@@ -61,7 +57,7 @@ class Shards:
 
     def to_json(self, coloured: int) -> dict[str, Any]:
         """The first few sources have a colour each, and the others share one. A shard in a table is always drawn."""
-        listed = (*self.drawn.table.to_pylist(), *self.highest.to_pylist(), *self.tables["flagged"].rows)
+        listed = (*self.drawn.table.to_pylist(), *self.highest.to_pylist(), *self.events["flagged"].rows)
         lines = {(line["claim"], line["name"]): line for line in listed}.values()
         sources = [total["source"] for total in self.sources()]
         own = sources if len(sources) <= coloured else sources[: coloured - 1]
@@ -86,9 +82,7 @@ class Shards:
     def _add_trained(self, shards: pa.Table) -> None:
         self.drawn.add(shards)
         self.highest = _highest(pa.concat_tables([self.highest, _highest(shards)]))
-        flagged = shards.filter(shards["flagged"].is_valid())
-        self.tables["flagged"].add(flagged)
-        self.events["flagged"].add(numbers(flagged, "last_step"))
+        self.events["flagged"].add(shards.filter(shards["flagged"].is_valid()), "last_step")
 
         samples, tokens = (counts(shards, key) - counts(shards, f"undone_{key}") for key in ("samples", "tokens"))
         labels, loss = counts(shards, "labels"), counts(shards, "loss")
@@ -98,8 +92,7 @@ class Shards:
         for source, total in zip(sources.to_pylist(), np.transpose(sums), strict=True):
             if source in self._sources or len(self._sources) < _MOST_SOURCES:
                 self._sources[source] = self._sources.get(source, 0) + total
-            else:
-                self._unlisted += total
+        self.total.update({key: values.sum() for key, values in zip(_SUMS, sums, strict=True)})
 
     def _add_quarantined(self, piece: pa.Table) -> None:
         """Quarantined shards' lines have no step, but come after those of the shards that had been trained by then."""
@@ -107,9 +100,8 @@ class Shards:
         self._reached = reached[-1]
         piece = piece.append_column("after", pa.array(np.minimum(reached[1:], self._axis.last_step).astype(int)))
         piece = piece.filter(pc.equal(piece["outcome"], "quarantined"))
-        for kind, chosen in (("screened", piece["screened"].is_valid()), ("quarantined", piece["screened"].is_null())):
-            self.tables[kind].add(shards := piece.filter(chosen))
-            self.events[kind].add(numbers(shards, "after"))
+        self.events["screened"].add(piece.filter(piece["screened"].is_valid()), "after")
+        self.events["quarantined"].add(piece.filter(piece["screened"].is_null()), "after")
 
 
 def _highest(shards: pa.Table) -> pa.Table:

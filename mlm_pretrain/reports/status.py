@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
@@ -11,7 +10,6 @@ from mlm_pretrain.common import counted, formatting
 from mlm_pretrain.config.features import Features
 from mlm_pretrain.monitoring import heartbeat
 from mlm_pretrain.operations.moved_spool import find_spool
-from mlm_pretrain.reports.judging import Verdict
 from mlm_pretrain.reports.totals import LOSS_STEPS, Counts, describe_loss, mean_loss, recent_loss
 from mlm_pretrain.reports.verdict import read_verdict, remark_on_warm_up
 from mlm_pretrain.run.budget import stored_end
@@ -32,94 +30,59 @@ _FLAGS_SHOWN = 5
 _TROUBLE = ("crashed", "stalled", "disk-full", "diverged")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Status:
-    """What `status --json` prints. docs/monitoring.md explains each key."""
+    """Its attributes are what `status --json` prints. docs/monitoring.md explains each."""
 
-    state: str
-    error: str | None
-    step: int
-    last_step: int | None
-    step_age_seconds: float | None
-    loss: float | None
-    loss_step: int | None
-    mean_loss: float | None
-    recent_loss: Line
-    lr: float | None
-    held_out: dict[str, Line]
-    pace_steps: int
-    tokens_per_second: float | None
-    seconds_left: float | None
-    wait_share: float | None
-    producer_is_bottleneck: bool
-    shards_ready: int | None
-    shards_claimed: int | None
-    shards_trained: int
-    shards_partly_trained: int
-    shards_quarantined: int
-    flagged: list[Line]
-    checkpoint_step: int | None
-    checkpoint_age_seconds: float | None
-    best_step: int | None
-    steps_skipped: int
-    rewinds: int
-    verdict: Verdict
-    warm_up: str | None
+    def __init__(self, run: RunFolder, scores: Scores) -> None:
+        self.state, self.error = _state(run)
+        settings = read_json(run.settings) or {}
+        recent = [*islice(Journal(run.metrics).backwards(), _PACE_STEPS)][::-1]
+        newest: Line = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
+        self.step: int = newest["step"]
+        self.last_step = _last_step(run, settings, self.step)
+        self.step_age_seconds = _age(newest["time"])
+
+        learned = next((line for line in reversed(recent) if line["loss"] is not None), {})
+        self.loss: float | None = learned.get("loss")
+        self.loss_step: int | None = learned.get("step")
+        self.mean_loss = mean_loss(recent[-LOSS_STEPS:])
+        self.recent_loss = recent_loss(run, self.step)
+        self.lr: float | None = newest["lr"]
+        self.held_out = {name: _trend(lines) for name, lines in scores.sets.items()}
+
+        self.shards_ready, self.shards_claimed = _in_spool(run, settings)
+        self._measure_pace(run, settings, recent)
+
+        counts = Counts.read(run)
+        self.shards_trained = Journal(run.ledger).count('"outcome": "trained"')
+        self.shards_partly_trained = len(partly_trained(run))
+        self.shards_quarantined = counts.quarantined
+        self.flagged = _flagged(run)
+        self.checkpoint_step, self.checkpoint_age_seconds = _newest_checkpoint(run)
+        self.best_step = step_of(run.best.readlink()) if run.best.is_symlink() else None
+        self.steps_skipped = counts.skipped
+        self.rewinds = len(Journal(run.rollback_log).read())
+        self.verdict = read_verdict(run, scores, counts)
+        self.warm_up = None if self.state == "training" else remark_on_warm_up(self.step, self.lr, settings)
 
     @property
     def needs_attention(self) -> bool:
         return self.state in _TROUBLE or self.error is not None
 
+    def _measure_pace(self, run: RunFolder, settings: dict[str, Any], recent: Sequence[Line]) -> None:
+        seconds, waited, tokens = (sum(line[key] for line in recent) for key in ("seconds", "wait_seconds", "tokens"))
+        self.pace_steps = len(recent)
+        self.tokens_per_second: float | None = tokens / seconds if seconds else None
 
-def read_status(run: RunFolder, scores: Scores) -> Status:
-    state, error = _state(run)
-    settings = read_json(run.settings) or {}
-    recent = [*islice(Journal(run.metrics).backwards(), _PACE_STEPS)][::-1]
-    newest: Line = recent[-1] if recent else {"step": 0, "lr": None, "time": None}
-    step, last_step = newest["step"], _last_step(run, settings, newest["step"])
+        left = [max(0, self.last_step - self.step) * seconds / len(recent)] if recent and self.last_step else []
+        if settings.get("max_hours"):
+            left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
+        self.seconds_left: float | None = None if self.state in _TROUBLE else min(left, default=None)
 
-    seconds, waited = (sum(line[key] for line in recent) for key in ("seconds", "wait_seconds"))
-    waiting = _current_wait(run) if state == "waiting" else 0.0
-    share = (waited + waiting) / (seconds + waiting) if seconds + waiting else None
-    ready, claimed = _in_spool(run, settings)
-    starved = not ready and _waited_under_way(recent) >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
-    left = [max(0, last_step - step) * seconds / len(recent)] if recent and last_step else []
-    if settings.get("max_hours"):
-        left.append(max(0.0, 3600 * settings["max_hours"] - (read_json(run.budget) or {}).get("seconds", 0.0)))
-    checkpoint_step, checkpoint_time = _newest_checkpoint(run)
-    learned = next((line for line in reversed(recent) if line["loss"] is not None), {})
-    counts = Counts.read(run)
-    return Status(
-        state=state,
-        error=error,
-        step=step,
-        last_step=last_step,
-        step_age_seconds=_age(newest["time"]),
-        loss=learned.get("loss"),
-        loss_step=learned.get("step"),
-        mean_loss=mean_loss(recent[-LOSS_STEPS:]),
-        recent_loss=recent_loss(run, step),
-        lr=newest["lr"],
-        held_out={name: _trend(lines) for name, lines in scores.sets.items()},
-        pace_steps=len(recent),
-        tokens_per_second=sum(line["tokens"] for line in recent) / seconds if seconds else None,
-        seconds_left=None if state in _TROUBLE else min(left, default=None),
-        wait_share=share,
-        producer_is_bottleneck=state == "waiting" or starved,
-        shards_ready=ready,
-        shards_claimed=claimed,
-        shards_partly_trained=len(partly_trained(run)),
-        shards_trained=Journal(run.ledger).count('"outcome": "trained"'),
-        shards_quarantined=counts.quarantined,
-        flagged=_flagged(run),
-        checkpoint_step=checkpoint_step,
-        checkpoint_age_seconds=_age(checkpoint_time),
-        best_step=step_of(run.best.readlink()) if run.best.is_symlink() else None,
-        steps_skipped=counts.skipped,
-        rewinds=len(Journal(run.rollback_log).read()),
-        verdict=read_verdict(run, scores, counts),
-        warm_up=None if state == "training" else remark_on_warm_up(step, newest["lr"], settings),
-    )
+        waiting = _current_wait(run) if self.state == "waiting" else 0.0
+        self.wait_share: float | None = (waited + waiting) / (seconds + waiting) if seconds + waiting else None
+        starved = not self.shards_ready and _waited_under_way(recent) >= max(_STARVED_SECONDS, _STARVED_SHARE * seconds)
+        self.producer_is_bottleneck: bool = self.state == "waiting" or starved
 
 
 def _state(run: RunFolder) -> tuple[str, str | None]:
@@ -189,9 +152,10 @@ def _flagged(run: RunFolder) -> list[Line]:
 
 
 def _newest_checkpoint(run: RunFolder) -> tuple[int | None, float | None]:
+    """Its step and its age."""
     while folders := step_folders(run.checkpoints):
         with suppress(FileNotFoundError):  # The checkpoint was pruned this instant, so there is a newer one.
-            return step_of(folders[-1]), folders[-1].lstat().st_mtime
+            return step_of(folders[-1]), _age(folders[-1].lstat().st_mtime)
     return None, None
 
 
@@ -240,10 +204,8 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "checkpoint", "none yet"
     else:
         best = "" if status.best_step is None else f"; the best is step {status.best_step:,}"
-        yield (
-            "checkpoint",
-            f"step {status.checkpoint_step:,}, {formatting.duration(status.checkpoint_age_seconds)} ago{best}",
-        )
+        age = formatting.duration(status.checkpoint_age_seconds)
+        yield "checkpoint", f"step {status.checkpoint_step:,}, {age} ago{best}"
     if (earlier := len(status.flagged) - _FLAGS_SHOWN) > 0:
         yield "flagged", f"{counted(earlier, 'earlier shard')}, which --json lists, and:"
     for shard in status.flagged[-_FLAGS_SHOWN:]:

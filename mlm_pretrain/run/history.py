@@ -1,9 +1,8 @@
 """The metrics, a line per step; the ledger, a line per shard; and the evaluations."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 
 from mlm_pretrain.common import counted, log
 from mlm_pretrain.run import outliers
@@ -133,7 +132,7 @@ class History:
             journal.rewind(lambda line: line["step"] <= to.step, lambda line: None)
         if self._scored and self._scored[-1]["step"] > to.step:
             self._score(self.evaluations.forwards())
-        self.ledger.rewind(partial(_has_retired_by, to.step), revise)
+        self.ledger.rewind(lambda line: line["outcome"] == "trained" and line["last_step"] <= to.step, revise)
         self._partly_trained.note(to, gone=to.open.keys() - held)
         if lost and not undo:
             log.warning(
@@ -147,10 +146,6 @@ class History:
         """Claims that are open together retire in any order, so the highest need not have the last line."""
         trained = (line["claim"] for line in self.ledger.backwards() if line["outcome"] == "trained")
         return max(islice(trained, 1000), default=0)
-
-    def trained_after(self, step: int) -> Iterator[Line]:
-        later = takewhile(lambda line: not _has_retired_by(step, line), self.ledger.backwards())
-        return (line for line in later if line["outcome"] == "trained")
 
     def _score(self, lines: Iterable[Line]) -> None:
         self._scored = downsample(self._run, lines)
@@ -182,7 +177,3 @@ class History:
                 **shard.origin,
             }
         )
-
-
-def _has_retired_by(step: int, line: Line) -> bool:
-    return bool(line["outcome"] == "trained" and line["last_step"] <= step)

@@ -32,7 +32,8 @@ class Journal(AppendOnlyFile):
     def forwards(self, containing: str = "") -> Iterator[Line]:
         """Only the lines that have the text are parsed. A name cannot imitate a key, since its quotes are escaped."""
         wanted = containing.encode(errors="backslashreplace")
-        return decode(text for block in self.blocks() for text in _having(wanted, block))
+        blocks = (block for block in self.blocks() if wanted in block)
+        return decode(text for block in blocks for text in block.split(b"\n") if wanted in text)
 
     def count(self, text: str) -> int:
         return sum(block.count(text.encode()) for block in self.blocks())
@@ -146,11 +147,3 @@ def _revised(
         if revised := revise(line):
             lines.append(encode(revised))
     return end, b"".join(reversed(lines))
-
-
-def _having(text: bytes, block: bytes) -> Iterator[bytes]:
-    """The lines of a block that have the text."""
-    end = 0
-    while end < len(block) and (found := block.find(text, end)) >= 0:
-        end = block.index(b"\n", found) + 1
-        yield block[block.rfind(b"\n", 0, found) + 1 : end]

@@ -4,6 +4,8 @@ import json
 import re
 import zlib
 from array import array
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +40,12 @@ class Ledger(Journal):
         """Also if its line waits in memory for room on the disk."""
         with self._lock:
             return _entry("id", identity).encode() in self._unwritten or bool(self.having("id", identity))
+
+
+def trained_after(step: int, ledger: Journal) -> Iterator[Line]:
+    """The lines of the shards that retired after the step, from the newest."""
+    trained = (line for line in ledger.backwards() if line["outcome"] == "trained")
+    return takewhile(lambda line: line["last_step"] > step, trained)
 
 
 def _entry(key: str, value: str) -> str:

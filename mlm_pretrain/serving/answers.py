@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from mlm_pretrain.common import UserError, log
-from mlm_pretrain.config.serving import MAX_CHARACTERS, MAX_MASKS_TIMES_TOKENS
+from mlm_pretrain.config.serving import MAX_CHARACTERS, MAX_MASKS_TIMES_TOKENS, Serve
 from mlm_pretrain.serving import prompts, protocol
 from mlm_pretrain.serving.causal import CausalModel
 from mlm_pretrain.serving.classifier import Classifier
 from mlm_pretrain.serving.conversation import TextStream
 from mlm_pretrain.serving.fill_mask import MaskedModel, MaskedText
 from mlm_pretrain.serving.first_model import FirstModel
+from mlm_pretrain.serving.protocol import Class, Entity, Prediction
 from mlm_pretrain.serving.source import Loaded, Source
 from mlm_pretrain.serving.transport import Send
 from mlm_pretrain.serving.versions import Versions, name_of
@@ -32,13 +33,28 @@ _KINDS = {
 class Answers:
     """A request is checked before it queues, so that a refusal comes at once. It gets the newest model in its turn."""
 
-    def __init__(self, source: Source, worker: Worker, *, log_prompts: bool) -> None:
-        self._source, self._worker, self._log_prompts = source, worker, log_prompts
+    def __init__(self, source: Source, worker: Worker, flags: Serve) -> None:
+        self._source, self._worker, self._flags = source, worker, flags
         self._first, self._versions = FirstModel(source), Versions(source)
         # Long texts take turns, so that their memory does not add up, and short ones do not wait behind them.
         self._long_checks = ThreadPoolExecutor(1, thread_name_prefix="check")
 
-    async def yuan(self, body: Any) -> str:
+    async def health(self) -> protocol.Health:
+        """The model that is being served. It never waits for the queue."""
+        model, step, _ = self._source.current
+        return protocol.Health(
+            model=self._source.name,
+            step=step,
+            kind=model.kind,
+            context=model.context,
+            requests=self._worker.requests,
+            needs_token=bool(self._flags.token),
+            takes_pairs=getattr(model, "takes_pairs", False),
+            has_first=bool(self._source.run),
+        )
+
+    async def yuan(self, body: Any) -> protocol.YuanSuccess | protocol.YuanFailure:
+        """Continue a text, in the protocol of the Yuan 2.0 inference server. Failures also have the status 200."""
         text = body.ques_list[0].ques
 
         def check(loaded: Loaded) -> list[int]:
@@ -48,9 +64,12 @@ class Answers:
             model, prompt = self._causal(loaded), check(loaded)
             return model.text_after(prompt, model.generate(prompt, body, cancelled, num_beams=body.num_beams))
 
-        return await self._run(text, check, job)
+        continuation = protocol.Continuation(ans=await self._run(text, check, job))
+        return protocol.YuanSuccess(resData=protocol.Output(output=[continuation]))
 
     async def generate(self, body: Any, send: Send) -> None:
+        """Continue a text as it is made, in lines of JSON: a start, pieces of text, and an end or an error."""
+
         def check(loaded: Loaded) -> list[int]:
             return self._causal(loaded).encode(body.inputs)
 
@@ -62,15 +81,19 @@ class Answers:
 
         send(await self._run(body.inputs, check, job, first=body.first))
 
-    async def fill_mask(self, body: protocol.FillMaskRequest) -> object:
+    async def fill_mask(self, body: protocol.FillMaskRequest) -> list[Prediction] | list[list[Prediction]]:
+        """Fill masks as transformers' pipeline does: a list of predictions, or with several masks a list for each."""
+
         def check(loaded: Loaded) -> MaskedText:
             return _with_few_masks(self._masked(loaded).checked(body.inputs, "inputs"), "inputs")
 
         masks = await self._run(body.inputs, check, lambda loaded, _: self._masked(loaded).predict(check(loaded)))
-        answer = [[protocol.Prediction(**one._asdict()) for one in mask] for mask in masks]
+        answer = [[Prediction(**one._asdict()) for one in mask] for mask in masks]
         return answer[0] if len(answer) == 1 else answer
 
     async def fill(self, body: protocol.FillRequest) -> protocol.Filled:
+        """Fill masks, and say which step did it and what it could not read of the text."""
+
         def check(loaded: Loaded) -> MaskedText:
             return _with_few_masks(self._masked(loaded).checked(body.inputs), "The text")
 
@@ -89,6 +112,7 @@ class Answers:
         return await self._run(body.inputs, check, job, first=body.first)
 
     async def embeddings(self, body: protocol.EmbeddingsRequest) -> protocol.Embeddings:
+        """Give each text's vector, in the protocol of OpenAI's API."""
         texts = [body.input] if isinstance(body.input, str) else body.input
         self._admit(texts)
         loaded = await self._versions.get(body.model)
@@ -106,16 +130,17 @@ class Answers:
         usage = protocol.Usage(prompt_tokens=tokens, total_tokens=tokens)
         return protocol.Embeddings(data=data, model=name_of(loaded) or "", usage=usage)
 
-    async def classify(self, body: protocol.ClassifyRequest) -> object:
+    async def classify(self, body: protocol.ClassifyRequest) -> list[Class | Entity | list[Class | Entity]]:
+        """Give a text's classes or its entities, as transformers' pipeline does."""
         given = body.inputs if isinstance(body.inputs, list) else [body.inputs]
         self._admit(inputs := [one if isinstance(one, str) else one.model_dump() for one in given])
         if not isinstance(model := (loaded := self._source.current).model, Classifier):
             raise self._of_another_kind(loaded, "classify")
         if any(len(one if isinstance(one, str) else one.text + one.text_pair) > MAX_CHARACTERS for one in given):
             raise UserError(f"inputs: a text has over {MAX_CHARACTERS:,} characters. Send it in parts.")
-        answers = await self._worker.run(partial(model.answers, inputs, body.parameters.top_k))
+        answers: list[Any] = await self._worker.run(partial(model.answers, inputs, body.parameters.top_k))
         if not isinstance(body.inputs, list):
-            return answers[0]
+            return list(answers[0])
         has_lists = model.task == "tags" or "top_k" in body.parameters.model_fields_set
         return answers if has_lists else [best for (best,) in answers]
 
@@ -134,7 +159,7 @@ class Answers:
         return await self._worker.run(lambda cancelled: job(fixed or self._source.current, cancelled))
 
     def _admit(self, texts: Sequence[object]) -> None:
-        for text in texts if self._log_prompts else ():
+        for text in texts if self._flags.log_prompts else ():
             log.info("prompt: %r", text)
         self._worker.check_room()
 

@@ -59,8 +59,6 @@ class MaskFiller:
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Prediction]]:
         """For each mask, the `top_k` likeliest tokens, best first."""
-        if top_k < 1:
-            raise UserError(f"{top_k} predictions were asked for. Ask for at least one.")
         return self.predict(self.checked(text), top_k)
 
     @out_of_memory.explaining("filling masks", "Ask with a shorter text.")

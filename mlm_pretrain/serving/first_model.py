@@ -10,7 +10,6 @@ from mlm_pretrain.common import UserError, log
 from mlm_pretrain.run.checkpoints import Checkpoints
 from mlm_pretrain.run.folder import RunFolder, read_json
 from mlm_pretrain.serving.source import Loaded, Source
-from mlm_pretrain.serving.worker import on_temporary_thread
 
 
 class FirstModel:
@@ -35,8 +34,7 @@ class FirstModel:
         with TemporaryDirectory() as spare:
             folder = run.first if Checkpoints(run).has_first() else Path(spare)
             origin = None if folder == run.first else await _rebuild(run, folder)
-            model = await asyncio.to_thread(on_temporary_thread, lambda: self._source.load_copy(folder))
-        return Loaded(model, 0, origin)
+            return Loaded(await self._source.load_copy(folder), 0, origin)
 
 
 async def _rebuild(run: RunFolder, folder: Path) -> str:

@@ -60,9 +60,8 @@ def write_onnx(folder: Path, name: str) -> None:
     for (inputs, exact), outputs in zip(expected, found, strict=True):
         for output, ours, theirs in zip(graph.outputs, exact, outputs, strict=True):
             real = inputs["attention_mask"].bool().numpy() if ours.ndim == 3 else ...
-            if not (distance := np.abs(ours.numpy() - theirs)[real].max()) <= _TOLERANCE * max(
-                1, ours.numpy()[real].max()
-            ):
+            distance = np.abs(ours.numpy() - theirs)[real].max()
+            if not distance <= _TOLERANCE * max(1, ours.numpy()[real].max()):
                 raise UserError(
                     f"in ONNX Runtime, the {output} of {name} differ from torch's by {distance:.2g}. "
                     "Export it without --onnx."

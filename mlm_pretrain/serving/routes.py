@@ -16,11 +16,14 @@ from mlm_pretrain.config.serving import MAX_BODY_BYTES, Serve
 from mlm_pretrain.serving import protocol
 from mlm_pretrain.serving.answers import Answers
 from mlm_pretrain.serving.out_of_memory import OutOfMemory
-from mlm_pretrain.serving.protocol import Body, Error, Health, Prediction, YuanFailure, YuanSuccess
+from mlm_pretrain.serving.protocol import Error, YuanFailure
 from mlm_pretrain.serving.source import Source
-from mlm_pretrain.serving.transport import check_token, read_body, stream_from, while_connected
+from mlm_pretrain.serving.transport import has_token, read_body, stream_from, while_connected
 from mlm_pretrain.serving.worker import Unavailable, Worker
 
+Answer = Callable[..., Coroutine[Any, Any, Any]]  # a method of Answers
+
+_NEEDS_TOKEN = "This server needs its token. Send the header `Authorization: Bearer TOKEN`."
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
@@ -32,79 +35,69 @@ _ERRORS = {
     500: "The model failed.",
     503: "The queue is full, memory ran out, or the server is stopping.",
 }
+_GONE = {404: "That `model` is no longer to be had."}
+_LINE = protocol.schema_of(protocol.Start | protocol.Piece | protocol.End | Error)
+_STREAM = {200: {"description": "Each line is one of these.", "content": {_LINES: {"schema": _LINE}}}}
 
 
-class Routes:
-    def __init__(self, source: Source, worker: Worker, flags: Serve) -> None:
-        self._source, self._worker, self._flags = source, worker, flags
-        self._answers = Answers(source, worker, log_prompts=flags.log_prompts)
-        self.yuan_request, self.generate_request = protocol.causal_requests(flags)
-        self._page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
+    # FastAPI's own pages of documentation load scripts from other hosts.
+    app = FastAPI(title="mlm-pretrain", version=metadata.version("mlm-pretrain"), docs_url=None, redoc_url=None)
+    answers = Answers(source, worker, flags)
+    html = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
-    async def yuan(self, request: Request) -> YuanSuccess | YuanFailure:
-        """Continue a text, in the protocol of the Yuan 2.0 inference server. Failures also have the status 200."""
-        check_token(request, self._flags.token)
-        try:
-            body = protocol.parse(self.yuan_request, await read_body(request))
-            answer = await while_connected(request, self._answers.yuan(body))
-            return YuanSuccess(resData=protocol.Output(output=[protocol.Continuation(ans=answer)]))
-        except Exception as error:
-            status, message = _explain(error)
-            return YuanFailure(errCode=1 if status < 500 else 2, exceptionMsg=message)
+    def add(method: str, path: str, kind: type[BaseModel], answer: Answer, errors: dict[int, str]) -> None:
+        """A route that uses the model. /openapi.json takes its name, description and result from `answer`."""
+        is_stream = answer == answers.generate
 
-    async def fill_mask(self, request: Request) -> Any:
-        """Fill masks as transformers' pipeline does: a list of predictions, or with several masks a list for each."""
-        return await self._answer(request, protocol.FillMaskRequest, self._answers.fill_mask)
+        async def route(request: Request) -> Any:
+            if not has_token(request, flags.token):
+                return JSONResponse({"error": _NEEDS_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
+            try:
+                work = partial(answer, protocol.parse(kind, await read_body(request)))
+                return await (_streamed(request, work) if is_stream else while_connected(request, work()))
+            except Exception as error:
+                status, message = _explain(error)
+                if answer == answers.yuan:
+                    return YuanFailure(errCode=1 if status < 500 else 2, exceptionMsg=message)
+                return JSONResponse({"error": message}, status)
 
-    async def generate(self, request: Request) -> Response:
-        """Continue a text as it is made, in lines of JSON: a start, pieces of text, and an end or an error."""
-        check_token(request, self._flags.token)
-        try:
-            body = protocol.parse(self.generate_request, await read_body(request))
-            lines = stream_from(request, partial(self._answers.generate, body))
-            start = await anext(lines)  # Until then, a refusal can have its status.
-            return StreamingResponse(_written(start, lines), media_type=_LINES, headers=_UNBUFFERED)
-        except Exception as error:
-            return _refusal(error)
-
-    async def fill(self, request: Request) -> Any:
-        """Fill masks, and say which step did it and what it could not read of the text."""
-        return await self._answer(request, protocol.FillRequest, self._answers.fill)
-
-    async def embeddings(self, request: Request) -> Any:
-        """Give each text's vector, in the protocol of OpenAI's API."""
-        return await self._answer(request, protocol.EmbeddingsRequest, self._answers.embeddings)
-
-    async def classify(self, request: Request) -> Any:
-        """Give a text's classes or its entities, as transformers' pipeline does."""
-        return await self._answer(request, protocol.ClassifyRequest, self._answers.classify)
-
-    async def _answer(
-        self, request: Request, kind: type[Body], answer: Callable[[Body], Coroutine[Any, Any, Any]]
-    ) -> Any:
-        check_token(request, self._flags.token)
-        try:
-            return await while_connected(request, answer(protocol.parse(kind, await read_body(request))))
-        except Exception as error:
-            return _refusal(error)
-
-    async def health(self) -> Health:
-        """The model that is being served. It never waits for the queue."""
-        model, step, _ = self._source.current
-        return Health(
-            model=self._source.name,
-            step=step,
-            kind=model.kind,
-            context=model.context,
-            requests=self._worker.requests,
-            needs_token=bool(self._flags.token),
-            takes_pairs=getattr(model, "takes_pairs", False),
-            has_first=bool(self._source.run),
+        statuses = errors | ({401: "The token is missing or wrong."} if flags.token else {})
+        responses: dict[Any, Any] = {status: {"model": Error, "description": text} for status, text in statuses.items()}
+        app.add_api_route(
+            path,
+            route,
+            methods=[method],
+            name=answer.__name__,
+            description=answer.__doc__,
+            response_model=answer.__annotations__["return"],
+            response_class=StreamingResponse if is_stream else JSONResponse,
+            responses=responses | (_STREAM if is_stream else {}),
+            dependencies=[Security(HTTPBearer(auto_error=False))] if flags.token else [],
+            openapi_extra={"requestBody": protocol.request_body(kind)},
         )
 
-    async def page(self) -> HTMLResponse:
+    yuan_request, generate_request = protocol.causal_requests(flags)
+    add("PUT", "/yuan", yuan_request, answers.yuan, {})
+    add("POST", "/generate", generate_request, answers.generate, _ERRORS)
+    add("POST", "/fill-mask", protocol.FillMaskRequest, answers.fill_mask, _ERRORS)
+    add("POST", "/fill", protocol.FillRequest, answers.fill, _ERRORS)
+    add("POST", "/v1/embeddings", protocol.EmbeddingsRequest, answers.embeddings, _ERRORS | _GONE)
+    add("POST", "/classify", protocol.ClassifyRequest, answers.classify, _ERRORS)
+    app.get("/health")(answers.health)
+
+    @app.get("/", response_class=HTMLResponse)
+    async def page() -> HTMLResponse:
         """A page to try the model in."""
-        return HTMLResponse(self._page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return app
+
+
+async def _streamed(request: Request, work: Answer) -> Response:
+    lines = stream_from(request, work)
+    start = await anext(lines)  # Until then, a refusal can have its status.
+    return StreamingResponse(_written(start, lines), media_type=_LINES, headers=_UNBUFFERED)
 
 
 async def _written(start: BaseModel, rest: AsyncIterator[BaseModel]) -> AsyncIterator[str]:
@@ -114,11 +107,6 @@ async def _written(start: BaseModel, rest: AsyncIterator[BaseModel]) -> AsyncIte
             yield line.model_dump_json() + "\n"
     except Exception as error:
         yield Error(error=_explain(error)[1]).model_dump_json() + "\n"
-
-
-def _refusal(error: Exception) -> Response:
-    status, message = _explain(error)
-    return JSONResponse({"error": message}, status)
 
 
 def _explain(error: Exception) -> tuple[int, str]:
@@ -138,38 +126,3 @@ def _explain(error: Exception) -> tuple[int, str]:
     message = f"The model failed ({type(error).__name__}: {cause_of(error)})."
     log.error("%s", message)
     return 500, message
-
-
-async def _unauthorized(request: Request, error: Any) -> Response:
-    return JSONResponse({"error": error.detail}, 401, {"WWW-Authenticate": "Bearer"})
-
-
-def make_app(source: Source, worker: Worker, flags: Serve) -> FastAPI:
-    routes = Routes(source, worker, flags)
-    # FastAPI's own pages of documentation load scripts from other hosts.
-    app = FastAPI(title="mlm-pretrain", version=metadata.version("mlm-pretrain"), docs_url=None, redoc_url=None)
-    app.add_exception_handler(401, _unauthorized)
-
-    def described(body: type[Any], errors: dict[int, str]) -> dict[str, Any]:
-        errors = errors | ({401: "The token is missing or wrong."} if flags.token else {})
-        return {
-            "openapi_extra": {"requestBody": protocol.request_body(body)},
-            "responses": {status: {"model": Error, "description": text} for status, text in errors.items()},
-            "dependencies": [Security(HTTPBearer(auto_error=False))] if flags.token else [],
-        }
-
-    predictions = list[Prediction] | list[list[Prediction]]
-    generate = described(routes.generate_request, _ERRORS)
-    line = protocol.schema_of(protocol.Start | protocol.Piece | protocol.End | Error)
-    generate["responses"][200] = {"description": "Each line is one of these.", "content": {_LINES: {"schema": line}}}
-    app.put("/yuan", **described(routes.yuan_request, {}))(routes.yuan)
-    app.post("/generate", response_class=StreamingResponse, **generate)(routes.generate)
-    app.post("/fill-mask", response_model=predictions, **described(protocol.FillMaskRequest, _ERRORS))(routes.fill_mask)
-    app.post("/fill", response_model=protocol.Filled, **described(protocol.FillRequest, _ERRORS))(routes.fill)
-    embeddings = described(protocol.EmbeddingsRequest, _ERRORS | {404: "That `model` is no longer to be had."})
-    app.post("/v1/embeddings", response_model=protocol.Embeddings, **embeddings)(routes.embeddings)
-    found = list[protocol.Class | protocol.Entity | list[protocol.Class | protocol.Entity]]
-    app.post("/classify", response_model=found, **described(protocol.ClassifyRequest, _ERRORS))(routes.classify)
-    app.get("/health")(routes.health)
-    app.get("/", response_class=HTMLResponse)(routes.page)
-    return app

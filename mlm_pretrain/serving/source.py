@@ -1,5 +1,6 @@
 """The model that a name stands for. For a run folder that is its newest checkpoint, which keeps changing."""
 
+import asyncio
 import sys
 import threading
 import time
@@ -68,9 +69,9 @@ class Source:
                     hint = _TWO_MODELS if isinstance(error, out_of_memory.OutOfMemory) else ""
                     log.warning("%s%s Still serving %s.", error, hint, self.describe())
 
-    def load_copy(self, folder: Path) -> Model:
+    async def load_copy(self, folder: Path) -> Model:
         """Another model on the same device. Its folder is not needed afterwards."""
-        return self._load(str(folder), folder, copy=True)
+        return await asyncio.to_thread(on_temporary_thread, lambda: self._load(str(folder), folder, copy=True))
 
     def _load(self, name: str, folder: Path, *, copy: bool) -> Model:
         with self._loading, out_of_memory.explaining(f"loading {name}"):

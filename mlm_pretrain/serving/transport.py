@@ -17,10 +17,9 @@ Send = Callable[[BaseModel], object]
 _TOO_LARGE = f"body: it is over the limit of {MAX_BODY_BYTES:,} bytes. Send a shorter text."
 
 
-def check_token(request: Request, token: str | None) -> None:
+def has_token(request: Request, token: str | None) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if token and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode())):
-        raise HTTPException(401, "This server needs its token. Send the header `Authorization: Bearer TOKEN`.")
+    return not token or (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode()))
 
 
 async def read_body(request: Request) -> bytes:
@@ -50,24 +49,17 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
 
 async def stream_from(request: Request, work: Callable[[Send], Coroutine[Any, Any, None]]) -> AsyncIterator[BaseModel]:
     """What `work` sends, from any thread, and then its error if it has one. A slow reader does not hold it up."""
-    sent: asyncio.Queue[BaseModel | Exception | None] = asyncio.Queue()
+    sent: asyncio.Queue[BaseModel | None] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
-    def send(item: BaseModel | Exception | None) -> None:
+    def send(item: BaseModel | None) -> None:
         loop.call_soon_threadsafe(sent.put_nowait, item)
 
-    async def run() -> None:
-        try:
-            await while_connected(request, work(send))
-            send(None)
-        except Exception as error:
-            send(error)
-
-    running = asyncio.create_task(run())
+    running = asyncio.create_task(while_connected(request, work(send)))
+    running.add_done_callback(lambda _: send(None))
     try:
         while item := await sent.get():
-            if isinstance(item, Exception):
-                raise item
             yield item
+        await running
     finally:
         running.cancel()

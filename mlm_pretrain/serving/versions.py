@@ -2,12 +2,11 @@
 
 import asyncio
 import re
+from pathlib import Path
 
 from fastapi import HTTPException
 
-from mlm_pretrain.run.checkpoints import step_folders, step_of
 from mlm_pretrain.serving.source import Loaded, Source
-from mlm_pretrain.serving.worker import on_temporary_thread
 
 _PIN = re.compile(r"step-(\d+)(-[0-9a-f]{8})?|weights-[0-9a-f]{8}")
 _MOST_KEPT = 3  # models in memory, the ones that answered last
@@ -30,17 +29,11 @@ class Versions:
         if not (pin := _PIN.fullmatch(asked)):
             return self._keep(self._source.current, is_pinned=False)
         if not self._find(asked) and pin[1] and (run := self._source.run):
+            step = int(pin[1])
+            places = [run.first] * (step == 0) + [run.checkpoints / f"step-{step}", run.milestones / f"step-{step}"]
             async with self._loading:
-                folders = [run.first] * (int(pin[1]) == 0 and run.first.is_dir())
-                folders += (
-                    one
-                    for its in (run.checkpoints, run.milestones)
-                    for one in step_folders(its)
-                    if step_of(one) == int(pin[1])
-                )
-                if folders and not self._find(f"step-{int(pin[1])}"):
-                    model = await asyncio.to_thread(on_temporary_thread, lambda: self._source.load_copy(folders[0]))
-                    self._keep(Loaded(model, int(pin[1])), is_pinned=True)
+                if (folder := next(filter(Path.is_dir, places), None)) and not self._find(f"step-{step}"):
+                    self._keep(Loaded(await self._source.load_copy(folder), step), is_pinned=True)
         if not (found := self._find(asked)):
             raise HTTPException(
                 404,

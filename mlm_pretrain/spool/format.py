@@ -124,7 +124,7 @@ class Manifest:
             given["passes"] = passes
         if isinstance(shards := values.get("shards"), list):
             given["shards"] = [name for name in shards if isinstance(name, str)]
-        return cls(count, **given, origin=_origin(values))
+        return cls(count, **given, origin=origin_of(values))
 
 
 def mark_quarantined(stem: Path, quarantine_id: str, *, screened: bool) -> None:
@@ -135,8 +135,8 @@ def mark_quarantined(stem: Path, quarantine_id: str, *, screened: bool) -> None:
     files.replace(part(stem, MANIFEST), files.to_json(values | marks))
 
 
-def _origin(values: dict[str, Any]) -> dict[str, Any]:
-    """Other producers may mean something else by these keys, which is no fault of the shard."""
+def origin_of(values: dict[str, Any]) -> dict[str, Any]:
+    """`files` and `more_files`, within their limits. Other producers may mean something else by these keys."""
     listed, more = values.get("files"), values.get("more_files")
     if not isinstance(listed, list) or not (paths := [path for path in listed if isinstance(path, str)]):
         return {}

@@ -92,11 +92,11 @@ class Shard:
                 contents.records += 1
                 contents.tokens += len(ids)
                 contents.longest = max(contents.longest, len(ids))
-                if labels is None:
-                    contents.labels += self.objective.implied_labels(len(ids))
-                else:
+                if labels is not None:
                     contents.labelled_records += 1
                     contents.labels += int(np.count_nonzero(labels))
+                elif self.objective.bare_records:  # Each token but the first is a label, though none is stored.
+                    contents.labels += len(ids) - 1
         self._checked = True
         return contents
 

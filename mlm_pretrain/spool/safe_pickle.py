@@ -15,16 +15,6 @@ MAX_INSTRUCTIONS = 100_000  # Besides integers. Tuples nested much deeper than t
 
 # Each turn of the repeat costs far more than a byte does, so runs of one kind are spelt out.
 _INTEGERS = re.compile(b"(?:%s|%s|%s|M..|K.|J....)*+" % (b"M.." * 16, b"K." * 16, b"K." * 4), re.DOTALL)
-_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
-_ARGUMENT_BYTES = {code: opcode.arg.n if opcode.arg else 0 for code, opcode in _OPCODES.items()}
-_LENGTH_BYTES = {
-    pickletools.TAKEN_FROM_ARGUMENT1: 1,
-    pickletools.TAKEN_FROM_ARGUMENT4: 4,
-    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
-    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
-}
-_STOP, _PUT, _LONG_PUT = pickle.STOP[0], pickle.PUT[0], pickle.LONG_BINPUT[0]
-_TWO_LINES = pickle.GLOBAL + pickle.INST
 
 
 def load(data: bytes, *, screened: bool = False) -> Any:
@@ -41,27 +31,15 @@ def load(data: bytes, *, screened: bool = False) -> Any:
 
 def _screen(data: bytes) -> None:
     """Walk the instructions: the unpickler allocates whatever a length or a memo index asks for, 64 GB if need be."""
-    at = 0
+    file = io.BytesIO(data)
+    instructions = pickletools.genops(file)
     for _ in range(MAX_INSTRUCTIONS):
-        start = _INTEGERS.match(data, at).end() + 1  # type: ignore[union-attr]
-        code = data[start - 1] if start <= len(data) else None
-        if code == _STOP:
+        file.seek(_INTEGERS.match(data, file.tell()).end())  # type: ignore[union-attr]
+        opcode, argument, _ = next(instructions)
+        if opcode.name == "STOP":
             return
-        if code is None or code not in _OPCODES:
-            raise pickle.UnpicklingError("not a whole pickle")
-        size = _ARGUMENT_BYTES[code]
-        if size >= 0:
-            at = start + size
-        elif size == pickletools.UP_TO_NEWLINE:
-            at = data.index(b"\n", start) + 1
-            at = data.index(b"\n", at) + 1 if code in _TWO_LINES else at
-        else:
-            at = start + _LENGTH_BYTES[size]
-            at = min(at + int.from_bytes(data[start:at], "little"), len(data))
-        if code in (_PUT, _LONG_PUT):
-            index = int(data[start:at]) if code == _PUT else int.from_bytes(data[start:at], "little")
-            if index > len(data):
-                raise pickle.UnpicklingError("memo index out of range")
+        if opcode.name in ("PUT", "LONG_BINPUT") and argument not in range(len(data) + 1):
+            raise pickle.UnpicklingError("memo index out of range")
     raise BadShard(f"has over {MAX_INSTRUCTIONS:,} parts that are not integers. Store ids as lists of int.")
 
 

@@ -41,16 +41,8 @@ class ShardWriter:
         self._data.flush()
         return os.pread(self._data.fileno(), size, offset)
 
-    def finish(
-        self,
-        *,
-        objective: str,
-        tokenizer_fingerprint: str,
-        source: str | None = None,
-        lowercase: bool | None = None,
-        **origin: object,
-    ) -> None:
-        """Write the index and the manifest, and make all four files durable."""
+    def finish(self, **described: object) -> None:
+        """Write the index and the manifest, which also has what is `described`, and make all four files durable."""
         self.close()
         files.sync(part(self.stem, DATA))
         for suffix in (INDEX, BACKUP):
@@ -58,8 +50,7 @@ class ShardWriter:
         sizes = {DATA: self.size, INDEX: len(self._index)}
         checksums = {DATA: self._checksum.hexdigest(), INDEX: hashlib.sha256(self._index).hexdigest()}
         values = {"filename": self.stem.name, "format_version": FORMAT_VERSION, "samples_num": self.records}
-        values |= {"objective": objective, "tokenizer_fingerprint": tokenizer_fingerprint, "source": source}
-        values |= {"lowercase": lowercase, **origin, "sizes": sizes, "sha256": checksums}
+        values |= {**described, "sizes": sizes, "sha256": checksums}
         files.write(part(self.stem, MANIFEST), files.to_json(values))
         files.sync(self.stem.parent)
 

@@ -35,9 +35,8 @@ def measure_bm25(test: Retrieval) -> ByQuery:
 def _measures(scores: NDArray[np.float32], grades: Mapping[int, int]) -> list[float]:
     if not (ideal := sorted((grade for grade in grades.values() if grade > 0), reverse=True)):
         return [0.0] * len(MEASURES)
-    gains = np.array(
-        [max(0, grades.get(document, 0)) for document in np.argsort(-scores, kind="stable")[:100].tolist()]
-    )
+    ranked = np.argsort(-scores, kind="stable")[:100].tolist()
+    gains = np.array([max(0, grades.get(document, 0)) for document in ranked])
     ranks = np.flatnonzero(gains) + 1
     ndcg = _discounted(gains) / _discounted(np.array(ideal))
     reciprocal = 1 / ranks[0] if len(ranks) and ranks[0] <= 10 else 0.0

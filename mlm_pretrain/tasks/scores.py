@@ -23,11 +23,8 @@ class Answer(NamedTuple):
 
 def answer_of(chances: Chances, names: Sequence[str], *, has_several: bool) -> Answer:
     if has_several:
-        return Answer(
-            [names[number] for number in np.flatnonzero(chances > 0.5).tolist()],
-            np.maximum(chances, 1 - chances),
-            chances,
-        )
+        likely = [names[number] for number in np.flatnonzero(chances > 0.5).tolist()]
+        return Answer(likely, np.maximum(chances, 1 - chances), chances)
     return Answer([names[int(chances.argmax())]], chances.max(keepdims=True), chances)
 
 

@@ -30,10 +30,8 @@ class Task:
 
     def describe(self) -> str:
         example, label = ("sentence", "tag") if self.kind == "tags" else ("text", "label")
-        sizes = f"{counted(len(self.train), example)} to learn from" + f" and {len(self.test):,} to score on" * bool(
-            self.test
-        )
-        return f"{sizes}, with {counted(len(self.labels), label)}"
+        tested = f" and {len(self.test):,} to score on" if self.test else ""
+        return f"{counted(len(self.train), example)} to learn from{tested}, with {counted(len(self.labels), label)}"
 
 
 def read_task(settings: TaskSettings) -> Task:

@@ -12,11 +12,10 @@ class ModelKind(NamedTuple):
     name: ObjectiveName  # of its plain objective, which is also what a manifest says
     bare_records: bool  # A stored record is its ids alone, with no padding and no labels.
     check: Callable[[Tokenizer], None]  # Refuses a tokenizer that lacks the special tokens.
-    implied_labels: Callable[[int], int]  # Those that a record of this length is sure to get, though none is stored.
 
 
-MLM = ModelKind("mlm", bare_records=False, check=Tokenizer.require_masking, implied_labels=lambda length: 0)
-CAUSAL = ModelKind("causal", bare_records=True, check=lambda tokenizer: None, implied_labels=lambda length: length - 1)
+MLM = ModelKind("mlm", bare_records=False, check=Tokenizer.require_masking)
+CAUSAL = ModelKind("causal", bare_records=True, check=lambda tokenizer: None)
 KINDS: dict[str, ModelKind] = {kind.name: kind for kind in (MLM, CAUSAL)}
 BY_MODEL_TYPE = {model_type: KINDS[family.objective] for model_type, family in FAMILIES.items()}
 

@@ -32,9 +32,7 @@ class Usage(NamedTuple):
     @classmethod
     def of(cls, kept: Mapping[str, bytes]) -> Self:
         try:
-            limits: dict[str, Any] = next(
-                (json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)), {}
-            )
+            limits: dict[str, Any] = next(iter(_limits(kept).values()), {})
             stated = json.loads(kept.get(_PROMPTS, "{}"))
             prompts = {name: text for name, text in (stated.get("prompts") or {}).items() if text}
             prompts[None] = prompts.get(stated.get("default_prompt_name"), "")
@@ -92,12 +90,12 @@ def mean_pooling(width: int, tokens: int) -> dict[str, bytes]:
 
 def with_limit(kept: Mapping[str, bytes], tokens: int) -> dict[str, bytes]:
     """The files that state the length limit, with a new one."""
-    stated = {name: json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)}
-    return {
-        name: files.to_json(settings | {"max_seq_length": tokens})
-        for name, settings in stated.items()
-        if "max_seq_length" in settings
-    }
+    stated = {name: settings for name, settings in _limits(kept).items() if "max_seq_length" in settings}
+    return {name: files.to_json(settings | {"max_seq_length": tokens}) for name, settings in stated.items()}
+
+
+def _limits(kept: Mapping[str, bytes]) -> dict[str, Any]:
+    return {name: json.loads(data) for name, data in kept.items() if PurePosixPath(name).match(_LIMITS)}
 
 
 def _folders(listing: Path) -> list[str]:

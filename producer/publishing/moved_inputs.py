@@ -83,20 +83,16 @@ def _overlap(one: Source, other: Source) -> bool:
 
 def _files_of(folder: Path) -> set[str]:
     """States of formats 1 and 2 do not list their inputs. Where the shell listed them, they are the files."""
-    found: set[str] = set()
-    for table in ("files", "texts"):
-        with suppress(sqlite3.Error), peek(folder) as database:
-            found.update(os.fsdecode(path) for (path,) in database.execute(f"SELECT path FROM {table}") if path)
-    return found
+    rows = peek(folder, "SELECT path FROM files") + peek(folder, "SELECT path FROM texts")
+    return {os.fsdecode(path) for (path,) in rows if path}
 
 
 def _known_files(folder: Path) -> list[_KnownFile]:
     found: dict[bytes, _KnownFile] = {}
     for query in _QUERIES:
-        with suppress(sqlite3.Error), peek(folder) as database:
-            for source, path, signature, cursor in database.execute(f"{query} LIMIT {10 * _COMPARED}"):
-                facts = Signature(*json.loads(signature)), as_cursor(json.loads(cursor))
-                found[path] = _KnownFile(source, Path(os.fsdecode(path)), *facts)
+        for source, path, signature, cursor in peek(folder, f"{query} LIMIT {10 * _COMPARED}"):
+            facts = Signature(*json.loads(signature)), as_cursor(json.loads(cursor))
+            found[path] = _KnownFile(source, Path(os.fsdecode(path)), *facts)
     return [known for known in found.values() if known.cursor != Cursor()]
 
 

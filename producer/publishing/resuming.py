@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlm_pretrain.common import UserError, files, locks, log
 from mlm_pretrain.config.fields import flag
@@ -31,16 +31,13 @@ REJECTED = "rejected.txt"  # in a producer's folder
 _FIXED = ("max_length", "mask", "held_out", "deduplicate", "part")
 
 
-class Identity(NamedTuple):
-    name: str  # of the folder with the producer's state
-    fixed: dict[str, Any]  # the settings that it must keep
-    tokenizer: Tokenizer
-
-
 def identify(
     config: ProduceConfig, sources: Sequence[Source], tokenizer: Tokenizer, objective: str, longest: int | None
-) -> Identity:
-    """Where the user leaves the case or the length open, a producer that has begun keeps what it began with."""
+) -> tuple[str, dict[str, Any], Tokenizer]:
+    """The name of the folder with the producer's state, the settings that it must keep, and its tokenizer.
+
+    Where the user leaves the case or the length open, a producer that has begun keeps what it began with.
+    """
     given = {"tokenizer": tokenizer.fingerprint, "lowercase": tokenizer.lowercase, "objective": objective}
     # A share that goes to the spool may come and go, since it is only ever of new text.
     given |= {key: getattr(config, key) for key in _FIXED} | {"held_out": config.share_to_file}
@@ -67,7 +64,7 @@ def identify(
         tokenizer = Tokenizer.load(tokenizer.name, fixed["lowercase"])
         if tokenizer.lowercase:
             tokenizer.warn_if_cased()
-    return Identity(name(fixed), fixed, tokenizer)
+    return name(fixed), fixed, tokenizer
 
 
 def _name_of(sources: Sequence[Source], *settings: Any) -> str:

@@ -29,17 +29,17 @@ _TABLES = {
 }
 
 
-def peek(folder: Path) -> closing[sqlite3.Connection]:
-    """Open a state without locking or migrating it. If it is damaged, `State` will say so."""
+def peek(folder: Path, query: str, *parameters: str) -> list[Any]:
+    """Ask a state without locking or migrating it. If it is damaged, there are no rows, and `State` will say so."""
     uri = (folder / _FILE).absolute().as_uri() + "?mode=rw"  # which makes no file, but can undo what a crash left
-    return closing(sqlite3.connect(uri, uri=True))
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as database:
+        return database.execute(query, parameters).fetchall()
+    return []
 
 
 def stored_fact(folder: Path, key: str) -> Any:
-    with suppress(sqlite3.Error), peek(folder) as database:
-        for (value,) in database.execute("SELECT value FROM facts WHERE key = ?", [key]):
-            return json.loads(value)
-    return None
+    rows = peek(folder, "SELECT value FROM facts WHERE key = ?", key)
+    return json.loads(rows[0][0]) if rows else None
 
 
 def last_used(folder: Path) -> float:

@@ -20,13 +20,8 @@ class CausalRecords:
 
     def __call__(self, sections: Sequence[Section], seed: Sequence[int], masked: bool = False) -> Result:
         ids, _, lengths, unknown = self._tokenize(sections)
-        closing = [
-            end
-            for section, following, length, end in zip(
-                sections, [*sections[1:], None], lengths, itertools.accumulate(lengths), strict=True
-            )
-            if (length or section.start) and _ends_document(section, following)
-        ]
+        placed = zip(sections, [*sections[1:], None], lengths, itertools.accumulate(lengths), strict=True)
+        closing = [end for one, after, length, end in placed if (length or one.start) and _ends_document(one, after)]
         return Result([], unknown, np.insert(ids, closing, self._eos_id).tolist())
 
 

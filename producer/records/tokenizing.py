@@ -1,11 +1,11 @@
 """Tokenize sections, and find where words, lines and sentences start among the tokens."""
 
 import functools
-import itertools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +57,7 @@ class TextTokenizer:
     def __call__(self, sections: Sequence[Section], segmented: bool = True) -> Tokens:
         """Unless the text is `segmented`, each Chinese character is a word."""
         ids, levels, lengths, unknown = zip(*(self._tokenize(one, segmented) for one in _groups(sections)), strict=True)
-        for more in unknown[1:]:
-            unknown[0].update(more)
-        return Tokens(np.concatenate(ids), np.concatenate(levels), [*itertools.chain(*lengths)], unknown[0])
+        return Tokens(np.concatenate(ids), np.concatenate(levels), [*chain(*lengths)], sum(unknown, Counter()))
 
     def _tokenize(self, sections: Sequence[Section], segmented: bool) -> Tokens:
         # Offsets are into all the texts together, so that each step is one call however short they are.
@@ -92,7 +90,7 @@ class TextTokenizer:
 
     def _encode(self, text: str, edges: Array) -> tuple[Array, Array]:
         """The ids of the texts between `edges`, and where each token starts."""
-        texts = [text[start : end - len(_JOINER)] for start, end in itertools.pairwise(edges.tolist())]
+        texts = [text[start : end - len(_JOINER)] for start, end in pairwise(edges.tolist())]
         ids, starts, counts = self._words.encode(texts)
         return ids, starts + np.repeat(edges[:-1], counts)
 

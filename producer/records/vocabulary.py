@@ -12,14 +12,14 @@ from typing import Any
 from mlm_pretrain.common import UserError, files, hub, log, user_path
 from mlm_pretrain.config.families import as_size
 from mlm_pretrain.config.produce import TokenizerSettings
-from mlm_pretrain.formats import documents
+from mlm_pretrain.formats.documents import Cursor
 from mlm_pretrain.formats.problems import Unreadable
-from mlm_pretrain.formats.streams import Stream
 from mlm_pretrain.text.model_kinds import BY_MODEL_TYPE, KINDS, MLM, ModelKind
 from mlm_pretrain.text.tokenizer import Tokenizer
 from mlm_pretrain.text.vocabulary import train_tokenizer
 from producer.cleaning.holdout_file import is_held_out
 from producer.records.max_length import longest_record
+from producer.sources.contents import Contents
 from producer.sources.inputs import Source
 from producer.sources.rejections import Rejections
 
@@ -97,12 +97,10 @@ def _sample(source: Source, seed: int, held_out: float, rejections: Rejections, 
         if allowance <= 0:
             continue
         try:
-            with source.open(path) as file:
-                stream, reject = Stream(file, stop), rejections.of_lines(path)
-                for section, _ in documents.read(stream, path.name, source.reading, documents.Cursor(), reject):
-                    if not is_held_out(section.text, held_out):
-                        yield section.body
-                        if (allowance := allowance - len(section.body)) <= 0:
-                            break
+            for section, _ in Contents(source, stop).read(path, source.reading, Cursor(), rejections.of_lines(path)):
+                if not is_held_out(section.text, held_out):
+                    yield section.body
+                    if (allowance := allowance - len(section.body)) <= 0:
+                        break
         except (Unreadable, OSError) as error:
             rejections.file(path, error)

@@ -33,12 +33,10 @@ class Catalogue:
     def __init__(self, db: sqlite3.Connection, source: str) -> None:
         self._db, self._source = db, source
         query = "SELECT id, path, signature, key, length, checksum FROM texts WHERE source = ? ORDER BY id"
-        self.texts = {
-            number: Text(
-                number, path and Path(os.fsdecode(path)), Signature(*json.loads(signature)), key, Prefix(*rest)
-            )
-            for number, path, signature, key, *rest in db.execute(query, [source])
-        }
+        self.texts: dict[int, Text] = {}
+        for number, name, signature, key, *prefix in db.execute(query, [source]):
+            path = name and Path(os.fsdecode(name))
+            self.texts[number] = Text(number, path, Signature(*json.loads(signature)), key, Prefix(*prefix))
         self.at = {text.path: text for text in self.texts.values() if text.path}
 
     def add(self, path: Path, signature: Signature, beginning: bytes) -> Text:

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from mlm_pretrain.formats import documents
 from mlm_pretrain.formats.documents import Cursor
-from mlm_pretrain.formats.problems import Rewritten, Unreadable, contained
+from mlm_pretrain.formats.problems import Report, Rewritten, Unreadable, contained
 from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.sections import Section
 from mlm_pretrain.formats.streams import Stream
@@ -114,19 +114,19 @@ class Contents:
 
     def paragraphs_of_files_by_line(self) -> Iterator[Section]:
         """The sections that a state of format 2 has had of the files that are now read by line."""
-        now = self.source.reading
+        now, then = self.source.reading, self.source.reading.by_paragraphs_if_open()
         for path in self.source.files():
             with suppress(Unreadable, OSError):
-                if any(cursor.by_line for _, cursor in itertools.islice(self._read(path, now, Cursor()), 1)):
-                    yield from (section for section, _ in self._read(path, now.by_paragraphs_if_open(), Cursor()))
+                if any(cursor.by_line for _, cursor in itertools.islice(self.read(path, now, Cursor(), Report()), 1)):
+                    yield from (section for section, _ in self.read(path, then, Cursor(), Report()))
 
     def fits(self, path: Path, cursor: Cursor) -> bool:
         """A cursor checks all the text before it in a format without lines, but otherwise only both its ends."""
         with suppress(Rewritten):
-            next(self._read(path, self.source.reading, cursor), None)
+            next(self.read(path, self.source.reading, cursor, Report()), None)
             return True
         return False
 
-    def _read(self, path: Path, reading: Reading, start: Cursor) -> Iterator[tuple[Section, Cursor]]:
+    def read(self, path: Path, reading: Reading, start: Cursor, report: Report) -> Iterator[tuple[Section, Cursor]]:
         with self.source.open(path) as file:
-            yield from documents.read(Stream(file, self.stop), path.name, reading, start, lambda *_: None)
+            yield from documents.read(Stream(file, self.stop), path.name, reading, start, report)

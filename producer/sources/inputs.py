@@ -210,12 +210,9 @@ def sources_of(
             _check(path, excluded, watch)
         keys = (field.name for field in dataclasses.fields(Reading))
         reading = Reading(**{key: getattr(source, key) or getattr(settings, key) for key in keys})
-        fields = reading.pair_fields or (
-            pairs.AUTO if seek_pairs and reading.text_field == Reading.text_field else None
-        )
-        reading = dataclasses.replace(
-            reading, encoding=encodings.checked(reading.encoding), pair_fields=pairs.checked(fields)
-        )
+        unnamed = pairs.AUTO if seek_pairs and reading.text_field == Reading.text_field else None
+        encoding, fields = encodings.checked(reading.encoding), pairs.checked(reading.pair_fields or unnamed)
+        reading = dataclasses.replace(reading, encoding=encoding, pair_fields=fields)
         name = source.name or ("" if settings.inputs else _name_of(inputs))
         if any(other.name == name for other in sources):
             raise UserError(f"two sources are called {name!r}. Give each its own name, or merge them.")

@@ -18,9 +18,8 @@ class Mark(NamedTuple):
 
 def as_cursor(stored: list[Any]) -> Cursor:
     cursor = Cursor(Place(*stored[0]), *stored[1:])
-    return (
-        cursor if len(stored) == len(cursor) else cursor._replace(earlier=cursor.sections)
-    )  # Formats 1 and 2 are shorter.
+    is_current = len(stored) == len(cursor)  # Formats 1 and 2 are shorter.
+    return cursor if is_current else cursor._replace(earlier=cursor.sections)
 
 
 def reopen_fruitless(db: sqlite3.Connection) -> None:

@@ -17,11 +17,8 @@ _SIGNS = {
 
 def kind_of(folder: Path, is_named: bool = False) -> str | None:
     """None for a folder that may hold text."""
-    if (
-        not is_named
-        and folder.name.startswith(("test", "val", "dev"))
-        and (folder.parent / "dataset_dict.json").exists()
-    ):
+    is_for_testing = not is_named and folder.name.startswith(("test", "val", "dev"))
+    if is_for_testing and (folder.parent / "dataset_dict.json").exists():
         return "a dataset's split for testing"
     for kind, signs in _SIGNS.items():
         if any(all(os.path.lexists(folder / name) for name in names) for names in signs):

@@ -3,8 +3,7 @@
 import functools
 import sqlite3
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +17,12 @@ from mlm_pretrain.formats.problems import Rewritten, Unreadable
 from mlm_pretrain.formats.rows import Reading
 from mlm_pretrain.formats.sections import Section
 from producer.sources import first_format, remote
+from producer.sources.arrivals import Arrivals
 from producer.sources.catalogue import Catalogue, Text
 from producer.sources.contents import Contents, Prefix, TrackedStream, Truncated
 from producer.sources.identity import Changed, Identities
 from producer.sources.inputs import Signature, Source, label
 from producer.sources.marks import Mark, Marks
-from producer.sources.pipes import Pipe
 from producer.sources.rejections import Rejections
 
 KEPT = "documents"
@@ -60,29 +59,19 @@ class Bookmark(NamedTuple):
 
 @dataclass
 class Reader:
-    """Reads one source, a pass at a time. `finished` says whether a file's writer is done with it.
-
-    A file that has not changed since `old_until` may have been in a pass whose marks are forgotten. With `once`, text
-    that any pass has had is not read again.
-    """
+    """Reads one source, a pass at a time."""
 
     source: Source
     seed: list[int]
     db: sqlite3.Connection
     rejections: Rejections
-    finished: Callable[[Path], bool]
-    stop: threading.Event
-    old_until: float = 0.0
-    others: Sequence[Source] = ()
-    once: bool = False
-    pipes: Mapping[Path, Pipe] = field(default_factory=dict)  # the live ones
+    arrivals: Arrivals
+    old_until: float  # A file that has not changed since then may have been in a pass whose marks are forgotten.
 
     def __post_init__(self) -> None:
         self._catalogue, self._marks = Catalogue(self.db, self.source.key), Marks(self.db, self.source.key)
-        self._contents = Contents(self.source, self.stop)
-        self._identities = Identities(
-            self._catalogue, self._marks, self._contents, self.finished, self.rejections.forget
-        )
+        self._contents, finished = Contents(self.source, self.arrivals.halt), self.arrivals.finished
+        self._identities = Identities(self._catalogue, self._marks, self._contents, finished, self.rejections.forget)
         self._failed: dict[Path, tuple[int, Signature]] = {}  # Only the next run need try these again.
         self._pipes_read: set[Path] = set()
 
@@ -140,19 +129,19 @@ class Reader:
         """With the position in the file as it is stored."""
         if self._failed.get(path) == (self._number, listed):
             return
-        text, finished = None, self.finished(path)
+        text, finished = None, self.arrivals.finished(path)
         try:
             if not (text := self._identities.text_in(path, listed)):
                 return
             number, version = text.number, text.signature.version
             cursor = self._ahead[number].cursor if number in self._ahead else self._marks.cursor(number, self._number)
             furthest, reading = self._marks.furthest(number), self.source.reading
-            if self.once:
+            if self.arrivals.once:
                 cursor = max(cursor, furthest, key=lambda one: one.reach)
             elif cursor.reach < furthest.reach and not furthest.by_line:  # What is held out goes by whole documents.
                 reading = reading.by_paragraphs_if_open()
             known = (sys.maxsize, 0) if self._is_old(path) else furthest.reach
-            is_shared = any(other.covers(path) for other in self.others)
+            is_shared = any(other.covers(path) for other in self.arrivals.sources if other is not self.source)
             for section, after in self._sections(path, reading, text, cursor):
                 has_grown, cursor = cursor.reach < known < after.reach, after
                 self._ahead[number] = self._unsaved[number] = Mark(cursor)
@@ -169,7 +158,7 @@ class Reader:
             if text:  # It has changed, though its signature may not have.
                 self._catalogue.doubt(text)
         except (Unreadable, OSError) as error:
-            if self.finished(path):
+            if self.arrivals.finished(path):
                 self.rejections.file(path, error)
                 if not remote.is_url(path):  # A connection may be back by the next look.
                     self._failed[path] = self._number, listed
@@ -177,9 +166,10 @@ class Reader:
     def _read_pipes(self) -> Iterator[Passage]:
         """Whatever comes through a pipe is new to each run, so it has no marks."""
         for pipe in self.source.pipes:
+            live = self.arrivals.pipes.get(pipe)
             try:
-                if pipe in self.pipes:
-                    for section in self.pipes[pipe].turn(self.rejections.of_lines(pipe), self.stop):
+                if live:
+                    for section in live.turn(self.rejections.of_lines(pipe), self.arrivals.halt):
                         self._paths[pipe] = None
                         yield Passage(section, pipe)
                 else:
@@ -187,17 +177,17 @@ class Reader:
                         yield Passage(section, pipe, is_new=pipe not in self._pipes_read)
             except (Unreadable, OSError) as error:
                 self.rejections.file(pipe, error)
-            if pipe in self.pipes and not self.pipes[pipe].has_ended:  # One writer may fill them one after another.
+            if live and not live.has_ended:  # One writer may fill them one after another.
                 return
             self._pipes_read.add(pipe)
 
     def _sections(
         self, path: Path, reading: Reading, text: Text | None, start: Cursor
     ) -> Iterator[tuple[Section, Cursor]]:
-        reject, finished = self.rejections.of_lines(path), functools.partial(self.finished, path)
+        reject, finished = self.rejections.of_lines(path), functools.partial(self.arrivals.finished, path)
         with self.source.open(path) as file:
             prefix = text.prefix if text else Prefix()
-            stream = self._stream = TrackedStream(file, self.stop, prefix)
+            stream = self._stream = TrackedStream(file, self.arrivals.halt, prefix)
             stream.can_jump &= prefix.length >= start.place.offset  # or the checksum would have a gap
             self._open = (text, stream) if text else None
             try:

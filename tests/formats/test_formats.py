@@ -7,7 +7,6 @@ import io
 import json
 import lzma
 import subprocess
-import threading
 from functools import partial
 
 import pyarrow
@@ -15,11 +14,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from mlm_pretrain.formats.documents import Cursor, read
-from mlm_pretrain.formats.problems import Unreadable
-from mlm_pretrain.formats.rows import Reading
-from mlm_pretrain.formats.streams import Stream
 from producer.records import batching
+from tests.formats.reading import read_file
 from tests.producer.shards import ids_of, jsonl, read_records, spans, tokens_in, tokens_of, write
 from tests.text.samples import TRADITIONAL, chinese, documents
 
@@ -52,14 +48,8 @@ def in_two(compress, text):
 
 def read_bytes(name, contents):
     """The texts in a file, and the reasons for what was rejected, without the rest of the producer."""
-    texts, reasons = [], []
-    stream = Stream(io.BytesIO(contents), threading.Event())
-    try:
-        for section, _ in read(stream, name, Reading(), Cursor(), lambda reason, *_: reasons.append(reason)):
-            texts.append(section.body)
-    except Unreadable as error:
-        reasons.append(error.reason)
-    return texts, reasons
+    found = read_file(name, contents)
+    return found.texts, found.rejected
 
 
 SAVED = {

@@ -142,7 +142,7 @@ def test_it_pauses_while_the_disk_is_nearly_full(tmp_path, produce, monkeypatch)
 def test_a_write_that_finds_no_room_is_tried_again(tmp_path, produce, processes, command):
     path = write(tmp_path / "a.jsonl", jsonl(TEXTS))
     impatient = (
-        "import sys, producer.publishing.resuming as p, producer.cli as c; p.RETRY_SECONDS = 0.1; sys.exit(c.main())"
+        "import sys, producer.publishing.loop as p, producer.cli as c; p.RETRY_SECONDS = 0.1; sys.exit(c.main())"
     )
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
     process = processes.start(sys.executable, "-c", impatient, *command[len(PRODUCER) :], path, preexec_fn=limit)

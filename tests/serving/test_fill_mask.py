@@ -33,15 +33,14 @@ def test_only_tokens_that_the_tokenizer_has_are_offered(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "top_k", "message"),
+    ("text", "message"),
     [
-        ("w7 w8", 5, r"Write \[MASK\]"),
-        ("w7 " * 50 + "[MASK]", 5, "53 tokens.*takes 40"),
-        ("[MASK]", 0, "at least one"),
-        ("北京[MASK]".encode("gbk").decode(errors="surrogateescape"), 5, "not UTF-8"),
+        ("w7 w8", r"Write \[MASK\]"),
+        ("w7 " * 50 + "[MASK]", "53 tokens.*takes 40"),
+        ("北京[MASK]".encode("gbk").decode(errors="surrogateescape"), "not UTF-8"),
     ],
 )
-def test_a_request_that_cannot_be_answered_says_why(tmp_path, text, top_k, message):
+def test_a_request_that_cannot_be_answered_says_why(tmp_path, text, message):
     save_peer(tmp_path)
     with pytest.raises(UserError, match=message):
-        Bert4torchFiller(load_model(str(tmp_path))).fill(text, top_k)
+        Bert4torchFiller(load_model(str(tmp_path))).fill(text)
