@@ -13,18 +13,16 @@ from mlm_pretrain.models.forward_choice import choose_scoring_forward
 from mlm_pretrain.models.loading import load_model
 from mlm_pretrain.text.crops import Role
 from mlm_pretrain.text.model_kinds import MLM
-from mlm_pretrain.text.sentence_modules import is_embedding_model
+from mlm_pretrain.text.sentence_modules import Usage, fetch
 
-_PROMPTS = ("document", "passage", "corpus")
 _TOLERANCE = 1e-3
 
 
 class PaddedEncoder:
     """Takes any model, but nearly half of what it computes for short texts is padding."""
 
-    def __init__(self, model: Any) -> None:
-        prompts = (model.prompts.get(key) for key in (model.default_prompt_name, *_PROMPTS))
-        self._model, self._prompt = model, next(filter(None, prompts), None)
+    def __init__(self, model: Any, prompt: str) -> None:
+        self._model, self._prompt = model, prompt
 
     def move_to(self, device: torch.device) -> None:
         self._model.to(device)
@@ -52,11 +50,13 @@ class PackedEncoder:
 
 def fastest_encoder(source: str, model: Any, sample: list[str]) -> PackedEncoder | PaddedEncoder:
     """The packed one, if it gives the vectors of `model`, which is sentence-transformers', for texts like `sample`."""
-    padded = PaddedEncoder(model)
+    folder = hub.locate(source, CONFIG_FILES)
+    modules = fetch(source, folder)
+    padded = PaddedEncoder(model, Usage.of(modules).prompt("document"))
     texts = [*sample[:4], " ".join(sample), f" A {model.tokenizer.unk_token} Café "]
     with suppress(UserError):
-        shape = read_config(find_config(hub.locate(source, CONFIG_FILES)))
-        if shape.kind == MLM and shape.tuned and is_embedding_model(source):
+        shape = read_config(find_config(folder))
+        if shape.kind == MLM and shape.tuned and modules:
             packed = PackedEncoder(source)
             found, exact = (encoder.encode(texts, torch.float32) for encoder in (packed, padded))
             if found.shape == exact.shape and (found - exact).norm(dim=1).max() < _TOLERANCE:

@@ -35,7 +35,10 @@ def write_teacher(folder, known=range(5, VOCABULARY)):
     files = {
         "modules.json": [{"name": k, "path": p, "type": f"sentence_transformers.models.{k}"} for k, p in paths.items()],
         "1_Pooling/config.json": {"word_embedding_dimension": 24, "pooling_mode": "max"},
-        "config_sentence_transformers.json": {"prompts": {"query": "w8 ", "passage": "w9 w9 "}},
+        "config_sentence_transformers.json": {
+            "prompts": {"query": "w8 ", "passage": "w9 w9 "},
+            "default_prompt_name": "query",
+        },
     }
     for name, value in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -59,7 +62,7 @@ def vectors_in_transformers(teacher, sentences):
 @pytest.mark.parametrize("is_faulty", [False, True], ids=["packed", "padded"])
 def test_the_teachers_own_tokenizer_pooling_and_prompt_are_used(tmp_path, teacher, monkeypatch, is_faulty):
     if is_faulty:
-        monkeypatch.setattr("mlm_pretrain.text.sentence_modules.Usage.prompt", lambda usage, kind: "w8 ")
+        monkeypatch.setattr("mlm_pretrain.text.sentence_modules.Usage.written", lambda usage, text, kind: text)
     sentences, ours = [spelled(ids) for _, ids in texts(30)], Teacher(str(teacher), tmp_path / "cache")
     assert isinstance(ours._encoder, PackedEncoder) != is_faulty
     found = F.normalize(torch.from_numpy(ours.vectors(sentences)).float())
