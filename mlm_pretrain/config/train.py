@@ -227,7 +227,7 @@ class DeviceSettings(Group):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting("auto", "auto is bf16 where the device has it")
     micro_batch_tokens: int | Literal["auto"] | None = setting(
         "auto",
-        "cut the same step by tokens; auto is as many as fit on a GPU, and none is by --batch-size, as on a CPU",
+        "cut the same step by tokens; auto is what is fastest on the device, and none is by --batch-size",
         metavar="N|auto|none",
         least=1,
         clearable=True,

@@ -10,9 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.models.model import Model
 from mlm_pretrain.objectives.step_pass import MicroBatch
 from mlm_pretrain.text.records import Record
+
+# Tokens × width × layers, whose activations take about 100 MB. Below that, much of a CPU's time for a micro-batch
+# does not depend on its size.
+_WORTH_A_PASS = 5 * 2**18
 
 
 class MicroBatchPlan(NamedTuple):
@@ -23,12 +28,19 @@ class MicroBatchPlan(NamedTuple):
     adapts: bool = False  # to a lack of memory
 
     @classmethod
-    def first(cls, batch_size: int, tokens: int | Literal["auto"] | None, device: torch.device) -> Self:
-        """The plan to begin with. On a CPU, more records at once are no faster, and too many get the process killed."""
-        if isinstance(tokens, int):
-            return cls(tokens=tokens)
-        adapts = tokens == "auto"
-        return cls(math.inf if adapts and device.type != "cpu" else batch_size, adapts=adapts)
+    def first(
+        cls, step: OptimizingSettings, tokens: int | Literal["auto"] | None, device: torch.device, record_size: int
+    ) -> Self:
+        """The plan to begin with. `record_size` is in tokens × width × layers.
+
+        On a CPU, more records at once are seldom faster, and too many get the process killed.
+        """
+        if tokens != "auto":
+            return cls(tokens=tokens) if tokens else cls(step.batch_size)
+        if device.type != "cpu":
+            return cls(adapts=True)
+        fewest = _WORTH_A_PASS // record_size if step.grad_accum == "auto" else 1  # A number says how to cut.
+        return cls(max(step.batch_size, fewest), adapts=True)
 
     def split(self, records: Sequence[Record]) -> list[list[int]]:
         """The records of each micro-batch. A record without labels adds nothing to the loss, and is in none."""

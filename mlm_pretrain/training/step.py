@@ -74,15 +74,17 @@ class Learner:
         self._steps_taken = 0
         self.ema: EMA | None = None
         self._spikes = SpikeDetector() if settings.skip_spikes else None
-        self._plan = MicroBatchPlan.first(optimizing.batch_size, hardware.micro_batch_tokens, device)
+        shape = model.architecture
+        record_size = settings.max_length * shape.hidden_size * shape.num_hidden_layers
+        self._plan = MicroBatchPlan.first(optimizing, hardware.micro_batch_tokens, device, record_size)
         self._explaining_memory = partial(memory.if_out_of_memory, memory.lack_of_memory(optimizing, hardware, device))
 
-        are_small = is_small(optimizing.batch_size * settings.max_length, model.architecture.hidden_size)
+        are_small = is_small(optimizing.batch_size * settings.max_length, shape.hidden_size)
         devices.tune(device, shapes_repeat=are_small and dtype == torch.bfloat16)
         with self._explaining_memory():
             objective.move_to(device)
             if hardware.activation_checkpointing:
-                model.architecture.keep_fewer_activations(model.network)
+                shape.keep_fewer_activations(model.network)
             compile_for = BatchSize(optimizing.batch_size, settings.max_length) if hardware.compile else None
             self.forward_name, self._forward = choose_forward(model, device, dtype, compile_for)
             self._changes = NetworkChanges(model.network, freeze(model, optimizing.freeze))

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from mlm_pretrain.config.train import OptimizingSettings
 from mlm_pretrain.training.micro_batches import MicroBatchPlan
 from tests import faults
 from tests.distributed.launching import train_ranks
-from tests.models.samples import CPU, gradient_error, make_learner, make_records, run_peer, save_peer, train
+from tests.models.samples import gradient_error, make_learner, make_records, run_peer, save_peer, train
 from tests.shards import fill
 from tests.trainers import Job
 
@@ -37,9 +38,21 @@ def test_any_number_of_tokens_gives_the_gradient_of_the_whole_step(tmp_path, tok
     assert_is_the_whole_step(train(learner, RECORDS), learner, peer)
 
 
-def test_auto_takes_the_whole_step_on_a_gpu_and_the_batch_size_on_a_cpu():
-    assert list(map(len, MicroBatchPlan.first(7, "auto", torch.device("cuda")).split(RECORDS))) == [28]
-    assert list(map(len, MicroBatchPlan.first(7, "auto", CPU).split(RECORDS))) == [7] * 4
+@pytest.mark.parametrize(
+    ("device", "layers", "width", "grad_accum", "parts"),
+    [
+        ("cuda", 12, 768, "auto", [28]),
+        ("cpu", 12, 768, "auto", [7] * 4),
+        ("cpu", 2, 128, "auto", [10, 10, 8]),
+        ("cpu", 2, 128, 4, [7] * 4),
+    ],
+)
+def test_auto_takes_the_whole_step_on_a_gpu_and_on_a_cpu_more_only_of_a_small_model(
+    device, layers, width, grad_accum, parts
+):
+    step = OptimizingSettings(batch_size=7, grad_accum=grad_accum)
+    plan = MicroBatchPlan.first(step, "auto", torch.device(device), 512 * width * layers)
+    assert list(map(len, plan.split(RECORDS))) == parts
 
 
 @pytest.mark.parametrize("seed", range(5))
