@@ -1,6 +1,5 @@
 """What the causal families share: their forward passes, and how both libraries are told of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mlm_pretrain.models.architecture import Architecture, Values
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network
+from mlm_pretrain.models.grading import graded
 from mlm_pretrain.models.tuned import cpu
 from mlm_pretrain.models.tuned.attention import Attention, causal_attention, flash_attention, flash_fits
 from mlm_pretrain.models.tuned.embedding import look_up
@@ -29,9 +29,9 @@ class DecoderForward(Forward):
 
     output = "lm_head"
 
-    def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows, labels in in_pieces(self.network.vocab_size, self.encode(batch), batch.labels):
-            yield self.head(rows), labels
+    def grade(self, batch: Batch) -> Tensor:
+        pieces = in_pieces(self.network.vocab_size, self.encode(batch), batch.labels)
+        return torch.stack([graded([self.head(rows)], labels) for rows, labels in pieces]).sum(0)
 
     def losses(self, batch: Batch) -> Tensor:
         def of_piece(rows: Tensor, labels: Tensor) -> Tensor:

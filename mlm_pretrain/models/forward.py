@@ -1,6 +1,6 @@
 """A forward pass: from a batch to its hidden states, and through the head to logits and their cross-entropy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlm_pretrain.models.batch import Batch
+from mlm_pretrain.models.grading import graded
 
 # A module of bert4torch or transformers. nn.Module's stubs would hide the attributes that they add.
 Network = Any
@@ -38,9 +39,9 @@ class Forward:
         with self._autocast(states):
             return self.head(states)
 
-    def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and their labels, in one piece or several."""
-        yield self(batch), batch.labels
+    def grade(self, batch: Batch) -> Tensor:
+        """The labels' summed loss, and how many of them the model finds likelier than any other token."""
+        return graded([self(batch)], batch.labels)
 
     def losses(self, batch: Batch) -> Tensor:
         """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Term
@@ -42,10 +41,7 @@ class TokenPrediction(Objective):
         sums, labels = torch.zeros(2, dtype=torch.float64, device=self.model.device), 0
         for batch in batches:
             labels += len(batch.labels)
-            for logits, targets in forward.predict(batch):
-                sums[0] += F.cross_entropy(logits, targets, reduction="sum")
-                right = logits.gather(1, targets[:, None])[:, 0]  # A CPU's argmax is seven times slower than this.
-                sums[1] += (right > logits.scatter_(1, targets[:, None], -torch.inf).amax(1)).sum()
+            sums += forward.grade(batch)
         loss, accuracy = (total / labels for total in sums.tolist())
         perplexity = math.exp(loss) if loss < _LARGEST_EXPONENT else math.inf
         return {"loss": loss, "perplexity": perplexity, "accuracy": accuracy, "labels": labels}

@@ -1,6 +1,6 @@
 """What every tuned pass is built on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from mlm_pretrain.models.batch import Batch
 from mlm_pretrain.models.forward import Forward, Network, Term
+from mlm_pretrain.models.grading import graded
 from mlm_pretrain.models.tuned.attention import Attention
 from mlm_pretrain.models.tuned.embedding import gradient_of, is_hooked
-from mlm_pretrain.models.tuned.loss import head_cross_entropy_, in_pieces, sampled_cross_entropy_
+from mlm_pretrain.models.tuned.loss import by_vocabulary, head_cross_entropy_, sampled_cross_entropy_
 from mlm_pretrain.models.tuned.round_sizes import filled_up, is_small
 from mlm_pretrain.models.tuned.weights import WorkingWeights
 
@@ -78,10 +79,8 @@ class TunedForward(Forward):
     def logits(self, states: Tensor) -> Tensor:
         return self._linear(self.head, self._transform(states))
 
-    def predict(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        # Pieces an eighth as large as in training stay in a CPU's cache, and here each makes no gradient to add up.
-        for states, labels in in_pieces(8 * self.head.out_features, self.encode(batch), batch.labels):
-            yield self.logits(states), labels
+    def grade(self, batch: Batch) -> Tensor:
+        return graded(by_vocabulary(self._transform(self.encode(batch)), self.head), batch.labels)
 
     def in_one_step(self) -> AbstractContextManager[None]:
         return self._weights.held()

@@ -35,6 +35,15 @@ def in_pieces(vocabulary: int, *rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(one.chunk(count) for one in rows), strict=True)
 
 
+def by_vocabulary(hidden: Tensor, head: torch.nn.Linear) -> Iterator[Tensor]:
+    """The logits, for some tokens at a time. Unlike pieces of rows, small ones cost no further pass over the head."""
+    most = _CPU_PIECE // 16 if hidden.is_cpu else _GPU_PIECE  # On a CPU, so few stay in the cache.
+    size = max(64, most // len(hidden) // 64 * 64)
+    for start in range(0, head.out_features, size):
+        tokens = slice(start, start + size)
+        yield F.linear(hidden, head.weight[tokens], None if head.bias is None else head.bias[tokens])
+
+
 @torch.no_grad()
 def head_cross_entropy_(
     hidden: Tensor, head: torch.nn.Linear, aligned: Affine, labels: Tensor, weights: Tensor
