@@ -31,7 +31,7 @@ class DecoderForward(Forward):
 
     def grade(self, batch: Batch) -> Tensor:
         pieces = in_pieces(self.network.vocab_size, self.encode(batch), batch.labels)
-        return torch.stack([graded([self.head(rows)], labels) for rows, labels in pieces]).sum(0)
+        return torch.stack([graded([self.head(rows).clone()], labels) for rows, labels in pieces]).sum(0)
 
     def losses(self, batch: Batch) -> Tensor:
         def of_piece(rows: Tensor, labels: Tensor) -> Tensor:

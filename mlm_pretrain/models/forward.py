@@ -41,7 +41,7 @@ class Forward:
 
     def grade(self, batch: Batch) -> Tensor:
         """The labels' summed loss, and how many of them the model finds likelier than any other token."""
-        return graded([self(batch)], batch.labels)
+        return graded([self(batch).clone()], batch.labels)  # A hook may have kept the logits.
 
     def losses(self, batch: Batch) -> Tensor:
         """Each label's loss, by torch's own cross-entropy, for autograd to differentiate."""

@@ -18,5 +18,6 @@ def graded(slices: Iterable[Tensor], labels: Tensor) -> Tensor:
         rivals.append(logits.amax(1, keepdim=True))
         shares.append(torch.softmax(logits, 1, out=logits).amax(1, keepdim=True))
     leads = torch.cat(rivals, 1).double() - right  # of each slice's likeliest token, the label apart
-    losses = F.softplus((leads - torch.cat(shares, 1).log()).logsumexp(1))
+    # A slice of nothing but -inf has no softmax.
+    losses = F.softplus((leads - torch.cat(shares, 1).nan_to_num(1.0).log()).logsumexp(1))
     return torch.stack([losses.sum(), (leads < 0).all(1).sum()])

@@ -24,10 +24,10 @@ def test_a_model_that_prefers_no_token_is_never_right():
     assert graded(torch.zeros(3, 8).split(4, 1), torch.tensor([0, 3, 7]))[1] == 0
 
 
-@pytest.mark.parametrize("column", [0, 2, 6])
+@pytest.mark.parametrize("columns", [[0], [2], [6], [4, 5, 6, 7]])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_logits_that_are_not_finite_count_as_in_torch(column, value):
-    logits, labels = torch.arange(8.0)[None].index_fill(1, torch.tensor(column), value), torch.tensor([2])
+def test_logits_that_are_not_finite_count_as_in_torch(columns, value):
+    logits, labels = torch.arange(8.0)[None].index_fill(1, torch.tensor(columns), value), torch.tensor([2])
     loss = expected(logits, labels)[0]
     assert graded(logits.split(4, 1), labels)[0].item() == pytest.approx(loss, nan_ok=True)
 
