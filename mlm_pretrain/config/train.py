@@ -123,7 +123,7 @@ class OptimizingSettings(Group):
         least=1,
         clearable=True,
     )
-    batch_size: int = setting(7, "records in a micro-batch", least=1)
+    batch_size: int = setting(7, "records in a micro-batch, where --micro-batch-tokens does not choose", least=1)
     grad_accum: int | Literal["auto"] = setting(
         "auto",
         f"micro-batches in a step; auto grows a step from {FIRST_STEP} to {FULL_STEP} records as the run gets longer",
@@ -242,7 +242,7 @@ class CheckpointSettings(Group):
 
     out: Path = setting(Path("runs/pretrain"), "the run folder, for checkpoints, metrics and the ledger", metavar="DIR")
     checkpoint_every_steps: int = setting(625, "take a checkpoint at least this often", least=1)
-    checkpoint_min_seconds: float = _seconds(300.0, "shards that retire within this time share a checkpoint")
+    checkpoint_min_seconds: float = _seconds(300.0, "shards and new bests within this time may share a checkpoint")
     keep_checkpoints: int = setting(3, "how many of the newest checkpoints to keep", least=1)
     milestone_steps: int = setting(10_000, "keep the weights of every Nth step for good", least=1)
 

@@ -26,12 +26,13 @@ class MicroBatchPlan(NamedTuple):
     records: float = math.inf
     tokens: float = math.inf
     adapts: bool = False  # to a lack of memory
+    few_tokens: int = 0  # that it may have in any number of records
 
     @classmethod
     def first(
-        cls, step: OptimizingSettings, tokens: int | Literal["auto"] | None, device: torch.device, record_size: int
+        cls, step: OptimizingSettings, tokens: int | Literal["auto"] | None, device: torch.device, model_size: int
     ) -> Self:
-        """The plan to begin with. `record_size` is in tokens × width × layers.
+        """The plan to begin with. `model_size` is width × layers.
 
         On a CPU, more records at once are seldom faster, and too many get the process killed.
         """
@@ -39,8 +40,8 @@ class MicroBatchPlan(NamedTuple):
             return cls(tokens=tokens) if tokens else cls(step.batch_size)
         if device.type != "cpu":
             return cls(adapts=True)
-        fewest = _WORTH_A_PASS // record_size if step.grad_accum == "auto" else 1  # A number says how to cut.
-        return cls(max(step.batch_size, fewest), adapts=True)
+        is_users_cut = step.grad_accum != "auto" or step.batch_size != OptimizingSettings.batch_size
+        return cls(step.batch_size, adapts=True, few_tokens=0 if is_users_cut else _WORTH_A_PASS // model_size)
 
     def split(self, records: Sequence[Record]) -> list[list[int]]:
         """The records of each micro-batch. A record without labels adds nothing to the loss, and is in none."""
@@ -49,7 +50,7 @@ class MicroBatchPlan(NamedTuple):
         for index, record in enumerate(records):
             if len(record.labelled):
                 tokens += len(record.ids)
-                if not parts or len(parts[-1]) >= self.records or tokens > self.tokens:
+                if not parts or (len(parts[-1]) >= self.records and tokens > self.few_tokens) or tokens > self.tokens:
                     parts.append([])
                     tokens = len(record.ids)
                 parts[-1].append(index)
@@ -65,6 +66,8 @@ class MicroBatchPlan(NamedTuple):
     def __str__(self) -> str:
         if self.tokens < math.inf:
             return f"up to {self.tokens:,} tokens"
+        if self.few_tokens:
+            return f"up to {self.records} (or {self.few_tokens:,} tokens)"
         return f"up to {self.records}" if self.records < math.inf else "as many as fit"
 
 

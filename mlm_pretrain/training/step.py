@@ -75,8 +75,8 @@ class Learner:
         self.ema: EMA | None = None
         self._spikes = SpikeDetector() if settings.skip_spikes else None
         shape = model.architecture
-        record_size = settings.max_length * shape.hidden_size * shape.num_hidden_layers
-        self._plan = MicroBatchPlan.first(optimizing, hardware.micro_batch_tokens, device, record_size)
+        model_size = shape.hidden_size * shape.num_hidden_layers
+        self._plan = MicroBatchPlan.first(optimizing, hardware.micro_batch_tokens, device, model_size)
         self._explaining_memory = partial(memory.if_out_of_memory, memory.lack_of_memory(optimizing, hardware, device))
 
         are_small = is_small(optimizing.batch_size * settings.max_length, shape.hidden_size)

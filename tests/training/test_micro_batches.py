@@ -39,20 +39,21 @@ def test_any_number_of_tokens_gives_the_gradient_of_the_whole_step(tmp_path, tok
 
 
 @pytest.mark.parametrize(
-    ("device", "layers", "width", "grad_accum", "parts"),
+    ("device", "model_size", "length", "given", "parts"),
     [
-        ("cuda", 12, 768, "auto", [28]),
-        ("cpu", 12, 768, "auto", [7] * 4),
-        ("cpu", 2, 128, "auto", [10, 10, 8]),
-        ("cpu", 2, 128, 4, [7] * 4),
+        ("cuda", 12 * 768, 512, {}, [28]),
+        ("cpu", 12 * 768, 512, {}, [7] * 4),
+        ("cpu", 2 * 128, 512, {}, [10, 10, 8]),
+        ("cpu", 2 * 128, 256, {}, [20, 8]),
+        ("cpu", 2 * 128, 512, {"grad_accum": 4}, [7] * 4),
+        ("cpu", 2 * 128, 512, {"batch_size": 2}, [2] * 14),
     ],
 )
-def test_auto_takes_the_whole_step_on_a_gpu_and_on_a_cpu_more_only_of_a_small_model(
-    device, layers, width, grad_accum, parts
+def test_auto_takes_the_whole_step_on_a_gpu_and_on_a_cpu_more_than_the_batch_size_only_where_that_is_little(
+    device, model_size, length, given, parts
 ):
-    step = OptimizingSettings(batch_size=7, grad_accum=grad_accum)
-    plan = MicroBatchPlan.first(step, "auto", torch.device(device), 512 * width * layers)
-    assert list(map(len, plan.split(RECORDS))) == parts
+    plan = MicroBatchPlan.first(OptimizingSettings(**given), "auto", torch.device(device), model_size)
+    assert list(map(len, plan.split(make_records([length] * 28)))) == parts
 
 
 @pytest.mark.parametrize("seed", range(5))
