@@ -15,6 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from mlm_pretrain.common import log
 from mlm_pretrain.finetuning.embedding import only_rows
 from mlm_pretrain.finetuning.encoding import Record
+from mlm_pretrain.finetuning.first_token import only_first_token
 from mlm_pretrain.finetuning.plan import is_small_model
 from mlm_pretrain.formats.tags import continued
 from mlm_pretrain.hardware import cpu
@@ -150,7 +151,8 @@ def _logits(network: Any, records: Sequence[Record]) -> Tensor:
     inputs = padded([record.ids for record in records], network.config.pad_token_id, network.device)
     if records[0].segments:
         inputs["token_type_ids"] = padded([record.segments for record in records], 0, network.device)["input_ids"]
-    logits: Tensor = network(**inputs).logits
+    with only_first_token(network):
+        logits: Tensor = network(**inputs).logits
     if logits.ndim == 2:
         return logits
     places = [row * logits.shape[1] + place for row, record in enumerate(records) for place in record.places]
