@@ -17,7 +17,7 @@ from mlm_pretrain.text.records import Record
 
 # Tokens × width × layers, whose activations take about 100 MB. Below that, much of a CPU's time for a micro-batch
 # does not depend on its size.
-_WORTH_A_PASS = 5 * 2**18
+_WORTH_A_PASS = 1_150_000
 
 
 class MicroBatchPlan(NamedTuple):
