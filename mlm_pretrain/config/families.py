@@ -9,15 +9,19 @@ EMBEDDING = "embedding"  # the objective of a model that has sentence-transforme
 class Family(NamedTuple):
     objective: ObjectiveName
     size_prefix: str | None = None  # If it has one, --model takes that and a size for a new model of this family.
+    # If its classifiers read only the first token: transformers' name for the norm after a numbered layer's attention.
+    attention_norm: str | None = None
 
+
+_BERTS_NORM = "encoder.layer.{}.attention.output.LayerNorm"
 
 # By transformers' `model_type`. Each is the file of that name in models/families/. Any other masked model trains
 # through models/adapter.py.
 FAMILIES = {
-    "bert": Family("mlm", size_prefix=""),
-    "roberta": Family("mlm"),
-    "xlm-roberta": Family("mlm"),
-    "distilbert": Family("mlm"),
+    "bert": Family("mlm", size_prefix="", attention_norm=_BERTS_NORM),
+    "roberta": Family("mlm", attention_norm=_BERTS_NORM),
+    "xlm-roberta": Family("mlm", attention_norm=_BERTS_NORM),
+    "distilbert": Family("mlm", attention_norm="transformer.layer.{}.sa_layer_norm"),
     "modernbert": Family("mlm", size_prefix="modernbert-"),
     "gpt2": Family("causal", size_prefix=""),
     "llama": Family("causal", size_prefix="llama-"),

@@ -6,16 +6,14 @@ The result is the same. In a model of two layers, the other tokens' would be a t
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-# In these families, the last layer's norm after attention is where tokens have ceased to depend on one another.
-_NORMS = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "electra"), "encoder.layer.{}.attention.output.LayerNorm"),
-    "distilbert": "transformer.layer.{}.sa_layer_norm",
-}
+from mlm_pretrain.config.families import FAMILIES
 
 
 def only_first_token(network: Any) -> AbstractContextManager[Any]:
     config, is_classifier = network.config, type(network).__name__.endswith("ForSequenceClassification")
-    if not is_classifier or config.model_type not in _NORMS or config.chunk_size_feed_forward:
+    family = FAMILIES.get(config.model_type)
+    if not (is_classifier and family and family.attention_norm) or config.chunk_size_feed_forward:
         return nullcontext()
-    norm = network.base_model.get_submodule(_NORMS[config.model_type].format(config.num_hidden_layers - 1))
+    # From the last layer's on, no token depends on another.
+    norm = network.base_model.get_submodule(family.attention_norm.format(config.num_hidden_layers - 1))
     return norm.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])

@@ -147,7 +147,9 @@ class Settings:
             kept = was if was.step_size % config.batch_size else config
             return dataclasses.replace(config, batch_size=kept.batch_size, grad_accum=was.step_size // kept.batch_size)
         if was.grad_accum == "auto" and config.grad_accum != "auto":
-            raise self._refusal("--grad-accum", "auto, under which steps grow", str(config.grad_accum))
+            raise self._refusal(
+                "--grad-accum", "auto, under which --batch-size alone cuts a step", str(config.grad_accum)
+            )
         if config.step_size != was.step_size:
             then, now = (f"{one.step_in_words} = {one.step_size}" for one in (was, config))
             raise self._refusal("a step (--batch-size × --grad-accum) of", f"{then} records", now)

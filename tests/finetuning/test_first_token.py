@@ -22,10 +22,11 @@ def compute(network):
     [
         *(
             (AutoModelForSequenceClassification, family, {}, True)
-            for family in ("bert", "roberta", "xlm-roberta", "electra", "distilbert")
+            for family in ("bert", "roberta", "xlm-roberta", "distilbert")
         ),
         (AutoModelForSequenceClassification, "bert", {"chunk_size_feed_forward": 2}, False),
         (AutoModelForSequenceClassification, "modernbert", {"classifier_pooling": "mean"}, False),
+        (AutoModelForSequenceClassification, "electra", {}, False),
         (AutoModelForTokenClassification, "bert", {}, False),
     ],
 )
